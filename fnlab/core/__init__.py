@@ -1,0 +1,1 @@
+"""Trees, random keys, modules as functions, gradients, precision and compilation."""

@@ -1,0 +1,33 @@
+"""Where caches live, and how a file appears whole or not at all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+from uuid import uuid4
+
+import platformdirs
+
+PARTIAL = ".partial"
+
+
+def cache_dir(kind: str) -> Path:
+    """The folder for one kind of rebuildable file, under `$FNLAB_CACHE` or the user's cache."""
+    folder = Path(os.environ.get("FNLAB_CACHE") or platformdirs.user_cache_dir("fnlab")) / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write beside `path`, sync, then rename over it. On an error `path` is left as it was."""
+    partial = path.with_name(f".{path.name}.{uuid4().hex[:8]}{PARTIAL}")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,82 @@
+"""Helpers for pytrees: nested dicts, lists, tuples and named tuples of leaves."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+Tree = Any
+
+map = optree.tree_map
+leaves = optree.tree_leaves
+flatten = optree.tree_flatten
+unflatten = optree.tree_unflatten
+
+
+def name(path: Sequence[object]) -> str:
+    """Spell a path as messages and masks see it, such as `params/blocks.0.weight`."""
+    return "/".join(str(part) for part in path) or "(root)"
+
+
+def named_leaves(tree: Tree) -> dict[str, Any]:
+    """Every leaf under the name of its path."""
+    paths, found, _ = optree.tree_flatten_with_path(tree)
+    return {name(path): leaf for path, leaf in zip(paths, found, strict=True)}
+
+
+def map_named(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """Like `map`, with the leaf's name as the first argument of `fn`."""
+    return optree.tree_map_with_path(lambda path, *xs: fn(name(path), *xs), tree, *rest)
+
+
+def map_tensors(fn: Callable[[Tensor], Any], tree: Tree) -> Tree:
+    """Apply `fn` to the tensors and keep the other leaves."""
+    return map(lambda x: fn(x) if isinstance(x, Tensor) else x, tree)
+
+
+def unzip(outer: Tree, tuples: Tree, count: int) -> tuple[Tree, ...]:
+    """Turn a tree shaped like `outer` that holds `count`-tuples into `count` trees."""
+    return tuple(map(lambda _, item, i=i: item[i], outer, tuples) for i in range(count))
+
+
+def stack(trees: Sequence[Tree]) -> Tree:
+    """Join trees along a new first axis, ready for `vmap`."""
+    return map(lambda *xs: torch.stack(xs), *trees)
+
+
+def unstack(tree: Tree) -> list[Tree]:
+    """Undo `stack`."""
+    found, spec = flatten(tree)
+    return [unflatten(spec, member) for member in zip(*(x.unbind() for x in found), strict=True)]
+
+
+def zeros_like(tree: Tree) -> Tree:
+    """A tree of zeros with the same shapes, dtypes and devices."""
+    return map(torch.zeros_like, tree)
+
+
+def to(tree: Tree, device: torch.device | str) -> Tree:
+    """Move the tensors to a device."""
+    return map_tensors(lambda x: x.to(device), tree)
+
+
+def size(tree: Tree) -> int:
+    """The number of elements in the tensors."""
+    return sum(x.numel() for x in leaves(tree) if isinstance(x, Tensor))
+
+
+def check_like(tree: Tree, like: Tree, what: str) -> None:
+    """Raise a `ValueError` that names the first leaf whose path, shape or dtype differs."""
+    got, expected = named_leaves(tree), named_leaves(like)
+    for path in (*expected, *got):
+        a, b = (_describe(side[path]) if path in side else "nothing" for side in (expected, got))
+        if a != b:
+            raise ValueError(f"{what} differs at {path}: expected {a}, got {b}")
+
+
+def _describe(leaf: object) -> str:
+    if isinstance(leaf, Tensor):
+        return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+    return f"a Python {type(leaf).__name__}"
