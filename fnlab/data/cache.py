@@ -3,8 +3,9 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -38,10 +39,8 @@ def digest(*parts: np.ndarray | str) -> str:
             hasher.update(f"{len(part)}:{part}".encode(errors="surrogatepass"))
             continue
         hasher.update(f"{part.dtype.str}{part.shape}".encode())
-        array = np.atleast_1d(part)
-        rows = max(1, CHUNK_BYTES // max(1, array[:1].nbytes))
-        for start in range(0, len(array), rows):
-            hasher.update(array[start : start + rows].tobytes())
+        for chunk in row_chunks(np.atleast_1d(part)):
+            hasher.update(chunk.tobytes())
     return hasher.hexdigest()
 
 
@@ -68,6 +67,12 @@ def cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
     return entry
 
 
+def row_chunks(array: Any) -> Iterator[Any]:
+    """An array or tensor in slices of a few megabytes, so that a mapped one is never all copied."""
+    rows = max(1, CHUNK_BYTES // max(1, array[:1].nbytes))
+    return (array[start : start + rows] for start in range(0, len(array), rows))
+
+
 def save_rows(path: Path, count: int, batches: Iterable[np.ndarray]) -> None:
     """Stream batches of `count` rows in all into a `.npy` file.
 
@@ -90,7 +95,7 @@ def _checksum(folder: Path) -> bytes:
     for path in sorted(folder.rglob("*")):
         if path.is_file() and path.name != CHECKSUM:
             with path.open("rb") as file:
-                content = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+                content = hashlib.file_digest(file, xxhash.xxh3_128)
             lines.append(f"{content.hexdigest()} {path.relative_to(folder).as_posix()}\n")
     return "".join(lines).encode()
 

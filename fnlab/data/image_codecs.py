@@ -1,0 +1,92 @@
+"""Between 8-bit pixels and the space in which a model generates."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fnlab.core.extras import require
+from fnlab.data.cache import cached, save_rows
+from fnlab.data.images import ImageSet
+from fnlab.data.pretrained import full_name, loading, model_key, require_weights
+
+PIXELS_A_BATCH = 2**17  # An autoencoder's activations take a few kilobytes a pixel.
+
+
+@dataclass(frozen=True)
+class Codec:
+    """Pixels scaled to [-1, 1], then passed through the autoencoder if there is one."""
+
+    name: str = "pixels"
+    factor: int = 1  # An image's side over its latent's.
+    vae: Any = None
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """uint8 [B, C, H, W] to float32, on the autoencoder's device if there is one."""
+        x = pixels.float() / 127.5 - 1
+        if self.vae is None:
+            return x
+        if x.shape[-2] % self.factor or x.shape[-1] % self.factor:
+            sides = f"{x.shape[-1]}x{x.shape[-2]}"
+            raise ValueError(f"{self.name} needs sides divisible by {self.factor}, got {sides}")
+        config = self.vae.config
+        if x.shape[1] not in (1, config.in_channels):
+            raise ValueError(f"{self.name} takes {config.in_channels} channels, got {x.shape[1]}")
+        x = x.to(self.vae.device).expand(-1, config.in_channels, -1, -1)
+        mean = torch.cat([self.vae.encode(part).latent_dist.mean for part in _batches(x, 1)])
+        return (mean - (config.shift_factor or 0)) * config.scaling_factor
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Undo `encode`, clipping to uint8. An RGB autoencoder gives RGB for a grey image too."""
+        x = latents.detach().float()
+        if self.vae is not None:
+            config = self.vae.config
+            x = x.to(self.vae.device) / config.scaling_factor + (config.shift_factor or 0)
+            x = torch.cat([self.vae.decode(part).sample for part in _batches(x, self.factor)])
+        return ((x.nan_to_num() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+
+
+def load_codec(name: Path | str, device: torch.device | str = "cpu") -> Codec:
+    """The lossless codec `"pixels"`, or a diffusers `AutoencoderKL` by hub name or folder."""
+    if name == "pixels":
+        return Codec()
+    name, diffusers = full_name(name), require("diffusers")
+    with loading(diffusers, "autoencoder", name):
+        model, subfolder = diffusers.AutoencoderKL, None
+        try:
+            config = model.load_config(name)
+        except OSError:  # A whole pipeline has no config.json at its top.
+            subfolder = "vae"
+            config = model.load_config(name, subfolder=subfolder)
+        if config.get("_class_name") != "AutoencoderKL":
+            raise ValueError("it is not a diffusers AutoencoderKL")
+        vae, info = model.from_pretrained(name, subfolder=subfolder, output_loading_info=True)
+        require_weights(info["missing_keys"])
+    factor = 2 ** (len(vae.config.block_out_channels) - 1)
+    return Codec(name, factor, vae.to(device).eval().requires_grad_(False))
+
+
+def encode_images(images: ImageSet, codec: Codec) -> np.ndarray:
+    """Cached, memory-mapped float32 latents.
+
+    The pixel codec gives `images.pixels` itself, still uint8, for `codec.encode` to scale a batch
+    at a time.
+    """
+    if codec.vae is None:
+        return images.pixels
+
+    def build(entry: Path) -> None:
+        rows = max(1, PIXELS_A_BATCH // images.pixels[0, 0].size)
+        parts = (torch.tensor(images.pixels[i : i + rows]) for i in range(0, len(images), rows))
+        latents = (codec.encode(part).cpu().numpy() for part in parts)
+        save_rows(entry / "latents.npy", len(images), latents)
+
+    entry = cached("encoded", model_key(codec.name, images=images.digest), build)
+    return np.load(entry / "latents.npy", mmap_mode="r")
+
+
+def _batches(x: Tensor, factor: int) -> tuple[Tensor, ...]:
+    return x.split(max(1, PIXELS_A_BATCH // (x.shape[-2] * x.shape[-1] * factor**2)))

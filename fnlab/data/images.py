@@ -1,0 +1,112 @@
+"""A folder of captioned images as one memory-mapped array."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fnlab.data.cache import cached, digest, fingerprint, row_chunks, save_rows
+from fnlab.data.captions import find_images
+from fnlab.data.image_files import read_image, short_side
+from fnlab.data.workers import parallel_map
+
+FORMAT = 1  # Part of the cache key: raise it when the same files give other pixels.
+LARGEST_DEFAULT_SIZE = 32
+SIZE_SAMPLE = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    """Square images, where image `i` has the caption `captions[caption_ids[i]]`."""
+
+    pixels: np.ndarray  # uint8 [N, C, size, size]
+    caption_ids: np.ndarray  # int64 [N]
+    captions: list[str]  # Distinct and sorted.
+    digest: str  # Of the pixels and captions, wherever they came from.
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+
+def image_set(pixels: np.ndarray, captions: list[str], known_digest: str = "") -> ImageSet:
+    """An `ImageSet` from pixels and one caption for each image."""
+    ids = {caption: i for i, caption in enumerate(sorted(set(captions)))}
+    caption_ids = np.array([ids[caption] for caption in captions], dtype=np.int64)
+    return ImageSet(pixels, caption_ids, list(ids), known_digest or digest(pixels, *captions))
+
+
+def load_images(
+    folder: Path | str,
+    *,
+    size: int | None = None,
+    channels: int | None = None,
+    multiple: int = 4,
+    num_workers: int | None = None,
+) -> ImageSet:
+    """Read a folder in any layout that `find_images` knows, through the cache.
+
+    Args:
+        size: The side of the square. By default the images' median short side, at most 32,
+            rounded up to `multiple`.
+        channels: 1 or 3. By default 1 if every image is grey.
+        multiple: What the side must be divisible by, such as the model's patch size.
+        num_workers: By default one for each core; 0 reads in this process.
+    """
+    if multiple < 1 or (size is not None and (size < 1 or size % multiple)):
+        raise ValueError(f"the image size must be a positive multiple of {multiple}, got {size}")
+    if channels not in (None, 1, 3):
+        raise ValueError(f"channels must be 1 or 3, got {channels}")
+    if num_workers is not None and num_workers < 0:
+        raise ValueError(f"num_workers must be at least 0, got {num_workers}")
+    pairs = find_images(folder)
+    paths, captions = [path for path, _ in pairs], [caption for _, caption in pairs]
+
+    def build(entry: Path) -> None:
+        file = entry / "pixels.npy"
+        _write_pixels(file, paths, size or _own_size(paths, multiple), channels, num_workers)
+        (entry / "digest").write_text(digest(np.load(file, mmap_mode="r"), *captions))
+
+    settings = {"size": size, "channels": channels, "multiple": multiple, "format": FORMAT}
+    try:
+        key = fingerprint(paths, captions=captions, **settings)
+    except OSError as error:  # Such as a broken link.
+        raise ValueError(f"cannot read the image {error.filename}: {error.strerror}") from None
+    entry = cached("images", key, build)
+    pixels = np.load(entry / "pixels.npy", mmap_mode="r")
+    return image_set(pixels, captions, (entry / "digest").read_text())
+
+
+def _own_size(paths: list[Path], multiple: int) -> int:
+    # Opening a small file costs as much as decoding it, so a large set is sampled.
+    sample = paths[:: math.ceil(len(paths) / SIZE_SAMPLE)]
+    side = min(statistics.median_high(map(short_side, sample)), LARGEST_DEFAULT_SIZE)
+    return math.ceil(side / multiple) * multiple
+
+
+def _write_pixels(
+    file: Path, paths: list[Path], size: int, channels: int | None, num_workers: int | None
+) -> None:
+    count = max(1, min(128, len(paths) // 32, 2**20 // size**2))  # A few megabytes a job at most.
+    jobs = [paths[start : start + count] for start in range(0, len(paths), count)]
+    read = partial(_read_batch, size=size, channels=channels or 3)
+    save_rows(file, len(paths), parallel_map(read, jobs, num_workers))
+    # Only the pixels can tell: grey pictures are often stored as RGB or with a palette.
+    if channels is None and all((x[:, 1:] == x[:, :1]).all() for x in _chunks(file)):
+        colour = file.rename(file.with_name("colour.npy"))
+        save_rows(file, len(paths), (x[:, :1] for x in _chunks(colour)))
+        colour.unlink()
+
+
+def _chunks(file: Path) -> Iterator[np.ndarray]:
+    return row_chunks(np.load(file, mmap_mode="r"))
+
+
+def _read_batch(paths: list[Path], size: int, channels: int) -> np.ndarray:
+    batch = np.empty((len(paths), channels, size, size), dtype=np.uint8)
+    for i, path in enumerate(paths):
+        batch[i] = read_image(path, size, grey=channels == 1)
+    return batch

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fnlab.data import image_codecs
+from fnlab.data.image_codecs import encode_images, load_codec
+from fnlab.data.shapes import draw_shapes
+
+
+def save_vae(folder):
+    vae = pytest.importorskip("diffusers").AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        block_out_channels=(4, 4),
+        norm_num_groups=2,
+        scaling_factor=0.5,
+        shift_factor=0.25,
+    )
+    vae.save_pretrained(folder)
+    return vae.eval().requires_grad_(False)
+
+
+def test_pixel_codec_is_lossless():
+    codec, pixels = load_codec("pixels"), torch.arange(256, dtype=torch.uint8).view(1, 1, 16, 16)
+    assert codec.encode(pixels).aminmax() == (-1, 1)
+    assert torch.equal(codec.decode(codec.encode(pixels)), pixels)
+    images = draw_shapes(2, 0)
+    assert encode_images(images, codec) is images.pixels
+
+
+@pytest.mark.parametrize("subfolder", ["", "vae"])
+def test_autoencoder_matches_diffusers(tmp_path, monkeypatch, subfolder):
+    monkeypatch.setattr(image_codecs, "PIXELS_A_BATCH", 2 * 16**2)
+    vae, images = save_vae(tmp_path / subfolder), draw_shapes(3, 0, 16)
+    codec = load_codec(tmp_path)
+    latents = torch.tensor(encode_images(images, codec))
+    mean = vae.encode(torch.tensor(images.pixels) / 127.5 - 1).latent_dist.mean
+    assert codec.factor == 2
+    torch.testing.assert_close(latents, (mean - 0.25) * 0.5, atol=1e-4, rtol=0)
+    expected = ((vae.decode(mean).sample + 1) * 127.5).clamp(0, 255)
+    assert (codec.decode(latents) - expected).abs().max() < 0.6
+    assert codec.encode(torch.zeros(1, 1, 8, 8, dtype=torch.uint8)).shape == (1, 4, 4, 4)
+    with pytest.raises(ValueError, match="divisible by 2"):
+        codec.encode(torch.zeros(1, 3, 7, 7, dtype=torch.uint8))
+
+
+def test_new_weights_give_new_latents(tmp_path):
+    images = draw_shapes(1, 0, 16)
+    save_vae(tmp_path)
+    before = encode_images(images, load_codec(tmp_path))
+    save_vae(tmp_path)
+    assert not np.array_equal(encode_images(images, load_codec(tmp_path)), before)
+
+
+def test_faults_are_named(tmp_path):
+    save_vae(tmp_path)
+    with pytest.raises(ValueError, match="no such folder"):
+        load_codec(tmp_path / "absent")
+    file = next(tmp_path.glob("*.safetensors"))
+    save_file({k: x.clone() for k, x in load_file(file).items() if k != "quant_conv.bias"}, file)
+    with pytest.raises(ValueError, match=r"cannot load the autoencoder .*quant_conv\.bias"):
+        load_codec(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    with pytest.raises(ValueError, match="not a diffusers AutoencoderKL"):
+        load_codec(tmp_path)
