@@ -1,0 +1,187 @@
+"""A corpus: text or token ids on disk, tokenized once into the cache and mapped from there."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from fnlab.data import subwords, text_files, token_arrays
+from fnlab.data.cache import cached, digest, fingerprint
+from fnlab.data.text_files import Pieces
+from fnlab.data.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
+
+FORMAT = 1  # Part of the cache key: raise it when the same files would give other tokens.
+TRAIN_FRACTION = 0.9
+BATCH = 1 << 18  # Characters tokenized at once.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Corpus:
+    """Token ids, with the tokenizer's separator between documents."""
+
+    name: str
+    tokens: np.ndarray = field(repr=False)
+    """One dimension, read-only and memory-mapped, of the smallest dtype for the vocabulary."""
+    tokenizer: Tokenizer
+    documents: int
+    digest: str
+    """Of the tokens and the tokenizer, so that moving or touching the files leaves it alone."""
+    val_start: int
+    """The first token of the last 10% of the bytes: the same place under any tokenizer."""
+
+    def split(self, context: int, val: "Corpus | None" = None) -> tuple[np.ndarray, np.ndarray]:
+        """Training and validation tokens. The last 10% validates, unless `val` is given."""
+        window = context + 1
+        if val is not None:
+            if val.tokenizer != self.tokenizer:
+                raise ValueError(f"{val.name} must be loaded with the tokenizer of {self.name}")
+            if len(self.tokens) < window:
+                raise self._too_short(f"a context of {context} needs at least {window:,}")
+            if len(val.tokens) < 2:
+                raise val._too_short("validation needs at least 2")
+            return self.tokens, val.tokens
+        train, held_out = self.tokens[: self.val_start], self.tokens[self.val_start :]
+        if (least := min(len(train), len(held_out))) < window:
+            needed = window * max(10, -(-len(self.tokens) // max(1, least)))
+            raise self._too_short(
+                f"a context of {context} needs about {needed:,}, as the last 10% validates"
+            )
+        return train, held_out
+
+    def _too_short(self, need: str) -> ValueError:
+        unit = "bytes" if isinstance(self.tokenizer, ByteTokenizer) else "tokens"
+        state = "too short" if len(self.tokens) else "empty"
+        return ValueError(f"{self.name} is {state}: it has {len(self.tokens):,} {unit}, and {need}")
+
+
+def load_text(
+    path: Path | str | None = None,
+    *,
+    tokenizer: str | Tokenizer = "bytes",
+    vocab_size: int | None = None,
+    text_field: str | None = None,
+    token_dtype: str | None = None,
+) -> Corpus:
+    """Load a text file, a folder, JSON Lines or a token array; None is Python's own manual.
+
+    `tokenizer` is "bytes", "bpe", a Hugging Face name, a path or a `Tokenizer`. `vocab_size` is
+    the size of a BPE to train, or of the vocabulary of a token array that has no tokenizer.
+    `text_field` names the text in JSON Lines, and `token_dtype` the integers in a `.bin`.
+
+    >>> train, val = load_text().split(context=64)
+    """
+    source = None if path is None else Path(path).expanduser()
+    if source and not (source.is_file() or source.is_dir()):
+        raise ValueError(f"{source}: no such file or folder")
+    if isinstance(tokenizer, str) and tokenizer not in ("bytes", "bpe"):
+        tokenizer = subwords.load_tokenizer(tokenizer)
+
+    def build(folder: Path) -> None:
+        skipped: list[str] = []
+        if source and source.is_file() and source.suffix.lower() in token_arrays.ARRAY_SUFFIXES:
+            chosen = _array_tokenizer(source, tokenizer, vocab_size, token_dtype)
+            chunks = token_arrays.read_chunks(source, token_dtype)
+        else:
+            pieces, skipped = text_files.open_text(source, files, text_field)
+            chosen = _text_tokenizer(pieces, tokenizer, vocab_size)
+            chunks = map(chosen.encode_pieces, _batches(pieces()))
+        facts = _write_tokens(folder / "tokens.bin", chunks, chosen)
+        (folder / "tokenizer.json").write_text(chosen.to_json())
+        (folder / "corpus.json").write_text(json.dumps({**facts, "skipped": skipped}))
+
+    name = str(source or "the built-in text")
+    try:
+        files = text_files.list_files(source) if source and source.is_dir() else []
+        key = fingerprint(
+            files or ([source] if source else []),
+            source=str(source.absolute()) if source else digest(*text_files.builtin_documents()),
+            tokenizer=tokenizer if isinstance(tokenizer, str) else digest(tokenizer.to_json()),
+            options=(FORMAT, vocab_size, text_field, token_dtype),
+        )
+        folder = cached("text", key, build)
+    except OSError as error:
+        raise ValueError(f"cannot prepare {name}: {error}") from error
+    if isinstance(tokenizer, str):
+        tokenizer = Tokenizer.from_json((folder / "tokenizer.json").read_text())
+    facts = json.loads((folder / "corpus.json").read_text())
+    if skipped := facts.pop("skipped"):
+        logging.getLogger(__name__).warning("%s: skipped %s", name, text_files.not_text(skipped))
+    dtype, stored = _dtype(tokenizer), folder / "tokens.bin"
+    tokens = np.memmap(stored, dtype, "r") if stored.stat().st_size else np.empty(0, dtype)
+    return Corpus(name=name, tokens=tokens, tokenizer=tokenizer, **facts)
+
+
+def _text_tokenizer(pieces: Pieces, choice: str | Tokenizer, vocab_size: int | None) -> Tokenizer:
+    if choice == "bpe":
+        size = subwords.BPE_VOCAB_SIZE if vocab_size is None else vocab_size
+        return subwords.train_bpe(pieces, size, TRAIN_FRACTION)
+    if not isinstance(choice, str):
+        return choice
+    if vocab_size not in (None, 256):
+        raise ValueError(f"bytes have a vocabulary of 256: for {vocab_size:,}, use tokenizer bpe")
+    return ByteTokenizer()
+
+
+def _array_tokenizer(
+    path: Path, choice: str | Tokenizer, vocab_size: int | None, token_dtype: str | None
+) -> Tokenizer:
+    if choice == "bpe":
+        raise ValueError(f"{path} holds token ids, and a BPE is trained on text")
+    largest = token_arrays.largest_id(path, token_dtype)
+    if isinstance(choice, str):
+        size = max(256, largest + 1) if vocab_size is None else vocab_size
+        choice = ByteTokenizer() if size == 256 else IdTokenizer(size)
+    if largest >= choice.vocab_size:
+        raise ValueError(
+            f"{path} holds id {largest}, outside a vocabulary of {choice.vocab_size:,}"
+        )
+    return choice
+
+
+def _batches(pieces: Iterable[str | None]) -> Iterator[list[str | None]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece or "") + 16  # A tiny piece costs more than its characters.
+        if size >= BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _dtype(tokenizer: Tokenizer) -> np.dtype:
+    return np.min_scalar_type(tokenizer.vocab_size - 1)
+
+
+def _write_tokens(path: Path, chunks: Iterable[np.ndarray], tokenizer: Tokenizer) -> dict:
+    """Stream ids into a file, and return the fields of `Corpus` that take a pass over them."""
+    dtype, weights = _dtype(tokenizer), np.maximum(tokenizer.token_bytes, 1)
+    uniform = weights.max() == 1
+    hasher = xxhash.xxh3_128()
+    counts, sizes = [0], [0]  # Tokens and bytes before each chunk.
+    documents, between = 0, True
+    with path.open("wb") as file:
+        for chunk in filter(len, chunks):
+            chunk = chunk.astype(dtype, copy=False)
+            file.write(chunk.data)
+            hasher.update(chunk.data)
+            counts.append(counts[-1] + len(chunk))
+            sizes.append(sizes[-1] + (len(chunk) if uniform else int(weights[chunk].sum())))
+            if tokenizer.separator is None:
+                documents = 1
+                continue
+            gaps = np.concatenate([[between], chunk == tokenizer.separator])
+            documents += int(np.count_nonzero(gaps[:-1] > gaps[1:]))
+            between = gaps[-1]
+    target, val_start = int(sizes[-1] * TRAIN_FRACTION), 0
+    if target:
+        at = int(np.searchsorted(sizes, target)) - 1
+        chunk = np.memmap(path, dtype, "r")[counts[at] : counts[at + 1]]
+        val_start = counts[at] + int(weights[chunk].cumsum().searchsorted(target - sizes[at])) + 1
+    content = digest(tokenizer.to_json(), hasher.hexdigest())
+    return {"documents": documents, "digest": content, "val_start": val_start}

@@ -1,0 +1,207 @@
+"""Text to token ids and back, for bytes, subwords and bare ids."""
+
+import codecs
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fnlab.core.extras import require
+
+DOCUMENT_BREAK = "\n\n"  # How a separator reads, and what stands in where there is none.
+
+
+class Tokenizer(ABC):
+    """A vocabulary in which each id stands for some bytes.
+
+    `separator` is the id between documents, or None. `encode` never produces it.
+    """
+
+    vocab_size: int
+    separator: int | None
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text, with no special token added."""
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Valid text for any ids. A broken character is U+FFFD, and a separator a blank line."""
+        stream = self.stream()
+        return "".join(map(stream, ids)) + stream.flush()
+
+    def stream(self) -> "TextStream":
+        """A decoder to call with one id at a time."""
+        return TextStream(self._spell)
+
+    @cached_property
+    def token_bytes(self) -> np.ndarray:
+        """How many bytes each id stands for, to give a loss in nats a byte. Int64 [vocab]."""
+        return np.array([len(piece) for piece in self._pieces], np.int64)
+
+    def encode_pieces(self, pieces: Sequence[str | None]) -> np.ndarray:
+        """The ids of consecutive pieces of a corpus, where None lies between two documents."""
+        raise ValueError("a run on bare token ids cannot read text: give it a token array")
+
+    @abstractmethod
+    def to_json(self) -> str:
+        """All that `from_json` needs, with no reference to a file or a hub."""
+
+    @staticmethod
+    def from_json(text: str) -> "Tokenizer":
+        """The tokenizer that `to_json` described."""
+        match json.loads(text):
+            case {"kind": "bytes"}:
+                return ByteTokenizer()
+            case {"kind": "ids", "vocab_size": int(vocab_size)}:
+                return IdTokenizer(vocab_size)
+            case {"kind": "subwords", "separator": int() | None as separator, "spec": dict(spec)}:
+                return SubwordTokenizer(json.dumps(spec), separator)
+        raise ValueError("not a tokenizer that fnlab saved")
+
+    @property
+    def _pieces(self) -> Sequence[bytes]:
+        raise NotImplementedError
+
+    def _spell(self, token: int) -> bytes:
+        if not 0 <= token < self.vocab_size:
+            raise ValueError(f"id {token} is outside the vocabulary of {self.vocab_size:,}")
+        return DOCUMENT_BREAK.encode() if token == self.separator else self._pieces[token]
+
+
+class TextStream:
+    """Called with an id, returns the text that it completes. `flush` returns what is left."""
+
+    def __init__(self, spell: Callable[[int], bytes]) -> None:
+        self._spell = spell
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def __call__(self, token: int) -> str:
+        return self._decoder.decode(self._spell(int(token)))
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)
+
+
+@dataclass
+class ByteTokenizer(Tokenizer):
+    """UTF-8 bytes. The separator is 0xFF, which UTF-8 never uses."""
+
+    vocab_size = 256
+    separator = 0xFF
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def encode_pieces(self, pieces: Sequence[str | None]) -> np.ndarray:
+        joined = b"".join(b"\xff" if piece is None else piece.encode() for piece in pieces)
+        return np.frombuffer(joined, np.uint8)
+
+    def to_json(self) -> str:
+        return json.dumps({"kind": "bytes"})
+
+    @cached_property
+    def _pieces(self) -> list[bytes]:
+        return [*(bytes([value]) for value in range(0xFF)), b""]
+
+
+@dataclass
+class IdTokenizer(Tokenizer):
+    """Ids whose text is unknown, written as numbers between spaces. Each counts as one byte."""
+
+    vocab_size: int
+    separator = None
+
+    def encode(self, text: str) -> list[int]:
+        words = re.findall(r"[^\s,\[\]]+", text)
+        for word in words:
+            if not word.isdecimal() or int(word) >= self.vocab_size:
+                raise ValueError(
+                    f"this run has no tokenizer, so it reads ids from 0 to {self.vocab_size - 1} "
+                    f"with spaces between them, not {word[:40]!r}"
+                )
+        return [int(word) for word in words]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return super().decode(ids).lstrip()
+
+    @cached_property
+    def token_bytes(self) -> np.ndarray:
+        return np.ones(self.vocab_size, np.int64)
+
+    def to_json(self) -> str:
+        return json.dumps({"kind": "ids", "vocab_size": self.vocab_size})
+
+    @cached_property
+    def _pieces(self) -> list[bytes]:
+        return [b" %d" % token for token in range(self.vocab_size)]
+
+
+class SubwordTokenizer(Tokenizer):
+    """A tokenizer of the tokenizers package, given as the text of its `tokenizer.json`."""
+
+    def __init__(self, spec: str, separator: int | None) -> None:
+        self._spec: dict[str, Any] = json.loads(spec)
+        self._backend = backend = require("tokenizers").Tokenizer.from_str(spec)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True  # A text that quotes "<|endoftext|>" stays text.
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None
+        self.vocab_size = max(backend.get_vocab().values()) + 1
+        self.separator = separator
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SubwordTokenizer) and self.to_json() == other.to_json()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer.from_json, (self.to_json(),)
+
+    def encode(self, text: str) -> list[int]:
+        text.encode()  # A lone surrogate is a ValueError here, but a TypeError in the backend.
+        return self.encode_pieces([text]).tolist()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        # SentencePiece and WordPiece begin a text with a space that was not in it.
+        adds_space = super().decode(self.encode("a")).startswith(" ")
+        return super().decode(ids).removeprefix(" " if adds_space else "")
+
+    def encode_pieces(self, pieces: Sequence[str | None]) -> np.ndarray:
+        texts = [DOCUMENT_BREAK if piece is None else piece for piece in pieces]
+        encoded = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        ids: list[int] = []
+        for piece, encoding in zip(pieces, encoded, strict=True):
+            ids += (
+                [self.separator] if piece is None and self.separator is not None else encoding.ids
+            )
+        return np.array(ids, np.int64)
+
+    def to_json(self) -> str:
+        return json.dumps({"kind": "subwords", "separator": self.separator, "spec": self._spec})
+
+    @cached_property
+    def _pieces(self) -> list[bytes]:
+        backend = self._backend
+        names = [backend.id_to_token(token) or "" for token in range(self.vocab_size)]
+        if '"ByteLevel"' in json.dumps([self._spec["pre_tokenizer"], self._spec["decoder"]]):
+            pieces = [name.translate(_BYTE_LEVEL).encode("latin-1", "replace") for name in names]
+        else:  # What a token adds after another one, which includes the space before a word.
+            first = self.encode("a")[:1]
+            skip = len(backend.decode(first))
+            texts = backend.decode_batch([[*first, token] for token in range(len(names))])
+            pieces = [
+                bytes.fromhex(name[3:5]) if _BYTE_NAME.fullmatch(name) else text[skip:].encode()
+                for name, text in zip(names, texts, strict=True)
+            ]
+        for token, added in backend.get_added_tokens_decoder().items():
+            pieces[token] = b"" if added.special else added.content.encode()
+        return pieces
+
+
+# GPT-2 writes a byte that is blank or unprintable in Latin-1 as a character from U+0100 on.
+_BYTE_LEVEL = dict(enumerate([*range(33), *range(127, 161), 173], 256))
+_BYTE_NAME = re.compile(r"<0x[0-9A-F]{2}>")
