@@ -1,0 +1,21 @@
+from . import (
+    data as data,
+    methods as methods,
+    models as models,
+    nn as nn,
+    optim as optim,
+    train as train,
+)
+from .core import random as random, tree as tree
+from .core.devices import find_device as find_device
+from .core.functional import functional as functional
+from .core.grad import grad as grad, value_and_grad as value_and_grad
+from .core.jit import jit as jit
+from .core.precision import compute_dtype as compute_dtype, with_precision as with_precision
+from .core.remat import remat as remat
+from .core.scan import Sum as Sum, scan as scan
+from .step.gradients import accumulate as accumulate, backprop as backprop
+from .step.make_step import make_step as make_step
+from .train.checkpoint import CheckpointError as CheckpointError, load as load, save as save
+from .train.loop import fit as fit
+from .train.run import Run as Run

@@ -1,4 +1,7 @@
+import warnings
+
 import pytest
+import torch
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -7,4 +10,16 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FNLAB_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("FNLAB_JIT", "trace")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_traced(request, monkeypatch):
+    """`jit` traces but skips the slow compiler, except in tests marked `compiled`."""
+    torch.manual_seed(0)
+    if request.node.get_closest_marker("compiled"):
+        monkeypatch.setenv("FNLAB_JIT", "on")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "jit cannot compile|There is a performance drop")
         yield

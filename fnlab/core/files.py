@@ -1,5 +1,6 @@
 """Where caches live, and how a file appears whole or not at all."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,3 +32,15 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8, whole or not at all."""
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    """Strict JSON: paths become strings, and NaN and infinity null."""
+    plain = json.loads(json.dumps(value, default=os.fspath), parse_constant=lambda _: None)
+    return json.dumps(plain, indent=indent) + "\n"

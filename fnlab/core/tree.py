@@ -1,6 +1,7 @@
 """Helpers for pytrees: nested dicts, lists, tuples and named tuples of leaves."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import optree
@@ -39,6 +40,32 @@ def map_tensors(fn: Callable[[Tensor], Any], tree: Tree) -> Tree:
 def unzip(outer: Tree, tuples: Tree, count: int) -> tuple[Tree, ...]:
     """Turn a tree shaped like `outer` that holds `count`-tuples into `count` trees."""
     return tuple(map(lambda _, item, i=i: item[i], outer, tuples) for i in range(count))
+
+
+def replace(items: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    """A copy of a list of leaves with `values` at `positions`."""
+    result = list(items)
+    for position, value in zip(positions, values, strict=True):
+        result[position] = value
+    return result
+
+
+def split_tensors(
+    tree: Tree, floats_only: bool = False
+) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Tree]]:
+    """The tensors, and a function that builds the same tree around other tensors."""
+    found, spec = flatten(tree)
+    positions = [
+        i
+        for i, x in enumerate(found)
+        if isinstance(x, Tensor) and (not floats_only or x.is_floating_point() or x.is_complex())
+    ]
+    rest = replace(found, positions, [None] * len(positions))
+    return [found[i] for i in positions], partial(_rebuild, spec, rest, positions)
+
+
+def _rebuild(spec: Any, rest: list[Any], positions: list[int], tensors: Sequence[Tensor]) -> Tree:
+    return unflatten(spec, replace(rest, positions, tensors))
 
 
 def stack(trees: Sequence[Tree]) -> Tree:

@@ -1,19 +1,13 @@
-"""Prepared data on disk: what it was made from, what it holds, and when to make it again."""
+"""Prepared data on disk: what it was made from, what it holds, and writing it in pieces."""
 
-import hashlib
 import os
-import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
-from filelock import FileLock
 
-from fnlab.core.files import PARTIAL, cache_dir
-
-CHECKSUM = ".checksum"
 CHUNK_BYTES = 1 << 24
 
 
@@ -44,29 +38,6 @@ def digest(*parts: np.ndarray | str) -> str:
     return hasher.hexdigest()
 
 
-def cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
-    """The folder that `build(folder)` filled for this key, built now if absent or damaged.
-
-    Processes that ask together wait for one build. Treat the folder as read-only: its files are
-    checked against a checksum on every call.
-    """
-    entry = cache_dir(kind) / key
-    partial = entry.with_name(key + PARTIAL)
-    with FileLock(entry.with_name(f"{key}.lock")):
-        if _is_intact(entry):
-            return entry
-        for stale in (entry, partial):
-            shutil.rmtree(stale, ignore_errors=True)
-        partial.mkdir()
-        try:
-            build(partial)
-            (partial / CHECKSUM).write_bytes(_checksum(partial))
-            partial.rename(entry)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-    return entry
-
-
 def row_chunks(array: Any) -> Iterator[Any]:
     """An array or tensor in slices of a few megabytes, so that a mapped one is never all copied."""
     rows = max(1, CHUNK_BYTES // max(1, array[:1].nbytes))
@@ -88,20 +59,3 @@ def save_rows(path: Path, count: int, batches: Iterable[np.ndarray]) -> None:
             file.write(batch.tobytes())
             written += len(batch)
     assert written == count > 0
-
-
-def _checksum(folder: Path) -> bytes:
-    lines = []
-    for path in sorted(folder.rglob("*")):
-        if path.is_file() and path.name != CHECKSUM:
-            with path.open("rb") as file:
-                content = hashlib.file_digest(file, xxhash.xxh3_128)
-            lines.append(f"{content.hexdigest()} {path.relative_to(folder).as_posix()}\n")
-    return "".join(lines).encode()
-
-
-def _is_intact(entry: Path) -> bool:
-    try:
-        return (entry / CHECKSUM).read_bytes() == _checksum(entry)
-    except OSError:
-        return False

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fnlab.core.cache import cached
 from fnlab.core.extras import require
-from fnlab.data.cache import cached, save_rows
+from fnlab.data.cache import save_rows
 from fnlab.data.images import ImageSet
 from fnlab.data.pretrained import full_name, loading, model_key, require_weights
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fnlab.data.cache import cached, digest, fingerprint, row_chunks, save_rows
+from fnlab.core.cache import cached
+from fnlab.data.cache import digest, fingerprint, row_chunks, save_rows
 from fnlab.data.captions import find_images
 from fnlab.data.image_files import read_image, short_side
 from fnlab.data.workers import parallel_map

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from fnlab.data.cache import cached, digest, fingerprint, row_chunks, save_rows
+from fnlab.core.cache import cached
+from fnlab.data.cache import digest, fingerprint, row_chunks, save_rows
 
 FORMAT = 1  # Part of the cache key: raise it when the same source gives other arrays.
 DTYPES = {"latents": np.float32, "embeddings": np.float32, "mask": np.bool_}

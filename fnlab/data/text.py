@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from fnlab.core.cache import cached
 from fnlab.data import subwords, text_files, token_arrays
-from fnlab.data.cache import cached, digest, fingerprint
+from fnlab.data.cache import digest, fingerprint
 from fnlab.data.text_files import Pieces
 from fnlab.data.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 

@@ -11,8 +11,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from fnlab.core.cache import cached
 from fnlab.core.extras import require
-from fnlab.data.cache import cached, digest, save_rows
+from fnlab.data.cache import digest, save_rows
 from fnlab.data.pretrained import full_name, loading, model_key, require_weights
 
 LONGEST_DEFAULT = 77

@@ -1,15 +1,15 @@
 """Batches of windows over a token array. A row holds `context` inputs and one more target."""
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
+from fnlab.data.batches import shuffled
+
 PADDING = -1
-PLANNED_WINDOWS = 4096  # Shuffled at once, which spreads numpy's overhead over many steps.
 
 
 def random_windows(
@@ -24,22 +24,12 @@ def random_windows(
     windows = sliding_window_view(np.asarray(tokens), context + 1)
     count = max(1, len(tokens) // context - 1)  # One fewer than would fit leaves room to shift.
     offsets = len(tokens) - count * context
-    steps = max(1, PLANNED_WINDOWS // batch_size)
-    seed_key = _mix(np.array([seed % 2**64], np.uint64))
-
-    @lru_cache(maxsize=2)
-    def plan(block: int) -> np.ndarray:
-        size = steps * batch_size
-        epoch, place = np.divmod(
-            np.arange(block * size, (block + 1) * size, dtype=np.uint64), count
-        )
-        keys = _mix(seed_key + epoch)
-        starts = _shuffle(place, count, keys) * context + keys % offsets
-        return starts.astype(np.int64).reshape(steps, batch_size)
+    draw = shuffled(count, batch_size, seed)
 
     def batch(step: int) -> Tensor:
-        block, row = divmod(int(step), steps)
-        return torch.from_numpy(windows[plan(block)[row]].astype(np.int64))
+        rows, keys = draw(step)
+        starts = rows * context + (keys % offsets).astype(np.int64)
+        return torch.from_numpy(windows[starts].astype(np.int64))
 
     return batch
 
@@ -81,29 +71,3 @@ def _check(tokens: np.ndarray, needed: int, **sizes: int) -> None:
     for name, size in sizes.items():
         if size < 1:
             raise ValueError(f"{name} must be at least 1, not {size}")
-
-
-def _shuffle(places: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:
-    """Where each key's permutation of range(count) sends each place.
-
-    A Feistel network permutes a range of a power of four, and is applied again to what lands
-    beyond `count`.
-    """
-    bits = max(2, ((count - 1).bit_length() + 1) // 2)
-    mask = (1 << bits) - 1
-    places, pending = places.copy(), np.arange(len(places))
-    while len(pending):
-        left, right, key = places[pending] >> bits, places[pending] & mask, keys[pending]
-        for turn in range(4):
-            left, right = right, left ^ (_mix(key + (right << 2 | turn)) & mask)
-        places[pending] = left << bits | right
-        pending = pending[places[pending] >= count]
-    return places
-
-
-def _mix(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's hash, on uint64."""
-    x = x + 0x9E3779B97F4A7C15
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
-    x = (x ^ x >> 27) * 0x94D049BB133111EB
-    return x ^ x >> 31

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from fnlab.core.cache import cached
 from fnlab.data import cache
-from fnlab.data.cache import cached, digest, fingerprint, save_rows
+from fnlab.data.cache import digest, fingerprint, save_rows
 
 
 def build(folder):

@@ -1,0 +1,89 @@
+"""From a graph to a kernel. CPU kernels are shared libraries, cached on disk."""
+
+import functools
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+import xxhash
+from torch import Tensor, fx
+
+from fnlab.core import private
+from fnlab.core.cache import cached
+from fnlab.core.private import Kernel
+
+
+class CompileError(Exception):
+    """The compiler is missing, or failed on a graph."""
+
+
+class Library:
+    """A compiled stage. It pickles as its key, and loads without importing the compiler."""
+
+    def __init__(self, key: str, build: Callable[[Path], None] | None = None) -> None:
+        self.key = key
+        self.run = private.load_library(cached("kernels", key, build or _absent) / "stage.so")
+
+    def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
+        return self.run(tensors)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Library, (self.key,)
+
+
+def _absent(folder: Path) -> None:
+    raise FileNotFoundError(folder)
+
+
+def makes_libraries(tensors: Sequence[Tensor]) -> bool:
+    # Elsewhere a library needs a full CUDA or MSVC toolkit, which pip does not install.
+    return sys.platform != "win32" and all(x.device.type == "cpu" for x in tensors)
+
+
+def compile_stage(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
+    def build(entry: Path) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            private.build_library(graph, inputs, Path(folder, "stage.so"))
+            # The JSON file, if any, lists the operators that the library calls back into.
+            for file in (*Path(folder).glob("stage.so"), *Path(folder).glob("*.wrapper.json")):
+                shutil.move(file, entry / f"stage{file.suffix}")
+
+    if not inputs:  # Nothing but constants, such as a carry of zeros.
+        return interpret(graph, inputs)
+    try:
+        if makes_libraries(inputs):
+            return Library(cache_key(graph.code, [(x.shape, x.dtype) for x in inputs]), build)
+        return private.compile_here(graph, inputs)
+    except Exception as error:  # Inductor wraps whatever went wrong in errors of its own.
+        raise CompileError(str(error).strip().partition("\n")[0]) from error
+
+
+def interpret(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
+    """Run the traced operators one by one."""
+    return functools.partial(_call, graph)
+
+
+def _call(graph: fx.GraphModule, tensors: list[Tensor]) -> Sequence[Tensor]:
+    return graph(*tensors)
+
+
+def cache_key(*parts: object) -> str:
+    """A hash of `parts` and of all else that compiled code depends on."""
+    settings = (torch.get_num_threads(), torch.get_default_dtype())
+    return xxhash.xxh3_128_hexdigest(repr((_toolchain(), settings, parts)).encode())
+
+
+@functools.cache
+def _toolchain() -> tuple[object, ...]:
+    cpu = sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()
+    return torch.__version__, torch.__file__, cpu, source_hash(Path(private.__file__))
+
+
+@functools.cache
+def source_hash(path: Path) -> str:
+    """A hash of a Python file, or of all those in a folder."""
+    files = sorted(path.rglob("*.py")) if path.is_dir() else [path]
+    return xxhash.xxh3_128_hexdigest(b"\0".join(file.read_bytes() for file in files))

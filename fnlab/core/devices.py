@@ -1,0 +1,31 @@
+"""Choosing a device, through torch's device-neutral API."""
+
+import torch
+from torch import Tensor
+
+from fnlab.core import tree
+
+
+def find_device(name: str | torch.device = "auto") -> torch.device:
+    """The named device if it is present. `"auto"` is the accelerator, or else the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return accelerator or torch.device("cpu")
+    count = torch.accelerator.device_count() if accelerator else 0
+    kind = accelerator.type if accelerator else ""
+    present = ["cpu", *(f"{kind}:{i}" for i in range(count))]
+    if str(name) not in present and f"{name}:0" not in present:
+        raise ValueError(f"there is no device {name}: this machine has {', '.join(present)}")
+    return torch.device(name)
+
+
+def device_of(values: tree.Tree) -> torch.device:
+    """Where the first tensor lives."""
+    found = (x.device for x in tree.leaves(values) if isinstance(x, Tensor))
+    return next(found, torch.device("cpu"))
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for the device's queued work, as any timing must."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -1,0 +1,181 @@
+"""An `nn.Module` as a pure function of its parameters."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fnlab.core import tree
+from fnlab.core.grad import is_differentiating
+from fnlab.core.keyed import Keyed
+
+Params = dict[str, Tensor]
+
+
+def functional(module: nn.Module) -> tuple[Params, "Apply"]:
+    """A copy of the trainable parameters by name, and the function that runs the module on them.
+
+    A tied weight appears once. Parameters with `requires_grad=False` stay inside `apply`.
+
+    >>> params, apply = functional(nn.Linear(3, 2))
+    >>> apply(params, torch.ones(3)).shape
+    torch.Size([2])
+    """
+    named = module.named_parameters()
+    return {name: p.detach().clone() for name, p in named if p.requires_grad}, Apply(module)
+
+
+class Apply:
+    """Calls a module on given parameters, and leaves the module as it was.
+
+    Attributes:
+        state: The module's buffers, such as BatchNorm's statistics, as `functional` found them.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.state = {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
+        named = dict(module.named_parameters())
+        self._frozen = {name: p.detach() for name, p in named.items() if not p.requires_grad}
+        self._shapes = {name: p.shape for name, p in named.items() if p.requires_grad}
+        self._modes = {part: part.training for part in module.modules()}
+        self._call = Binding(module)
+        self._lost_statistics = False
+
+    def __call__(
+        self,
+        params: Mapping[str, Tensor],
+        /,
+        *args: Any,
+        key: Tensor | None = None,
+        state: Mapping[str, Tensor] | None = None,
+        train: bool | None = None,
+        method: str = "__call__",
+        **kwargs: Any,
+    ) -> Any:
+        """The module's output, or `(output, new_state)` if `state` is given.
+
+        Args:
+            key: Drives dropout and noise. With no key, dropout is off.
+            state: Buffers to use in place of `apply.state`.
+            train: By default true if there is a key, and else the module's own mode. Parts of a
+                training module that were put in `eval()` stay so.
+            method: Another method of the module to call, such as `"encode"`.
+        """
+        self._check(params)
+        was_training = self._modes[self.module]
+        train = (key is not None or was_training) if train is None else train
+        modes = {part: train and (own or not was_training) for part, own in self._modes.items()}
+        buffers: dict[str, Any] = {
+            name: x.clone() for name, x in (self.state if state is None else state).items()
+        }
+        if state is None and train:
+            for name, part in self.module.named_modules():
+                if modes[part] and getattr(part, "track_running_stats", False):
+                    # Nobody will read these, and vmap could not update them.
+                    buffers |= dict.fromkeys(dict(part.named_buffers(name, recurse=False)))
+                    self._lost_statistics |= is_differentiating()
+        elif state is None:
+            self._require_statistics()
+        tensors = {**self._frozen, **params, **buffers}
+        with _in_modes(modes), Keyed(key) if train or key is not None else nullcontext():
+            output = self._call(tensors, getattr(self.module, method), *args, **kwargs)
+        return output if state is None else (output, {n: tensors[n].detach() for n in state})
+
+    def write_back(
+        self, params: Mapping[str, Tensor], state: Mapping[str, Tensor] | None = None
+    ) -> nn.Module:
+        """Copy parameters and buffers into the module, and return it. Ties are kept."""
+        self._check(params)
+        if state is None:
+            self._require_statistics()
+        else:
+            tree.check_like(dict(state), self.state, "state")
+        own = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
+        with torch.no_grad():
+            for name, value in {**params, **(state or {})}.items():
+                own[name].copy_(value)
+        return self.module
+
+    def _check(self, params: Mapping[str, Tensor]) -> None:
+        if not isinstance(params, Mapping):
+            raise ValueError(f"apply takes the params first, got a {type(params).__name__}")
+        for name in (*self._shapes, *params):
+            expected, got = self._shapes.get(name), params[name].shape if name in params else None
+            if expected != got:
+                a, b = ("nothing" if shape is None else list(shape) for shape in (expected, got))
+                raise ValueError(f"params differs at {name}: expected {a}, got {b}")
+
+    def _require_statistics(self) -> None:
+        if self._lost_statistics:
+            raise ValueError(
+                "this model was trained without keeping its running statistics: give make_step "
+                "model_state=apply.state, and pass state= here (apply.state for the initial ones)"
+            )
+
+
+class Binding:
+    """`functional_call` by unique names, which is right for tied weights and reused modules."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._holder = _Holder(module)
+        names = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
+        # Each place that holds a tensor, once. Swapping a place twice would not swap it back.
+        self._places = {
+            place: names[id(x)]
+            for prefix, part in self._holder.named_modules()
+            for members in (part.named_parameters, part.named_buffers)
+            for place, x in members(prefix, recurse=False, remove_duplicate=False)
+        }
+
+    def __call__(
+        self, tensors: dict[str, Any], fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run `fn` while the module holds `tensors`, which then take what the module assigned."""
+        placed = {place: tensors[name] for place, name in self._places.items() if name in tensors}
+        output = torch.func.functional_call(
+            self._holder, placed, (fn, args, kwargs), tie_weights=False
+        )
+        names = self._places
+        tensors |= {
+            names[place]: x for place, x in placed.items() if x is not tensors[names[place]]
+        }
+        return output
+
+
+class _Holder(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+
+@contextmanager
+def _in_modes(modes: dict[nn.Module, bool]) -> Iterator[None]:
+    changed = [part for part, mode in modes.items() if part.training != mode]
+    for part in changed:
+        part.training = not part.training
+    try:
+        yield
+    finally:
+        for part in changed:
+            part.training = not part.training
+
+
+def frozen_call(module: nn.Module) -> tuple[Params, Callable[..., Any]]:
+    """The parameters that a module holds right now, and a function that repeats its call later.
+
+    The repeat starts from today's buffers and modes, and its updates to buffers are dropped.
+    """
+    bind, modes = Binding(module), {part: part.training for part in module.modules()}
+    buffers = {name: x.clone() for name, x in module.named_buffers()}
+
+    def call(params: Params, /, *args: Any, **kwargs: Any) -> Any:
+        with _in_modes(modes):
+            return bind(params | tree.map(torch.clone, buffers), module, *args, **kwargs)
+
+    return dict(module.named_parameters()), call

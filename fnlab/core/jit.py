@@ -1,0 +1,193 @@
+"""Compile a whole function: forward, backward and update together."""
+
+import contextlib
+import functools
+import os
+import pickle
+import time
+import types
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnlab.core import compiler, private, scope, tree
+from fnlab.core.cache import cached
+from fnlab.core.cuda_graphs import Graphed
+from fnlab.core.grad import is_differentiating
+from fnlab.core.program import Program, assemble
+
+MAX_VARIANTS = 12
+# Compared by identity, and yet they cannot change between calls.
+_FIXED = (torch.dtype, type, types.FunctionType, types.NoneType)
+
+Rebuild = Callable[[Sequence[Tensor]], Any]
+
+
+def jit(
+    fn: Callable[..., Any], *, donate: Sequence[int] = (), cache_key: str | None = None
+) -> "Jitted":
+    """`fn`, compiled on its first call with each set of shapes, dtypes and Python arguments.
+
+    As in JAX, `fn` must be pure: its Python code runs once, to be traced.
+
+    Args:
+        donate: Positions of arguments whose memory the results may reuse, such as `(0, 1)` for a
+            step. Do not read those arguments again.
+        cache_key: Skips tracing in later processes. It must change whenever `fn`'s code or the
+            values it closes over do. Compiled kernels are cached safely without it.
+    """
+    return Jitted(fn, tuple(donate), cache_key)
+
+
+class Jitted:
+    """A compiled function."""
+
+    compile_seconds = 0.0  # What all of them have spent on tracing and compiling.
+
+    def __init__(self, fn: Callable[..., Any], donate: tuple[int, ...], key: str | None) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.fn, self.donate, self.cache_key = fn, donate, key
+        self._variants: dict[Hashable, _Variant | None] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if private.is_tracing() or private.transforms() or is_differentiating() or scope.active():
+            return self.fn(*args, **kwargs)
+        leaves, spec = tree.flatten((args, kwargs))
+        tensors = [x for x in leaves if isinstance(x, Tensor)]
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            _say_once("jit runs eagerly while an argument requires grad; use fnlab.grad inside it")
+            return self.fn(*args, **kwargs)
+        described = [
+            (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else _constant(x, (args, kwargs))
+            for x in leaves
+        ]
+        signature = (spec, *described)
+        variant = self._variants.get(signature)
+        if variant is None and signature not in self._variants:
+            variant = self._prepare(signature, args, kwargs)
+        with (
+            private.deterministic() if all(x.is_cpu for x in tensors) else contextlib.nullcontext()
+        ):
+            return self.fn(*args, **kwargs) if variant is None else variant(tensors)
+
+    def _prepare(self, signature: Hashable, args: Any, kwargs: Any) -> "_Variant | None":
+        mode = os.environ.get("FNLAB_JIT", "on")
+        if mode not in ("on", "trace", "off"):
+            raise ValueError(f"FNLAB_JIT must be on, trace or off, got {mode!r}")
+        if len(self._variants) >= MAX_VARIANTS:
+            _say_once(
+                f"jit has met {MAX_VARIANTS} sets of shapes and Python arguments, and runs further "
+                "ones eagerly: pad to a few shapes, and pass changing numbers as tensors"
+            )
+            return None
+        variant, start = None, time.perf_counter()
+        if mode != "off":
+            try:
+                variant = self._compile(signature, args, kwargs, mode == "on")
+            except compiler.CompileError as error:
+                _say_once(f"jit cannot compile, and runs eagerly, which is slower: {error}")
+        Jitted.compile_seconds += time.perf_counter() - start
+        self._variants[signature] = variant
+        return variant
+
+    def _compile(self, signature: Hashable, args: Any, kwargs: Any, native: bool) -> "_Variant":
+        tensors, with_inputs = tree.split_tensors((args, kwargs))
+        owners = [i for i, arg in enumerate(args) for _ in tree.split_tensors(arg)[0]]
+        donated = [position for position, i in enumerate(owners) if i in self.donate]
+
+        @functools.cache
+        def build() -> tuple[Program, Rebuild]:
+            rebuilds = []
+
+            def flat(*inputs: Tensor) -> list[Tensor]:
+                args, kwargs = with_inputs(inputs)
+                result = self.fn(*args, **kwargs)
+                for leaf in tree.leaves(result):
+                    if not isinstance(leaf, Tensor):
+                        _constant(leaf, result)
+                outputs, rebuild = tree.split_tensors(result)
+                rebuilds.append(rebuild)
+                return _reuse([inputs[i] for i in donated], [x.detach() for x in outputs])
+
+            with torch.no_grad():
+                traced = private.trace(flat, tensors)
+                backend = compiler.compile_stage if native else compiler.interpret
+                return assemble(traced, backend), rebuilds[0]
+
+        if self.cache_key is not None and native and compiler.makes_libraries(tensors):
+            source = compiler.source_hash(Path(__file__).parent.parent)
+            key = compiler.cache_key(self.cache_key, source, signature, donated)
+            return _Variant(*_through_cache(key, build), donated, tensors)
+        return _Variant(*build(), donated, tensors)
+
+
+class _Variant:
+    def __init__(
+        self, program: Program, rebuild: Rebuild, donated: list[int], like: list[Tensor]
+    ) -> None:
+        on_cuda = like and all(x.is_cuda for x in like)
+        self.run = Graphed(program, donated) if on_cuda else program
+        self.rebuild, self.donated = rebuild, donated
+        self.captured = {x.untyped_storage().data_ptr() for x in program.captured.values()}
+
+    def __call__(self, tensors: list[Tensor]) -> Any:
+        if self.donated:
+            # Memory that another input shares cannot be overwritten.
+            storages = [x.untyped_storage().data_ptr() for x in tensors]
+            shared = len({*storages, *self.captured}) < len(storages) + len(self.captured)
+            for i in self.donated:
+                if not tensors[i].is_contiguous() or (
+                    shared and (storages.count(storages[i]) > 1 or storages[i] in self.captured)
+                ):
+                    tensors[i] = tensors[i].clone(memory_format=torch.contiguous_format)
+        return self.rebuild(self.run(tensors))
+
+
+def _reuse(donated: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+    """Write each output over the first free donated tensor of its shape and dtype."""
+    if not donated:
+        return outputs
+    free: dict[Hashable, list[Tensor]] = {}
+    for x in reversed(donated):
+        free.setdefault((x.shape, x.dtype, x.device), []).append(x)
+    values = [x.clone() for x in outputs]  # An output may be a view of what is overwritten.
+    for i, x in enumerate(values):
+        if targets := free.get((x.shape, x.dtype, x.device)):
+            values[i] = targets.pop()
+            values[i].detach().copy_(x)
+    return values
+
+
+def _through_cache(
+    key: str, build: Callable[[], tuple[Program, Rebuild]]
+) -> tuple[Program, Rebuild]:
+    def store(entry: Path) -> None:
+        if not build()[0].captured:  # No key can vouch for a closed-over tensor's values.
+            (entry / "program.pickle").write_bytes(pickle.dumps(build()))
+
+    try:
+        return pickle.loads((cached("traces", key, store) / "program.pickle").read_bytes())
+    except FileNotFoundError:  # It was not stored, or one of its kernels has been deleted.
+        return build()
+
+
+def _constant(leaf: object, within: Any) -> Hashable:
+    """What tells a Python value from all that could give another result, as 1.0 from 1."""
+    if isinstance(leaf, float | complex):
+        return type(leaf), repr(leaf)
+    if isinstance(leaf, _FIXED) or type(leaf).__hash__ not in (None, object.__hash__):
+        return type(leaf), leaf
+    path = next(name for name, x in tree.named_leaves(within).items() if x is leaf)
+    raise ValueError(
+        f"jit cannot pass the {type(leaf).__name__} at {path}: use tensors, numbers, strings and "
+        "frozen dataclasses, in plain dicts, lists and tuples"
+    )
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)

@@ -1,0 +1,74 @@
+"""Mixed precision: matmuls, convolutions and attention in 16 bits, all else in float32."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fnlab.core import tree
+from fnlab.core.scope import Scope
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_PRODUCTS = {
+    *(F.linear, F.scaled_dot_product_attention, F.multi_head_attention_forward, torch.einsum),
+    *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+    *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm),
+    *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm, Tensor.addmm, Tensor.baddbmm),
+}
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The dtype of `"fp32"`, `"bf16"` or `"fp16"`, or for `"auto"` the device's best."""
+    if precision != "auto":
+        if precision not in DTYPES:
+            raise ValueError(f"precision must be auto, fp32, bf16 or fp16, got {precision!r}")
+        return DTYPES[precision]
+    if device.type == "cuda" and not torch.version.hip:
+        # is_bf16_supported counts emulation, under which a T4 crashes in convolutions.
+        native = torch.cuda.get_device_capability(device)[0] >= 8
+        return torch.bfloat16 if native else torch.float16
+    if device.type in ("cuda", "xpu"):
+        native = torch.get_device_module(device).is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
+    return torch.float32
+
+
+def with_precision(fn: Callable[P, R], dtype: torch.dtype) -> Callable[P, R]:
+    """`fn` with its float32 products computed in `dtype`, and given back as float32.
+
+    No tensor that `fn` sees changes type, so any model works. `jit` fuses the casts away.
+    """
+    if dtype == torch.float32:
+        return fn
+
+    @functools.wraps(fn)
+    def mixed(*args: P.args, **kwargs: P.kwargs) -> R:
+        with _Mixed(dtype):
+            return fn(*args, **kwargs)
+
+    return mixed
+
+
+class _Mixed(Scope):
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        if fn not in _PRODUCTS or not any(
+            getattr(x, "dtype", None) == torch.float32 for x in tree.leaves((args, kwargs))
+        ):
+            return fn(*args, **kwargs)
+        args, kwargs = _cast((args, kwargs), torch.float32, self.dtype)
+        return _cast(fn(*args, **kwargs), self.dtype, torch.float32)
+
+
+def _cast(values: tree.Tree, old: torch.dtype, new: torch.dtype) -> tree.Tree:
+    return tree.map_tensors(lambda x: x.to(new) if x.dtype == old else x, values)

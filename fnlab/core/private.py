@@ -1,0 +1,180 @@
+"""Every use of torch's private APIs. A new torch release should break this module or none."""
+
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
+
+_functorch: Any = torch._C._functorch
+aten = torch.ops.aten
+
+
+def transforms() -> list[str]:
+    """The `torch.func` transforms around the caller, such as `["Vmap", "Grad"]`."""
+    return [layer.key().name for layer in _functorch.get_interpreter_stack() or ()]
+
+
+def is_tracing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def without_dispatch(fn: Any) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that runs its body under a function mode."""
+    names = {**fn.__globals__, "has_torch_function": lambda _: False}
+    return types.FunctionType(fn.__code__, names, fn.__name__, fn.__defaults__)
+
+
+def below_vmap(fn: Callable[[list[Tensor]], list[Tensor]], xs: list[Tensor]) -> list[Tensor]:
+    """Call `fn` on the plain tensors behind `xs`, which get one leading axis for each `vmap`."""
+    stack = _functorch.get_interpreter_stack() or ()  # Must outlive the pointers into it.
+    layers = [_functorch.CVmapInterpreterPtr(x) for x in stack]
+    for layer in reversed(layers):
+        xs = [_functorch._remove_batch_dim(x, layer.level(), layer.batchSize(), 0) for x in xs]
+    xs = fn(xs)
+    for layer in layers:
+        xs = [_functorch._add_batch_dim(x, 0, layer.level()) for x in xs]
+    return xs
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """torch's deterministic kernels, without the public switch's import of the compiler."""
+    c: Any = torch._C
+    enabled, warn = c._get_deterministic_algorithms(), c._get_deterministic_algorithms_warn_only()
+    fill = c._get_deterministic_fill_uninitialized_memory()
+    c._set_deterministic_algorithms(True, warn_only=True)
+    c._set_deterministic_fill_uninitialized_memory(False)
+    try:
+        yield
+    finally:
+        c._set_deterministic_algorithms(enabled, warn_only=warn)
+        c._set_deterministic_fill_uninitialized_memory(fill)
+
+
+def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> GraphModule:
+    """Record `fn` as a graph of ATen operators, computing nothing."""
+    from torch._subclasses.fake_tensor import (
+        DataDependentOutputException as Value,
+        DynamicOutputShapeException as Shape,
+        FakeTensorMode,
+    )
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with mode:
+        fakes = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in inputs]
+    try:
+        with torch._dispatch.python.enable_python_dispatcher():
+            return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
+    except (Value, Shape) as error:
+        raise ValueError(
+            f"jit cannot follow Python code or shapes that depend on a tensor's values "
+            f"({error.func}): use torch.where, or keep that part outside jit"
+        ) from error
+
+
+def blanks(like: Sequence[Tensor]) -> list[Tensor]:
+    """Contiguous stand-ins for compiling, which take no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True):
+        return [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in like]
+
+
+def build_library(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> None:
+    """Compile a CPU graph ahead of time into a shared library, which needs no Python to run."""
+    from torch._inductor import aot_compile
+
+    options = {
+        "aot_inductor.output_path": str(path),
+        # The wrapper only calls kernels. Optimising it would double the compile time.
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "aot_inductor.enable_line_tables": False,
+    }
+    with deterministic(), _cpu_lowerings(), warnings.catch_warnings(action="ignore"):
+        aot_compile(graph, tuple(blanks(inputs)), options=_known(options))
+
+
+def load_library(path: Path) -> Kernel:
+    return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1).run  # type: ignore[attr-defined]
+
+
+def compile_here(graph: GraphModule, inputs: Sequence[Tensor]) -> Kernel:
+    """Compile for any device in this process. Inductor keeps its own cache of the kernels."""
+    from torch._inductor import compile
+
+    compiled = compile(graph, list(blanks(inputs)))
+    return lambda tensors: compiled(*tensors)
+
+
+def _known(options: dict[str, Any]) -> dict[str, Any]:
+    from torch._inductor import list_options
+
+    return {name: options[name] for name in options.keys() & set(list_options())}
+
+
+def prefers_onednn() -> bool:
+    """On AMD, MKL's float32 matmul leaves AVX-512 unused, and oneDNN's is twice as fast."""
+    cpu = torch.cpu.get_capabilities()
+    amd = "AMD" in str(cpu.get("cpu_name")) and bool(cpu.get("avx512_f"))
+    return amd and torch.backends.mkldnn.is_available()
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+@contextmanager
+def _cpu_lowerings() -> Iterator[None]:
+    """Send large float32 matmuls to oneDNN where it is faster. The rule never times anything,
+    so the same machine always computes the same bits."""
+    import torch._inductor.kernel.mm
+    from torch._inductor import ir, lowering, mkldnn_ir
+
+    stock = dict(lowering.lowerings)
+
+    def suits(a: Any, b: Any) -> bool:
+        (m, k), n = map(int, a.get_size()), int(b.get_size()[1])
+        return a.get_dtype() == torch.float32 and min(m, k, n) >= 16 and m * k * n >= 2**21
+
+    def product(a: Any, b: Any) -> Any:
+        x = ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(a))
+        weight = ir.ExternKernel.realize_input(lowering.permute(b, [1, 0]))
+        if not any(weight.get_layout().is_stride_ordered(order) for order in ([0, 1], [1, 0])):
+            weight = ir.ExternKernel.require_contiguous(weight)
+        layout = ir.FixedLayout(a.get_device(), a.get_dtype(), [a.get_size()[0], b.get_size()[1]])
+        call = mkldnn_ir.LinearUnary(layout, [x, weight], [None, "none", [-1], ""])
+        return ir.TensorBox.create(mkldnn_ir._create_output_node(call))
+
+    def mm(a: Any, b: Any, **kwargs: Any) -> Any:
+        if kwargs or not suits(a, b):
+            return stock[aten.mm.default](a, b, **kwargs)
+        strides = a.maybe_get_stride()
+        if strides and strides[0] == 1 and b.get_size()[1] < a.get_size()[0]:
+            # oneDNN wants its left side in rows, so copy the smaller of the two.
+            flipped = product(lowering.permute(b, [1, 0]), lowering.permute(a, [1, 0]))
+            return lowering.permute(flipped, [1, 0])
+        return product(a, b)
+
+    def addmm(bias: Any, a: Any, b: Any, **kwargs: Any) -> Any:
+        if kwargs or not suits(a, b):
+            return stock[aten.addmm.default](bias, a, b, **kwargs)
+        return stock[aten.add.Tensor](mm(a, b), bias)
+
+    routes = {aten.mm.default: mm, aten.addmm.default: addmm} if prefers_onednn() else {}
+    with mock.patch.dict(lowering.lowerings, routes):
+        yield

@@ -1,0 +1,97 @@
+"""A loop whose body `jit` compiles once, where a Python loop would be unrolled."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fnlab.core import private, scope, tree
+from fnlab.core.grad import is_differentiating
+from fnlab.core.tree import Tree
+
+
+class Sum(NamedTuple):
+    """Marks a part of a `scan` body's output to be added up, in constant memory, not stacked."""
+
+    value: Tree
+
+
+def scan(
+    body: Callable[[Tree, Tree], tuple[Tree, Tree]],
+    carry: Tree,
+    xs: Tree = None,
+    length: int | None = None,
+) -> tuple[Tree, Tree]:
+    """Run `carry, y = body(carry, x)` along the first axis of `xs`, and stack each `y`.
+
+    The carry is a tree of tensors that keeps its shapes. A gradient through the whole loop
+    unrolls it; gradients taken inside the body do not.
+
+    >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.arange(4))
+    (tensor(6), tensor([0, 0, 1, 3]))
+    """
+    lengths = {len(x) for x in tree.leaves(xs)} | ({length} if length is not None else set())
+    if len(lengths) != 1 or min(lengths) < 1:
+        raise ValueError(f"scan needs one length of at least 1, got {sorted(lengths)}")
+    (count,) = lengths
+    if count > 1 and private.is_tracing() and not (is_differentiating() or scope.active()):
+        return _marked(body, carry, xs, count)
+    outputs = []
+    for i in range(count):
+        before = carry
+        carry, y = body(carry, tree.map(lambda x, i=i: x[i], xs))
+        tree.check_like(carry, before, "the carry that scan's body returns")
+        flat, spec, summed = _flatten_output(y)
+        outputs = outputs or [[] for _ in flat]
+        for kept, value, add in zip(outputs, flat, summed, strict=True):
+            kept.append(kept.pop() + value if add and kept else value)
+        del y, flat
+    joined = [x[0] if add else torch.stack(x) for x, add in zip(outputs, summed, strict=True)]
+    return carry, tree.unflatten(spec, joined)
+
+
+def _flatten_output(y: Tree) -> tuple[list[Tensor], Any, list[bool]]:
+    def unwrap(fn: Callable[[Any, bool], Any]) -> Tree:
+        def part(x: Any) -> Tree:
+            add = isinstance(x, Sum)
+            return tree.map(lambda leaf: fn(leaf, add), x.value if add else x)
+
+        return tree.map(part, y, is_leaf=lambda x: isinstance(x, Sum))
+
+    return *tree.flatten(unwrap(lambda x, _: x)), tree.leaves(unwrap(lambda _, add: add))
+
+
+def _marked(body: Any, carry: Tree, xs: Tree, count: int) -> tuple[Tree, Tree]:
+    """Trace the body once between two markers, which `fnlab.core.program` turns into a loop."""
+    axis = len(private.transforms())
+    inputs, spec = tree.flatten((carry, xs))
+    carried = len(tree.leaves(carry))
+    inputs = private.below_vmap(lambda flat: BEGIN(flat, carried, axis, count), inputs)
+    new_carry, y = body(*tree.unflatten(spec, inputs))
+    tree.check_like(new_carry, carry, "the carry that scan's body returns")
+    (outputs, y_spec, summed), (kept, carry_spec) = _flatten_output(y), tree.flatten(new_carry)
+    results = private.below_vmap(lambda flat: END(flat, summed, axis, count), kept + outputs)
+    return tree.unflatten(carry_spec, results[:carried]), tree.unflatten(y_spec, results[carried:])
+
+
+def _begin(tensors: list[Tensor], carried: int, axis: int, count: int) -> list[Tensor]:
+    sliced = [*tensors[:carried], *(x.select(axis, 0) for x in tensors[carried:])]
+    return [x.new_empty(x.shape) for x in sliced]
+
+
+def _end(tensors: list[Tensor], summed: list[bool], axis: int, count: int) -> list[Tensor]:
+    kept = [True] * (len(tensors) - len(summed)) + summed
+    return [
+        x.new_empty(x.shape if same else (*x.shape[:axis], count, *x.shape[axis:]))
+        for x, same in zip(tensors, kept, strict=True)
+    ]
+
+
+# The markers are only ever traced, so all they define is their shapes.
+_library = torch.library.Library("fnlab", "DEF")
+_library.define("scan_begin(Tensor[] tensors, int carried, int axis, int count) -> Tensor[]")
+_library.define("scan_end(Tensor[] tensors, bool[] summed, int axis, int count) -> Tensor[]")
+_library.impl("scan_begin", _begin, "Meta")
+_library.impl("scan_end", _end, "Meta")
+BEGIN, END = torch.ops.fnlab.scan_begin.default, torch.ops.fnlab.scan_end.default

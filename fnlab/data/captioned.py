@@ -1,0 +1,200 @@
+"""Captioned images or latents as flow-matching batches, and the way from prompts to pictures."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fnlab.data.captions import find_splits
+from fnlab.data.image_codecs import Codec, encode_images, load_codec
+from fnlab.data.images import ImageSet, load_images
+from fnlab.data.latents import LatentSet, is_latents, load_latents, synthetic_latents
+from fnlab.data.pretrained import full_name
+from fnlab.data.shapes import draw_shapes
+from fnlab.data.text_encoders import Vocabulary, embed_captions
+
+MAX_HELD_OUT = 1024
+BUILT_IN_SHAPES = 8192
+VAE_IMAGE_SIZE = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """The examples `rows` of a set in which example `i` has the text `text[caption_ids[i]]`."""
+
+    x: np.ndarray  # uint8 pixels or float latents, [N, C, H, W].
+    text: np.ndarray  # Word ids [captions, L] or embeddings [captions, L, D].
+    mask: np.ndarray
+    caption_ids: np.ndarray
+    rows: np.ndarray
+    captions: Sequence[str]  # Empty for precomputed embeddings.
+    digest: str
+    scale: float
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, places: np.ndarray) -> dict[str, Any]:
+        rows = self.rows[places]
+        x, ids = torch.from_numpy(self.x[rows]), self.caption_ids[rows]
+        condition = {"text": torch.tensor(self.text[ids]), "mask": torch.tensor(self.mask[ids])}
+        x = Codec().encode(x) if x.dtype == torch.uint8 else x / self.scale
+        return {"x": x, "condition": condition}
+
+    def some_captions(self, count: int) -> list[str]:
+        """Distinct captions, spread over the sorted list."""
+        ids = np.unique(self.caption_ids[self.rows]) if self.captions else []
+        count = min(count, len(ids))
+        return [self.captions[ids[(2 * i + 1) * len(ids) // (2 * count)]] for i in range(count)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoders:
+    """How a run's pictures and text become tensors. It is plain JSON, and a run keeps it."""
+
+    vae: str = "pixels"
+    text_encoder: str | None = None
+    image_size: int | None = None
+    channels: int | None = None
+    words: Sequence[str] = ()  # For the learned text encoder.
+    text_length: int | None = None
+    scale: float = 1.0  # Precomputed latents are divided by it.
+
+    @cached_property
+    def codec(self) -> Codec:
+        return load_codec(self.vae)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.words, self.text_length or 0)
+
+    def text(self, captions: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Word ids or embeddings, and a mask. An empty caption is no condition."""
+        if self.text_encoder:
+            text, mask = embed_captions(self.text_encoder, captions, length=self.text_length)
+            return text, mask & np.array([bool(caption.strip()) for caption in captions])[:, None]
+        if not self.words:
+            raise ValueError(
+                "this run learned from precomputed embeddings, so it cannot read words: give "
+                "embeddings, or name the --text_encoder that made them"
+            )
+        ids = self.vocabulary.encode(captions)
+        return ids, ids > 0
+
+    def pictures(self, x: Tensor) -> np.ndarray:
+        """uint8 [B, 1 or 3, H, W]. Latents with no autoencoder show their first channels."""
+        pixels = self.codec.decode(x.cpu() * self.scale).numpy()
+        return pixels[:, : 3 if pixels.shape[1] >= 3 else 1]
+
+    def read(self, data: str | Path, num_workers: int | None = None) -> ImageSet | LatentSet:
+        if not Path(data).exists():
+            raise ValueError(f"{data} does not exist")
+        if is_latents(data):
+            return load_latents(data)
+        factor = self.codec.factor
+        size = self.image_size or (VAE_IMAGE_SIZE if factor > 1 else None)
+        return load_images(
+            data, size=size, channels=self.channels, multiple=factor, num_workers=num_workers
+        )
+
+    def fitted(self, source: ImageSet | LatentSet, rows: np.ndarray) -> Self:
+        """With what was left open filled in from the training examples."""
+        encoder = self.text_encoder and full_name(self.text_encoder)
+        vae = self.vae if self.vae == "pixels" else full_name(self.vae)
+        found: dict[str, Any] = {"vae": vae, "text_encoder": encoder}
+        if isinstance(source, LatentSet):
+            spread = np.sqrt(np.square(source.latents[rows[:MAX_HELD_OUT]], dtype=float).mean())
+            found |= {"text_length": source.mask.shape[1], "scale": float(f"{spread or 1:.2g}")}
+            return dataclasses.replace(self, **found)
+        found |= {"image_size": source.pixels.shape[-1], "channels": source.pixels.shape[1]}
+        if encoder:
+            found["text_length"] = self.text(source.captions)[1].shape[1]
+        else:
+            seen = Vocabulary.build(source.captions[i] for i in np.unique(source.caption_ids[rows]))
+            found |= {"words": seen.words, "text_length": seen.length}
+        return dataclasses.replace(self, **found)
+
+    def examples(
+        self, source: ImageSet | LatentSet, rows: np.ndarray, device: torch.device | str = "cpu"
+    ) -> Examples:
+        if isinstance(source, LatentSet):
+            arrays = source.latents, source.embeddings, source.mask, np.arange(len(source))
+            return Examples(*arrays, rows, (), source.digest, self.scale)
+        codec = self.codec if str(device) == "cpu" else load_codec(self.vae, device)
+        x, (text, mask) = encode_images(source, codec), self.text(source.captions)
+        return Examples(
+            x, text, mask, source.caption_ids, rows, source.captions, source.digest, self.scale
+        )
+
+
+def load_captioned(
+    data: str | None,
+    val_data: str | None,
+    encoders: Encoders,
+    *,
+    num_samples: int = 50_000,
+    num_workers: int | None = None,
+    device: torch.device | str = "cpu",
+) -> tuple[Examples, Examples, Encoders]:
+    """Training and validation examples, and the encoders fitted to the first.
+
+    `data` is a folder of images, precomputed latents, `"synthetic"`, or `None` for drawn shapes.
+    """
+    source: ImageSet | LatentSet
+    if data is None:
+        source = draw_shapes(BUILT_IN_SHAPES, 0, encoders.image_size or 24)
+    elif data == "synthetic":
+        source = synthetic_latents(num_samples, 0)
+    else:
+        folder, held_out = find_splits(data) if Path(data).is_dir() else (Path(data), None)
+        source, val_data = encoders.read(folder, num_workers), val_data or held_out  # type: ignore[assignment]
+    held = np.array([], int) if val_data else _held_out(source)
+    rows = np.setdiff1d(np.arange(len(source)), held)
+    if not len(rows):
+        raise ValueError(f"{data} needs at least 2 different examples, one of them to validate on")
+    encoders = encoders if encoders.text_length else encoders.fitted(source, rows)
+    train = encoders.examples(source, rows, device)
+    if not val_data:
+        return train, dataclasses.replace(train, rows=held), encoders
+    return train, load_examples(val_data, encoders, num_workers, device), encoders
+
+
+def load_examples(
+    data: str | Path,
+    encoders: Encoders,
+    num_workers: int | None = None,
+    device: torch.device | str = "cpu",
+) -> Examples:
+    """All of a set, in a fixed random order so that its first few are a fair sample."""
+    source = encoders.read(data, num_workers)
+    return encoders.examples(source, np.random.default_rng(0).permutation(len(source)), device)
+
+
+def _held_out(source: ImageSet | LatentSet) -> np.ndarray:
+    """5% of the examples. Only up to 1% are the last of their caption, which is then never learned."""
+    order = np.random.default_rng(0).permutation(len(source))
+    count = min(MAX_HELD_OUT, max(1, len(source) // 20))
+    if isinstance(source, LatentSet):
+        return order[:count]
+    left, spare, last = Counter(source.caption_ids.tolist()), [], []
+    for row, caption in zip(order, source.caption_ids[order].tolist(), strict=True):
+        left[caption] -= 1
+        (spare if left[caption] else last).append(row)
+    chosen = (spare + last)[: min(count, max(1, len(spare), len(source) // 100))]
+    held: dict[int, None] = {}
+    for row in chosen:  # An image with several captions has a run of rows, which stay together.
+        for rows in (range(row, len(source)), range(row, -1, -1)):
+            for other in rows:
+                if not np.array_equal(source.pixels[other], source.pixels[row]):
+                    break
+                held[other] = None
+        if len(held) >= len(chosen):
+            break
+    return np.array(list(held))

@@ -1,0 +1,106 @@
+"""Flow matching for any velocity model, on the straight path from data (t = 0) to noise (t = 1).
+
+`velocity(params, x, t, condition, key=None)` predicts `noise - data` at
+`x = (1 - t) * data + t * noise`. A condition is a tree of tensors with a leading batch axis, and
+zeros mean no condition.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnlab.core import random, tree
+from fnlab.core.tree import Tree
+
+Velocity = Callable[..., Tensor]
+
+SAMPLERS = ("euler", "midpoint", "heun")
+
+
+def flow_matching_loss(
+    velocity: Velocity,
+    *,
+    times: str = "logit_normal",
+    shift: float = 1.0,
+    condition_dropout: float = 0.1,
+) -> Callable[[Tree, Tree, Tensor], tuple[Tensor, dict[str, Any]]]:
+    """A `loss_fn` for batches `{"x": data, "condition": tree}`: the velocity's mean squared error.
+
+    Args:
+        times: `"logit_normal"` or `"uniform"`.
+        shift: Above 1, more of the times are noisy ones, as larger pictures need.
+        condition_dropout: The share of conditions set to zeros, which guidance relies on.
+    """
+    if times not in ("logit_normal", "uniform"):
+        raise ValueError(f"times must be logit_normal or uniform, got {times!r}")
+    if not (shift > 0 and 0 <= condition_dropout <= 1):
+        raise ValueError("the time shift must be above 0, and the dropout between 0 and 1")
+
+    def loss_fn(params: Tree, batch: Tree, key: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        data, count = batch["x"], len(batch["x"])
+        time_key, noise_key, drop_key, model_key = random.split(key, 4)
+        if times == "uniform":
+            t = shift_times(random.uniform(time_key, (count,)), shift)
+        else:
+            t = shift_times(random.normal(time_key, (count,)).sigmoid(), shift)
+        target = random.normal(noise_key, data.shape) - data
+        kept = ~random.bernoulli(drop_key, condition_dropout, (count,))
+        condition = tree.map(lambda c: c * _spread(kept, c), batch.get("condition"))
+        predicted = velocity(params, data + _spread(t, data) * target, t, condition, key=model_key)
+        return (predicted - target).square().mean(), {}
+
+    return loss_fn
+
+
+def shift_times(t: Tensor, shift: float) -> Tensor:
+    """`shift * t / (1 + (shift - 1) * t)`, which keeps 0 and 1."""
+    return shift * t / (1 + (shift - 1) * t)
+
+
+def flow_sample(
+    velocity: Velocity,
+    params: Tree,
+    noise: Tensor,
+    condition: Tree = None,
+    *,
+    steps: int = 20,
+    sampler: str = "euler",
+    guidance: float = 1.0,
+    shift: float = 1.0,
+) -> Tensor:
+    """Follow the velocity from `noise` to data. Pass `jit(velocity)` to compile the loop's body.
+
+    The guided velocity is `free + guidance * (conditional - free)`, so 1 is no guidance. Midpoint
+    and Heun call the model twice a step, except that Heun's last step is Euler's, as in diffusers.
+    """
+    if sampler not in SAMPLERS:
+        raise ValueError(f"the sampler must be one of {', '.join(SAMPLERS)}, got {sampler!r}")
+    if steps < 1:
+        raise ValueError(f"sampling needs at least 1 step, got {steps}")
+    guided = guidance != 1 and condition is not None
+    if guided:
+        condition = tree.map(lambda c: torch.cat([c, torch.zeros_like(c)]), condition)
+
+    def slope(x: Tensor, t: float) -> Tensor:
+        x = torch.cat([x, x]) if guided else x
+        v = velocity(params, x, x.new_full((len(x),), t), condition)
+        return torch.lerp(*reversed(v.chunk(2)), guidance) if guided else v  # type: ignore[call-overload]
+
+    x = noise
+    grid = shift_times(torch.linspace(1, 0, steps + 1, dtype=torch.float64), shift)
+    for t, end in pairwise(grid.tolist()):
+        v, h = slope(x, t), end - t
+        if sampler == "midpoint":
+            v = slope(x + h / 2 * v, t + h / 2)
+        elif sampler == "heun" and end > 0:
+            v = (v + slope(x + h * v, end)) / 2
+        x = x + h * v
+    return x
+
+
+def _spread(values: Tensor, like: Tensor) -> Tensor:
+    """One value an example, shaped to broadcast over it."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))

@@ -1,0 +1,53 @@
+"""Small layers that the models share."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+def rms_norm(x: Tensor) -> Tensor:
+    """RMSNorm over the last axis, with no gain: the matrix after it can learn one."""
+    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+def linear(inputs: int, outputs: int, *, gain: float = 1.0, bias: bool = False) -> nn.Linear:
+    """A linear layer that keeps the variance times `gain` squared. A gain of 0 starts it at zero."""
+    layer = nn.Linear(inputs, outputs, bias=bias)
+    bound = gain * math.sqrt(3 / inputs)
+    nn.init.uniform_(layer.weight, -bound, bound)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+class MLP(nn.Module):
+    """Squared ReLU between two matrices. It starts as zero, so a residual block starts as nothing."""
+
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.up, self.down = linear(width, hidden), linear(hidden, width, gain=0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.up(x).relu().square())
+
+
+def sinusoids(x: Tensor, size: int, highest: float) -> Tensor:
+    """`size` features of each number: waves of frequencies from 1 to `highest`."""
+    index = torch.arange(size, device=x.device)
+    frequencies = highest ** ((index // 2) / (size // 2 - 1))
+    return (x[..., None] * frequencies + index % 2 * (math.pi / 2)).sin()
+
+
+def rope_tables(positions: Tensor, size: int, base: float) -> tuple[Tensor, Tensor]:
+    """Cosines and sines `[..., size / 2]` for positions `[..., axes]`, which share the size."""
+    count = size // 2 // positions.shape[-1]
+    frequencies = base ** (-torch.arange(count, device=positions.device) / count)
+    angles = (positions[..., None] * frequencies).flatten(-2)
+    return angles.cos(), angles.sin()
+
+
+def rotate(x: Tensor, tables: tuple[Tensor, Tensor]) -> Tensor:
+    """RoPE: turn each pair of features, one from either half of the last axis."""
+    (first, second), (cos, sin) = x.chunk(2, -1), tables
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

@@ -1,0 +1,125 @@
+"""From the options that every trainer takes to a device, an optimizer and a call of `fit`."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnlab import optim
+from fnlab.core import compiler, tree
+from fnlab.core.devices import find_device
+from fnlab.core.files import to_json
+from fnlab.core.precision import compute_dtype
+from fnlab.core.tree import Tree
+from fnlab.step.make_step import Init, Step
+from fnlab.train.console import duration, figures, say
+from fnlab.train.loop import fit
+from fnlab.train.options import MAY_CHANGE, TrainOptions
+from fnlab.train.record import Result
+from fnlab.train.run import Row, Run
+from fnlab.train.sources import Data
+
+DECAY_SHARE = 0.7  # Of a run, under the linear schedule.
+
+
+def start(options: TrainOptions) -> torch.device:
+    """Set the threads, seed the weights that are about to be made, and find the device."""
+    if options.num_threads:
+        torch.set_num_threads(options.num_threads)
+    torch.manual_seed(options.seed)
+    return find_device(options.device)
+
+
+def schedule(options: TrainOptions, gain: float = 1.0) -> optim.Schedule:
+    """The options' schedule, times `gain`."""
+    shape = (gain * options.lr, options.warmup_steps, options.num_steps)
+    if options.schedule == "cosine":
+        return optim.warmup_cosine(*shape, gain * options.min_lr)
+    decay_steps = round(DECAY_SHARE * options.num_steps)
+    return optim.warmup_constant_decay(*shape, decay_steps, gain * options.min_lr)
+
+
+def optimizer(options: TrainOptions, is_hidden: Callable[[str, Tensor], bool]) -> optim.Transform:
+    """Clipping, then AdamW, or Muon for the matrices that `is_hidden` picks."""
+    decay = options.weight_decay
+    rule = optim.adamw(
+        schedule(options), *options.betas, weight_decay=decay, mask=lambda _, p: p.ndim > 1
+    )
+    if options.optimizer == "muon":
+        muon = optim.muon(schedule(options, options.muon_gain), weight_decay=decay)
+        rules = {"adamw": rule, "muon": muon}
+        rule = optim.partition(rules, lambda name, p: "muon" if is_hidden(name, p) else "adamw")
+    return optim.chain(optim.clip_by_global_norm(options.grad_clip or float("inf")), rule)
+
+
+def run(
+    system: str,
+    options: TrainOptions,
+    init: Init,
+    step: Step,
+    params: Tree,
+    data: Data,
+    described: Mapping[str, Any],
+    **hooks: Any,
+) -> Result:
+    """`fit` as the options say. `described` holds the model's config and the data's digest."""
+    device = find_device(options.device)
+    config = {"system": system, **dataclasses.asdict(options), **described}
+    del config["output_dir"], config["resume"]
+    for name in ("data", "val_data"):
+        if config[name] and Path(config[name]).exists():
+            config[name] = os.path.abspath(config[name])  # noqa: PTH100  (Links stay as typed.)
+    dtype = str(compute_dtype(options.precision, device)).removeprefix("torch.")
+    say(f"{system}: {tree.size(params):,} parameters, {dtype} on {device}, in {options.output_dir}")
+    result = fit(
+        init,
+        step,
+        tree.to(params, device),
+        data,
+        num_steps=options.num_steps,
+        output_dir=options.output_dir,
+        resume=options.resume[0] if options.resume else options.resume is not None,
+        seed=options.seed,
+        log_every=options.log_every,
+        eval_every=options.eval_every,
+        save_every=options.save_every,
+        keep=options.keep,
+        tensorboard=options.tensorboard,
+        config=config,
+        may_change=MAY_CHANGE,
+        cache_key=trace_key(options, config),
+        **hooks,
+    )
+    summary = dict(result.summary)
+    trained, compiled = (duration(summary.pop(f"{part}_seconds")) for part in ("train", "compile"))
+    say(f"Trained for {trained}, after {compiled} of compiling. Results are in {options.output_dir}.")
+    say("\n".join(figures({name: x}) for name, x in summary.items() if x is not None))
+    return result
+
+
+def trace_key(options: object, config: Mapping[str, Any]) -> str:
+    """A `cache_key` for a command's functions: the source of its module, and its config.
+
+    `jit` adds fnlab's own source, the shapes and the versions.
+    """
+    source = Path(str(sys.modules[type(options).__module__].__file__))
+    fixed = {name: x for name, x in config.items() if name not in (*MAY_CHANGE, "seed")}
+    return compiler.source_hash(source) + to_json(fixed)
+
+
+def stored_config(folder: Path, system: str) -> Row:
+    """The config of a run of this system."""
+    config = Run(folder).config()
+    if config.get("system") != system:
+        raise ValueError(f"{folder} is a run of {config.get('system', 'fit')}, not of {system}")
+    return config
+
+
+def report(scores: Mapping[str, Any]) -> None:
+    """Scores as JSON on standard output."""
+    say(to_json(scores, indent=2).rstrip())

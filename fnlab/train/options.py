@@ -1,0 +1,119 @@
+"""The options that every trainer takes. This module loads without torch, for a quick `--help`."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+
+# These say how a run is watched or where it happens, not what it learns, so a resume may differ.
+MAY_CHANGE = (
+    *("data", "val_data", "num_steps", "device", "num_threads", "num_workers"),
+    *("log_every", "eval_every", "save_every", "keep", "tensorboard"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checked:
+    def at_least(self, least: float, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not least <= value < math.inf:
+                raise ValueError(f"--{name} must be at least {least}, got {value}")
+
+    def positive(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise ValueError(f"--{name} must be above 0, got {value}")
+
+    def fraction(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not 0 <= value < 1:
+                raise ValueError(f"--{name} must be at least 0 and below 1, got {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Checked):
+    """What the commands that read a finished run share."""
+
+    run: tyro.conf.Positional[Path]
+    """The run's folder."""
+    device: str = "auto"
+    """cpu, cuda, cuda:1, mps or xpu. auto is the accelerator if there is one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(Checked):
+    data: str | None = None
+    """What to train on. Without it, built-in data."""
+    val_data: str | None = None
+    """What to validate on. Without it, a part of the data is held out."""
+    output_dir: Path | None = None
+    """The run's folder. Without it, a new one under runs/."""
+    resume: Annotated[tuple[Path, ...] | None, tyro.conf.arg(metavar="[CHECKPOINT]")] = None
+    """Go on from the folder's newest good checkpoint, or from this one."""
+    config: str
+    """A preset, which sets the defaults of the other options."""
+    num_steps: int = 1000
+    """Updates in all. On a resume, more stretches the schedule."""
+    batch_size: int | None = None
+    """Examples an update. Without it, what suits the preset and the data."""
+    accum: int = 1
+    """Micro-batches that a batch is cut into, to save memory."""
+    optimizer: Literal["muon", "adamw"] = "muon"
+    """muon is Muon for the hidden matrices and AdamW for the rest."""
+    lr: float = 3e-3
+    """AdamW's peak learning rate."""
+    muon_gain: float = 5.0
+    """Muon's rate, as a multiple of --lr."""
+    betas: tuple[float, float] = (0.9, 0.99)
+    """AdamW's decay rates."""
+    weight_decay: float = 0.0
+    """Decoupled, on every parameter with two axes or more."""
+    schedule: Literal["linear", "cosine"] = "linear"
+    """After the warm-up: level and then down a line, or half a cosine."""
+    warmup_steps: int = 30
+    """Steps over which the rate rises."""
+    min_lr: float = 0.0
+    """Where the schedule ends."""
+    grad_clip: float = 1.0
+    """The largest gradient norm. 0 is no clipping."""
+    seed: int = 0
+    """For the weights, the order of the data and the noise."""
+    device: str = "auto"
+    """cpu, cuda, cuda:1, mps or xpu. auto is the accelerator if there is one."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of matmuls. auto is fp32 on a CPU, bf16 where it is native, and fp16 on older CUDA."""
+    num_threads: int | None = None
+    """CPU threads. Without it, one a core."""
+    log_every: int = 100
+    """Steps between rows of metrics.jsonl."""
+    eval_every: int = 500
+    """Steps between validations."""
+    save_every: int = 500
+    """Steps between checkpoints."""
+    keep: int = 3
+    """Latest checkpoints to keep, besides the best."""
+    tensorboard: bool = False
+    """Also log to the folder tensorboard/ of the run."""
+
+    def __post_init__(self) -> None:
+        self.at_least(1, "num_steps", "batch_size", "accum", "num_threads")
+        self.at_least(1, "log_every", "eval_every", "save_every", "keep")
+        self.at_least(0, "weight_decay", "warmup_steps", "min_lr", "grad_clip", "seed")
+        self.positive("lr", "muon_gain")
+        if self.seed >= 2**63:
+            raise ValueError(f"--seed must be below 2**63, got {self.seed}")
+        if self.min_lr > self.lr:
+            raise ValueError(f"--min_lr is {self.min_lr}, which is above --lr, {self.lr}")
+        if self.batch_size and self.batch_size % self.accum:
+            raise ValueError(f"--accum {self.accum} does not divide --batch_size {self.batch_size}")
+        if self.resume and len(self.resume) > 1:
+            raise ValueError("--resume takes one checkpoint at most")
+
+    def batch_for(self, preferred: int, examples: int) -> int:
+        """The chosen batch size, or else the nearest to `preferred` that the data allows."""
+        return self.batch_size or max(1, min(preferred, examples) // self.accum) * self.accum

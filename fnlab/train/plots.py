@@ -1,0 +1,56 @@
+"""Pictures that runs write. Labels are drawn as typed, never as mathematics."""
+
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fnlab.core.files import atomic_write
+
+
+@contextmanager
+def figure(path: Path, width: float, height: float) -> Iterator[Any]:
+    """A matplotlib figure, in inches, that is saved as a PNG at the end of the block."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        drawn = Figure((width, height), dpi=110, layout="constrained")
+        yield drawn
+        with atomic_write(path) as file:
+            drawn.savefig(file, format="png")
+
+
+def plot_losses(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    with figure(path, 6.4, 3.8) as drawn:
+        axes = drawn.subplots()
+        for name, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
+            if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
+                axes.plot(*zip(*points, strict=True), style, label=label, markersize=3)
+                axes.legend()
+        axes.set(xlabel="step", ylabel="loss")
+        axes.grid(alpha=0.3)
+
+
+def to_image(pixels: np.ndarray) -> Image.Image:
+    """uint8 [channels, height, width] as a picture."""
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+
+
+def plot_samples(path: Path, pixels: np.ndarray, captions: Sequence[str]) -> None:
+    """uint8 [captions, samples, channels, height, width], as a strip under each caption."""
+    columns = min(4, len(captions))
+    rows = -(-len(captions) // columns)
+    with figure(path, 2.6 * columns, rows * (2.6 / pixels.shape[1] + 0.4)) as drawn:
+        for i, (samples, caption) in enumerate(zip(pixels, captions, strict=True), 1):
+            axes = drawn.add_subplot(rows, columns, i)
+            strip = to_image(np.concatenate(list(samples), axis=-1)).convert("RGB")
+            axes.imshow(strip, interpolation="nearest")
+            axes.set_title(textwrap.fill(caption, 38, max_lines=2), fontsize=8)
+            axes.set_axis_off()
