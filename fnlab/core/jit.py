@@ -111,7 +111,7 @@ class Jitted:
                         _constant(leaf, result)
                 outputs, rebuild = tree.split_tensors(result)
                 rebuilds.append(rebuild)
-                return _reuse([inputs[i] for i in donated], [x.detach() for x in outputs])
+                return _reuse([inputs[i] for i in donated], outputs)
 
             with torch.no_grad():
                 traced = private.trace(flat, tensors)
@@ -149,16 +149,16 @@ class _Variant:
 
 def _reuse(donated: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
     """Write each output over the first free donated tensor of its shape and dtype."""
-    if not donated:
-        return outputs
+    kept = {id(x) for x in donated} & {id(x) for x in outputs}
     free: dict[Hashable, list[Tensor]] = {}
     for x in reversed(donated):
-        free.setdefault((x.shape, x.dtype, x.device), []).append(x)
-    values = [x.clone() for x in outputs]  # An output may be a view of what is overwritten.
+        if id(x) not in kept:
+            free.setdefault((x.shape, x.dtype, x.device), []).append(x)
+    # An output may be a view of what is about to be overwritten.
+    values = [x.clone() if free and id(x) not in kept else x for x in outputs]
     for i, x in enumerate(values):
-        if targets := free.get((x.shape, x.dtype, x.device)):
-            values[i] = targets.pop()
-            values[i].detach().copy_(x)
+        if id(x) not in kept and (targets := free.get((x.shape, x.dtype, x.device))):
+            values[i] = targets.pop().copy_(x)
     return values
 
 
@@ -175,7 +175,7 @@ def _through_cache(
         return build()
 
 
-def _constant(leaf: object, within: Any) -> Hashable:
+def _constant(leaf: Any, within: Any) -> tuple[type, Any]:
     """What tells a Python value from all that could give another result, as 1.0 from 1."""
     if isinstance(leaf, float | complex):
         return type(leaf), repr(leaf)

@@ -1,5 +1,6 @@
 """Every use of torch's private APIs. A new torch release should break this module or none."""
 
+import gc
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.fx.config
 from torch import Tensor
 from torch.fx import GraphModule
 
@@ -66,6 +68,7 @@ def deterministic() -> Iterator[None]:
 
 def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> GraphModule:
     """Record `fn` as a graph of ATen operators, computing nothing."""
+    from torch._dispatch.python import enable_python_dispatcher
     from torch._subclasses.fake_tensor import (
         DataDependentOutputException as Value,
         DynamicOutputShapeException as Shape,
@@ -77,7 +80,7 @@ def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> GraphMod
     with mode:
         fakes = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in inputs]
     try:
-        with torch._dispatch.python.enable_python_dispatcher():
+        with _hurried(), enable_python_dispatcher():
             return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
     except (Value, Shape) as error:
         raise ValueError(
@@ -105,12 +108,12 @@ def build_library(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> N
         "aot_inductor.compile_wrapper_opt_level": "O0",
         "aot_inductor.enable_line_tables": False,
     }
-    with deterministic(), _cpu_lowerings(), warnings.catch_warnings(action="ignore"):
+    with deterministic(), _hurried(), _cpu_lowerings(), _storing_broadcasts(), _unchecked():
         aot_compile(graph, tuple(blanks(inputs)), options=_known(options))
 
 
 def load_library(path: Path) -> Kernel:
-    return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1).run  # type: ignore[attr-defined]
+    return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1).run
 
 
 def compile_here(graph: GraphModule, inputs: Sequence[Tensor]) -> Kernel:
@@ -178,3 +181,47 @@ def _cpu_lowerings() -> Iterator[None]:
     routes = {aten.mm.default: mm, aten.addmm.default: addmm} if prefers_onednn() else {}
     with mock.patch.dict(lowering.lowerings, routes):
         yield
+
+
+def _storing_broadcasts() -> Any:
+    """Store a computed tensor that is broadcast. Inductor would compute it again for every element
+    that reads it, be it a table of sines, a random mask or a learning rate."""
+    from torch._inductor import ir
+
+    stock = ir.StorageBox.should_realize_on_reuse
+
+    def should_store(box: Any, users: int, **kwargs: Any) -> bool:
+        computed = isinstance(box.data, ir.Pointwise) and box.data.inner_fn_opcount().num_ops > 4
+        return (users >= 8 and computed) or stock(box, users, **kwargs)
+
+    return mock.patch.object(ir.StorageBox, "should_realize_on_reuse", should_store)
+
+
+@contextmanager
+def _hurried() -> Iterator[None]:
+    """A third of a compile is garbage collection and stack traces that nobody reads."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with (
+            mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True),
+            warnings.catch_warnings(action="ignore", category=FutureWarning),
+        ):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _unchecked() -> Any:
+    """Leave out the library's debugging checks of its inputs, which are most of its source."""
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+    from torch._inductor.virtualized import V
+
+    stock = CppWrapperCpu.generate_input_output_runtime_checks
+
+    def of_no_inputs(wrapper: Any) -> None:
+        with mock.patch.object(V.graph, "graph_inputs", {}):
+            stock(wrapper)
+
+    return mock.patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", of_no_inputs)

@@ -99,7 +99,7 @@ def assemble(traced: fx.GraphModule, compiler: Compiler) -> Program:
     Constant tensors become inputs, so a piece's text and shapes say all that it computes.
     """
     traced.graph.eliminate_dead_code(lambda x: x.is_impure() or x.target in (scan.BEGIN, scan.END))
-    literals, captured = {}, {}
+    literals, captured = Slots(), Slots()
     for node in traced.graph.find_nodes(op="get_attr"):
         value = operator.attrgetter(node.target)(traced)
         fresh = all(user.target is aten.lift_fresh_copy.default for user in node.users)

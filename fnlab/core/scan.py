@@ -37,7 +37,7 @@ def scan(
     (count,) = lengths
     if count > 1 and private.is_tracing() and not (is_differentiating() or scope.active()):
         return _marked(body, carry, xs, count)
-    outputs = []
+    outputs: list[list[Tensor]] = []
     for i in range(count):
         before = carry
         carry, y = body(carry, tree.map(lambda x, i=i: x[i], xs))

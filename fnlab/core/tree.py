@@ -10,10 +10,10 @@ from torch import Tensor
 
 Tree = Any
 
-map = optree.tree_map
-leaves = optree.tree_leaves
-flatten = optree.tree_flatten
-unflatten = optree.tree_unflatten
+map: Callable[..., Tree] = optree.tree_map
+leaves: Callable[..., list[Any]] = optree.tree_leaves
+flatten: Callable[..., tuple[list[Any], Any]] = optree.tree_flatten
+unflatten: Callable[..., Tree] = optree.tree_unflatten
 
 
 def name(path: Sequence[object]) -> str:
@@ -35,11 +35,6 @@ def map_named(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
 def map_tensors(fn: Callable[[Tensor], Any], tree: Tree) -> Tree:
     """Apply `fn` to the tensors and keep the other leaves."""
     return map(lambda x: fn(x) if isinstance(x, Tensor) else x, tree)
-
-
-def unzip(outer: Tree, tuples: Tree, count: int) -> tuple[Tree, ...]:
-    """Turn a tree shaped like `outer` that holds `count`-tuples into `count` trees."""
-    return tuple(map(lambda _, item, i=i: item[i], outer, tuples) for i in range(count))
 
 
 def replace(items: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:

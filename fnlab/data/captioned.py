@@ -1,8 +1,10 @@
 """Captioned images or latents as flow-matching batches, and the way from prompts to pictures."""
 
 import dataclasses
+import itertools
+import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from fnlab.data.captions import find_splits
 from fnlab.data.image_codecs import Codec, encode_images, load_codec
+from fnlab.data.image_files import to_image
 from fnlab.data.images import ImageSet, load_images
 from fnlab.data.latents import LatentSet, is_latents, load_latents, synthetic_latents
 from fnlab.data.pretrained import full_name
@@ -50,7 +53,7 @@ class Examples:
 
     def some_captions(self, count: int) -> list[str]:
         """Distinct captions, spread over the sorted list."""
-        ids = np.unique(self.caption_ids[self.rows]) if self.captions else []
+        ids = np.unique(self.caption_ids[self.rows]).tolist() if self.captions else []
         count = min(count, len(ids))
         return [self.captions[ids[(2 * i + 1) * len(ids) // (2 * count)]] for i in range(count)]
 
@@ -80,18 +83,39 @@ class Encoders:
         if self.text_encoder:
             text, mask = embed_captions(self.text_encoder, captions, length=self.text_length)
             return text, mask & np.array([bool(caption.strip()) for caption in captions])[:, None]
+        ids = self.vocabulary.encode(captions)
+        return ids, ids > 0
+
+    def check_prompt(self, prompt: str) -> None:
+        """Refuse a prompt of which nothing can be read, and name words that are passed over."""
+        if self.text_encoder or not prompt.strip():
+            return
         if not self.words:
             raise ValueError(
                 "this run learned from precomputed embeddings, so it cannot read words: give "
-                "embeddings, or name the --text_encoder that made them"
+                "--embeddings, or the --text_encoder that made them"
             )
-        ids = self.vocabulary.encode(captions)
-        return ids, ids > 0
+        if not self.vocabulary.encode([prompt]).any():
+            known = ", ".join(self.words[:20])
+            raise ValueError(f"no word of {prompt!r} was in the captions, which have: {known}")
+        if unknown := self.vocabulary.unknown(prompt):
+            logging.getLogger(__name__).warning("not in the captions: %s", ", ".join(unknown))
 
     def pictures(self, x: Tensor) -> np.ndarray:
         """uint8 [B, 1 or 3, H, W]. Latents with no autoencoder show their first channels."""
         pixels = self.codec.decode(x.cpu() * self.scale).numpy()
         return pixels[:, : 3 if pixels.shape[1] >= 3 else 1]
+
+    def save(self, batches: Iterable[Tensor], folder: Path) -> None:
+        """A numbered PNG a sample, beside any already there. Undecoded latents get a `.npy` too."""
+        folder.mkdir(parents=True, exist_ok=True)
+        paths = (folder / f"sample_{i:04}.png" for i in itertools.count())
+        free = (p for p in paths if not (p.exists() or p.with_suffix(".npy").exists()))
+        for batch in batches:
+            for x, pixels, path in zip(batch.cpu(), self.pictures(batch), free, strict=False):
+                to_image(pixels).save(path)
+                if self.vae == "pixels" and not self.image_size:
+                    np.save(path.with_suffix(".npy"), x.numpy() * self.scale)
 
     def read(self, data: str | Path, num_workers: int | None = None) -> ImageSet | LatentSet:
         if not Path(data).exists():
@@ -178,12 +202,12 @@ def load_examples(
 
 
 def _held_out(source: ImageSet | LatentSet) -> np.ndarray:
-    """5% of the examples. Only up to 1% are the last of their caption, which is then never learned."""
+    """5% of the examples. At most 1% are the last of their caption, which is then not learned."""
     order = np.random.default_rng(0).permutation(len(source))
     count = min(MAX_HELD_OUT, max(1, len(source) // 20))
     if isinstance(source, LatentSet):
         return order[:count]
-    left, spare, last = Counter(source.caption_ids.tolist()), [], []
+    left, spare, last = Counter(source.caption_ids.tolist()), list[int](), list[int]()
     for row, caption in zip(order, source.caption_ids[order].tolist(), strict=True):
         left[caption] -= 1
         (spare if left[caption] else last).append(row)

@@ -24,6 +24,11 @@ def read_image(path: Path, size: int, grey: bool = False) -> np.ndarray:
     return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
 
 
+def to_image(pixels: np.ndarray) -> Image.Image:
+    """uint8 [1 or 3, height, width] as a picture."""
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:

@@ -7,7 +7,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from fnlab.data.batches import shuffled
+from fnlab.data.batching import shuffled
 
 PADDING = -1
 

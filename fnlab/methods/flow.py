@@ -69,25 +69,28 @@ def flow_sample(
     steps: int = 20,
     sampler: str = "euler",
     guidance: float = 1.0,
+    guide_below: float = 1.0,
     shift: float = 1.0,
 ) -> Tensor:
     """Follow the velocity from `noise` to data. Pass `jit(velocity)` to compile the loop's body.
 
-    The guided velocity is `free + guidance * (conditional - free)`, so 1 is no guidance. Midpoint
-    and Heun call the model twice a step, except that Heun's last step is Euler's, as in diffusers.
+    The guided velocity is `free + guidance * (conditional - free)`, so 1 is no guidance. It is used
+    at times up to `guide_below`: guiding the noisiest ones costs more variety than it gains.
+    Midpoint and Heun call the model twice a step, but Heun's last step is Euler's, as in diffusers.
     """
     if sampler not in SAMPLERS:
         raise ValueError(f"the sampler must be one of {', '.join(SAMPLERS)}, got {sampler!r}")
     if steps < 1:
         raise ValueError(f"sampling needs at least 1 step, got {steps}")
-    guided = guidance != 1 and condition is not None
-    if guided:
-        condition = tree.map(lambda c: torch.cat([c, torch.zeros_like(c)]), condition)
+    both = tree.map(lambda c: torch.cat([c, torch.zeros_like(c)]), condition)
 
     def slope(x: Tensor, t: float) -> Tensor:
-        x = torch.cat([x, x]) if guided else x
-        v = velocity(params, x, x.new_full((len(x),), t), condition)
-        return torch.lerp(*reversed(v.chunk(2)), guidance) if guided else v  # type: ignore[call-overload]
+        if guidance == 1 or condition is None or t > guide_below:
+            return velocity(params, x, x.new_full((len(x),), t), condition)
+        given, free = velocity(params, torch.cat([x, x]), x.new_full((2 * len(x),), t), both).chunk(
+            2
+        )
+        return free + guidance * (given - free)
 
     x = noise
     grid = shift_times(torch.linspace(1, 0, steps + 1, dtype=torch.float64), shift)

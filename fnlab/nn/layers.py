@@ -12,7 +12,7 @@ def rms_norm(x: Tensor) -> Tensor:
 
 
 def linear(inputs: int, outputs: int, *, gain: float = 1.0, bias: bool = False) -> nn.Linear:
-    """A linear layer that keeps the variance times `gain` squared. A gain of 0 starts it at zero."""
+    """A linear layer that scales its input's spread by `gain`. A gain of 0 starts it at zero."""
     layer = nn.Linear(inputs, outputs, bias=bias)
     bound = gain * math.sqrt(3 / inputs)
     nn.init.uniform_(layer.weight, -bound, bound)
@@ -22,7 +22,7 @@ def linear(inputs: int, outputs: int, *, gain: float = 1.0, bias: bool = False) 
 
 
 class MLP(nn.Module):
-    """Squared ReLU between two matrices. It starts as zero, so a residual block starts as nothing."""
+    """Squared ReLU between two matrices. It starts at zero, as a residual branch should."""
 
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
@@ -40,14 +40,15 @@ def sinusoids(x: Tensor, size: int, highest: float) -> Tensor:
 
 
 def rope_tables(positions: Tensor, size: int, base: float) -> tuple[Tensor, Tensor]:
-    """Cosines and sines `[..., size / 2]` for positions `[..., axes]`, which share the size."""
+    """RoPE's factors for positions `[..., axes]`. The axes share a head's `size` equally."""
     count = size // 2 // positions.shape[-1]
     frequencies = base ** (-torch.arange(count, device=positions.device) / count)
-    angles = (positions[..., None] * frequencies).flatten(-2)
-    return angles.cos(), angles.sin()
+    angles = (positions[..., None] * frequencies).flatten(-2)[..., None, :]
+    signs = 2 * torch.arange(2, device=positions.device)[:, None] - 1
+    return angles.cos(), angles.sin() * signs
 
 
 def rotate(x: Tensor, tables: tuple[Tensor, Tensor]) -> Tensor:
     """RoPE: turn each pair of features, one from either half of the last axis."""
-    (first, second), (cos, sin) = x.chunk(2, -1), tables
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    halves, (cos, sin) = x.unflatten(-1, (2, -1)), tables
+    return (halves * cos + halves.flip(-2) * sin).flatten(-2)

@@ -53,4 +53,4 @@ def byte_view(array: Array) -> Array:
     if not array.is_cpu:
         return array.view(-1).view(torch.uint8)
     # Valid only while `array` lives. Older numpy makes DLPack's arrays read-only.
-    return np.frombuffer((ctypes.c_char * array.nbytes).from_address(array.data_ptr()), np.uint8)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * array.nbytes).from_address(array.data_ptr()))

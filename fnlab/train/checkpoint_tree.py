@@ -27,7 +27,7 @@ Array = Tensor | np.ndarray
 
 _SEQUENCES = {"list": list, "tuple": tuple}
 _MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict}
-_TAGS = {kind: tag for tag, kind in (*_SEQUENCES.items(), *_MAPPINGS.items())}
+_TAGS: dict[type, str] = {kind: tag for tag, kind in (*_SEQUENCES.items(), *_MAPPINGS.items())}
 # A quantized tensor is more than its bytes: it has a scale and a zero point.
 _TORCH_DTYPES = {
     str(dtype).removeprefix("torch."): dtype
@@ -149,8 +149,11 @@ def shaped_like(tree: Tree, like: Tree, what: str) -> Tree:
             raise ValueError(f"{where}: the keys {list(at.path)} are not in the file")
         saved_at, leaf = saved[at.path]
         for ours, theirs in zip(at, saved_at, strict=True):
-            if hasattr(ours, "field") and getattr(theirs, "field", ours.field) != ours.field:
-                raise ValueError(f"{where}: expected the field {ours.field}, got {theirs.field}")
+            if (
+                hasattr(ours, "field")
+                and (got := getattr(theirs, "field", ours.field)) != ours.field
+            ):
+                raise ValueError(f"{where}: expected the field {ours.field}, got {got}")
         if isinstance(leaf, np.ndarray):
             a, b = (f"{x.dtype}{list(x.shape)}" for x in (expected, leaf))
             if a != b:

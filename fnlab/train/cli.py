@@ -1,9 +1,9 @@
 """The command-line skeleton. It imports torch only once the options are known to be good."""
 
 import dataclasses
+import inspect
 import itertools
 import sys
-import typing
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,8 +53,15 @@ def preset(presets: Mapping[str, Mapping[str, Any]], name: str) -> dict[str, Any
     return dict(presets[name])
 
 
+def stored_options(kind: type[T], config: Mapping[str, Any]) -> T:
+    """The options that a run's config records."""
+    names = {field.name for field in dataclasses.fields(kind)} & config.keys()
+    values: Any = {n: tuple(x) if isinstance(x := config[n], list) else x for n in names}
+    return kind(**values)
+
+
 def _options_of(command: Callable[[Any], object]) -> Any:
-    return typing.get_type_hints(command)["options"]
+    return inspect.get_annotations(command)["options"]
 
 
 def _parse(kind: Any, program: str, args: list[str], **default: Any) -> Any:
@@ -80,9 +87,7 @@ def _training_options(
         # With nothing else typed, an absent run is a mistyped folder, not a start cut short.
         bare = typed == kind(output_dir=folder, resume=typed.resume)  # type: ignore[call-arg]
         if fnlab.Run(origin).exists() or bare:
-            stored = fnlab.train.stored_config(origin, name)
-            names = {field.name for field in dataclasses.fields(kind)} & stored.keys()
-            values = {n: tuple(x) if isinstance(x := stored[n], list) else x for n in names}
+            values = vars(stored_options(kind, fnlab.train.stored_config(origin, name)))
             folder = folder or origin
     options = _parse(kind, program, args, **values)
     if folder is None:

@@ -57,7 +57,7 @@ def optimizer(options: TrainOptions, is_hidden: Callable[[str, Tensor], bool]) -
     return optim.chain(optim.clip_by_global_norm(options.grad_clip or float("inf")), rule)
 
 
-def run(
+def run_experiment(
     system: str,
     options: TrainOptions,
     init: Init,
@@ -97,7 +97,7 @@ def run(
     )
     summary = dict(result.summary)
     trained, compiled = (duration(summary.pop(f"{part}_seconds")) for part in ("train", "compile"))
-    say(f"Trained for {trained}, after {compiled} of compiling. Results are in {options.output_dir}.")
+    say(f"Trained for {trained}, and compiled for {compiled}. Results are in {options.output_dir}.")
     say("\n".join(figures({name: x}) for name, x in summary.items() if x is not None))
     return result
 

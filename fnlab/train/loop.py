@@ -55,7 +55,7 @@ def fit(
         data: A function from the step number to a batch, or an iterable such as a `DataLoader`.
         output_dir: Takes the config, log, checkpoints, loss plot and summary.
         resume: `True` goes on from the folder's newest good checkpoint, and a path from that one.
-        evaluate: `(params, opt_state) -> scores`. The lowest `"val_loss"` marks the best checkpoint.
+        evaluate: `(params, opt_state) -> scores`. The lowest `"val_loss"` is kept as best.
         finish: `(result) -> scores` for the summary, called once training has ended.
         keep: How many of the latest checkpoints stay.
         config: JSON that describes the run. Resuming with another is refused, except for the keys

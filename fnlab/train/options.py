@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 
@@ -16,6 +16,10 @@ MAY_CHANGE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Checked:
+    def given(self, *names: str) -> dict[str, Any]:
+        """Those of these options that have a value, to pass on by name."""
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
     def at_least(self, least: float, *names: str) -> None:
         for name in names:
             value = getattr(self, name)

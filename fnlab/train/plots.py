@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from fnlab.core.files import atomic_write
+from fnlab.data.image_files import to_image
 
 
 @contextmanager
@@ -36,11 +36,6 @@ def plot_losses(path: Path, rows: Sequence[dict[str, Any]]) -> None:
                 axes.legend()
         axes.set(xlabel="step", ylabel="loss")
         axes.grid(alpha=0.3)
-
-
-def to_image(pixels: np.ndarray) -> Image.Image:
-    """uint8 [channels, height, width] as a picture."""
-    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
 
 
 def plot_samples(path: Path, pixels: np.ndarray, captions: Sequence[str]) -> None:

@@ -73,7 +73,7 @@ def test_endless_new_shapes_run_eagerly():
 @pytest.mark.compiled
 def test_donation_reuses_memory_and_survives_aliases():
     def fn(state, x):
-        new = {"a": state["b"], "b": state["a"] + x, "c": state["a"].T, "d": state["d"]}
+        new = {"a": state["b"][:], "b": state["a"] + x, "c": state["a"].T, "d": state["d"]}
         return new, state["b"][0]
 
     fast, x = fnlab.jit(fn, donate=[0]), torch.randn(4, 4)

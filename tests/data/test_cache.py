@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fnlab.core.cache import cached
+from fnlab.core.cache import CHECKSUM, cached
+from fnlab.core.files import cache_dir
 from fnlab.data import cache
 from fnlab.data.cache import digest, fingerprint, save_rows
 
@@ -48,7 +49,7 @@ def test_callers_share_one_build(tmp_path):
 
 
 @pytest.mark.parametrize("damage", [None, b"cont", b"contenT"])
-@pytest.mark.parametrize("name", ["a.bin", cache.CHECKSUM])
+@pytest.mark.parametrize("name", ["a.bin", CHECKSUM])
 def test_damaged_entry_is_rebuilt(tmp_path, name, damage):
     file = cached("test", tmp_path.name, build) / name
     good = file.read_bytes()
@@ -59,11 +60,11 @@ def test_damaged_entry_is_rebuilt(tmp_path, name, damage):
 def test_failed_and_killed_builds_leave_no_trace(tmp_path):
     with pytest.raises(ZeroDivisionError):
         cached("test", tmp_path.name, lambda folder: (build(folder), 1 / 0))
-    killed = cache.cache_dir("test") / f"{tmp_path.name}.partial"
+    killed = cache_dir("test") / f"{tmp_path.name}.partial"
     killed.mkdir()
     (killed / "half").touch()
     entry = cached("test", tmp_path.name, build)
-    assert sorted(path.name for path in entry.iterdir()) == [cache.CHECKSUM, "a.bin"]
+    assert sorted(path.name for path in entry.iterdir()) == [CHECKSUM, "a.bin"]
     assert not killed.exists()
 
 

@@ -30,7 +30,7 @@ def test_an_epoch_visits_each_window_once_in_a_fresh_order():
 
 @pytest.mark.parametrize("size", [9, 10, 16, 17, 24, 25])
 def test_tiny_corpora_reach_both_ends(size):
-    rows = random_windows(TOKENS[:size], 8, 200, seed=0)(0)
+    rows = torch.cat(list(map(random_windows(TOKENS[:size], 8, 1, seed=0), range(200))))
     assert rows.unique().tolist() == list(range(size))
 
 

@@ -1,0 +1,157 @@
+"""IRIS: a text-conditioned velocity model whose core is one block stack, applied several times."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from fnlab.core.remat import remat
+from fnlab.nn.attention import attention
+from fnlab.nn.layers import MLP, linear, rms_norm, rope_tables, rotate, sinusoids
+
+TIME_FEATURES, PROGRESS_FEATURES, SKETCH_FEATURES = 32, 8, 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class IrisConfig:
+    shape: tuple[int, int, int]
+    """Channels, height and width of what is generated."""
+    text_length: int
+    vocab_size: int = 0
+    """Word ids that the learned text encoder reads, or 0 for embeddings from elsewhere."""
+    text_dim: int = 0
+    """The size of those embeddings."""
+    patch_size: int = 4
+    width: int = 96
+    depth: int = 1
+    """Blocks in the shared stack."""
+    heads: int = 3
+    num_iterations: int = 4
+    remat: bool = False
+
+    def __post_init__(self) -> None:
+        if self.width % (4 * self.heads):
+            raise ValueError(f"the width, {self.width}, must be a multiple of 4 times the heads")
+        if bool(self.vocab_size) == bool(self.text_dim):
+            raise ValueError("give either vocab_size or text_dim")
+
+    @property
+    def text_shape(self) -> tuple[int, ...]:
+        return (self.text_length, self.text_dim) if self.text_dim else (self.text_length,)
+
+
+class Iris(nn.Module):
+    """`model(x, t, {"text": ..., "mask": ...})` is the velocity at `x`, `[batch, *shape]`.
+
+    The iterations are equal steps through one flow in depth, and are told how far along they are.
+    So another `num_iterations` covers the same way in finer or coarser steps.
+    """
+
+    def __init__(self, config: IrisConfig) -> None:
+        super().__init__()
+        self.config, width = config, config.width
+        channels, *sides = config.shape
+        self.rows, self.columns = (-(-side // config.patch_size) for side in sides)
+        patch = channels * config.patch_size**2
+        self.text = TextEncoder(config)
+        self.time = linear(TIME_FEATURES, width, bias=True)
+        self.mix = linear(width, width, bias=True)
+        self.progress = linear(PROGRESS_FEATURES, width)
+        self.patches = linear(patch + SKETCH_FEATURES, width)
+        self.sketch = linear(width, self.rows * self.columns * SKETCH_FEATURES, gain=0.1)
+        self.positions = nn.Parameter(0.3 * torch.randn(self.rows * self.columns, width))
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
+        self.final = linear(width, 2 * width + 1, gain=0, bias=True)
+        self.output = linear(width, patch, gain=0, bias=True)
+
+    def forward(
+        self, x: Tensor, t: Tensor, condition: dict[str, Tensor], num_iterations: int | None = None
+    ) -> Tensor:
+        config, p = self.config, self.config.patch_size
+        count = num_iterations or config.num_iterations
+        text, pooled = self.text(condition["text"], condition["mask"])
+        summary = self.mix(F.silu(self.time(sinusoids(t, TIME_FEATURES, 100)) + pooled))
+        progress = (torch.arange(count, device=x.device) + 0.5) / count
+        stages = F.silu(summary + self.progress(sinusoids(progress, PROGRESS_FEATURES, 4))[:, None])
+
+        padded = F.pad(x, (0, -x.shape[-1] % p, 0, -x.shape[-2] % p))
+        patches = rearrange(padded, "b c (h p) (w q) -> b (h w) (c p q)", p=p, q=p)
+        index = torch.arange(patches.shape[1], device=x.device)
+        places = torch.stack([index // self.columns, index % self.columns], -1)
+        rope = rope_tables(places[:, None], config.width // config.heads, 2 * self.rows)
+        mask = F.pad(condition["mask"], (len(index), 0), value=True)[:, None, None]
+        # What does not depend on the picture is computed once for all iterations.
+        prepared = [block.prepare(stages, text) for block in self.blocks]  # type: ignore[operator]
+        # A caption says what lies at each place directly, at no cost a patch.
+        sketch = self.sketch(pooled).unflatten(1, (-1, SKETCH_FEATURES))
+        h = self.patches(torch.cat([patches, sketch], -1)) + self.positions
+        for i in range(count):
+            for block, (modulations, memory) in zip(self.blocks, prepared, strict=True):
+                run = remat(block) if config.remat else block
+                h = run(h, modulations[i], memory, mask, rope, config.num_iterations / count)
+
+        # The gated skip carries the noise, which a patch may hold more of than the width can.
+        scale, shift, skip = self.final(F.silu(summary))[:, None].split(config.width, -1)
+        v = self.output(rms_norm(h) * (1 + scale) + shift) + skip * patches
+        v = rearrange(v, "b (h w) (c p q) -> b c (h p) (w q)", h=self.rows, p=p, q=p)
+        return v[..., : x.shape[-2], : x.shape[-1]]
+
+    @staticmethod
+    def is_hidden(name: str, leaf: Tensor) -> bool:
+        """Whether a parameter is one of the matrices that suit Muon."""
+        return name.startswith(("blocks.", "sketch.", "text.mlp.")) and ".modulation." not in name
+
+
+class TextEncoder(nn.Module):
+    """Word ids or embeddings to features of each token, and of the whole caption."""
+
+    def __init__(self, config: IrisConfig) -> None:
+        super().__init__()
+        width, words = config.width, config.vocab_size
+        self.embed = nn.Embedding(words, width) if words else linear(config.text_dim, width)
+        if words:
+            nn.init.normal_(self.embed.weight, std=0.05)  # Small, so a rare word learns quickly.
+        self.positions = nn.Parameter(0.3 * torch.randn(config.text_length, width))
+        self.mlp = MLP(width, 2 * width)
+
+    def forward(self, text: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        h = rms_norm(self.embed(text)) + self.positions
+        h = (h + self.mlp(h)) * mask[..., None]
+        return h, h.sum(1) * mask.sum(1, keepdim=True).clamp_min(1).rsqrt()
+
+
+class Block(nn.Module):
+    """Patches attend to each other and to the text under one softmax, and then pass an MLP."""
+
+    def __init__(self, config: IrisConfig) -> None:
+        super().__init__()
+        width, self.heads = config.width, config.heads
+        self.modulation = linear(width, 4 * width, gain=0, bias=True)
+        self.text = linear(width, 2 * width)
+        self.qkv, self.out = linear(width, 3 * width), linear(width, width, gain=0)
+        self.mlp = MLP(width, 8 * width // 3)
+
+    def prepare(self, stages: Tensor, text: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+        """Each iteration's scales and shifts, and the text's keys and values."""
+        return self.modulation(stages).unbind(), self.text(rms_norm(text))
+
+    def forward(
+        self,
+        h: Tensor,
+        modulation: Tensor,
+        memory: Tensor,
+        mask: Tensor,
+        rope: tuple[Tensor, Tensor],
+        stride: float,
+    ) -> Tensor:
+        scale1, shift1, scale2, shift2 = modulation[:, None].chunk(4, -1)
+        projected = self.qkv(rms_norm(h) * (1 + scale1) + shift1)
+        q, k, v = projected.unflatten(-1, (3, self.heads, -1)).unbind(2)  # [batch, n, heads, size]
+        text_k, text_v = memory.unflatten(-1, (2, self.heads, -1)).unbind(2)
+        q, k = rotate(q, rope), rotate(k, rope)
+        q, k, v, text_k, text_v = (part.transpose(1, 2) for part in (q, k, v, text_k, text_v))
+        mixed = attention(q, torch.cat([k, text_k], 2), torch.cat([v, text_v], 2), mask)
+        h = h + stride * self.out(mixed.transpose(1, 2).flatten(2))
+        return h + stride * self.mlp(rms_norm(h) * (1 + scale2) + shift2)

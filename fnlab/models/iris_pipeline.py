@@ -1,0 +1,119 @@
+"""IRIS with its encoders: from prompts to pictures, and from examples to a score."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fnlab.core import random, tree
+from fnlab.core.devices import device_of
+from fnlab.core.functional import Params, functional
+from fnlab.core.jit import jit
+from fnlab.data import shapes
+from fnlab.data.batching import in_order
+from fnlab.data.captioned import Encoders, Examples
+from fnlab.data.latents import load_latents
+from fnlab.methods.flow import flow_matching_loss, flow_sample
+from fnlab.models.iris import Iris, IrisConfig
+
+TOKENS_A_BATCH = 2048  # On a CPU, what stays in its cache.
+WORTH_COMPILING = 4e12  # FLOPs: about a minute of eager work on two cores.
+SAMPLING: dict[str, Any] = {"steps": 12, "sampler": "midpoint", "guidance": 3.5, "guide_below": 0.6}
+
+
+class IrisPipeline:
+    """Holds no weights: each method takes the parameters to use."""
+
+    def __init__(self, config: IrisConfig, encoders: Encoders, time_shift: float = 1.0) -> None:
+        self.config, self.encoders, self.time_shift = config, encoders, time_shift
+        self.model = Iris(config).eval()
+        self.initial_params, self.apply = functional(self.model)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], **encoders: str) -> Self:
+        """From a run's `config.json`. `encoders` replaces its `vae` or `text_encoder`."""
+        model = IrisConfig(**config["model"] | {"shape": tuple(config["model"]["shape"])})
+        return cls(model, Encoders(**config["encoders"] | encoders), config["time_shift"])
+
+    def require_fit(self, examples: Examples, name: object) -> None:
+        """Refuse examples whose pictures or text are not of the model's shapes."""
+        _require_shape(f"a picture of {name}", examples.x, self.config.shape)
+        _require_shape(f"the text of {name}", examples.text, self.config.text_shape)
+
+    def losses(self, params: Params, examples: Examples, limit: int | None = None) -> Iterator[Any]:
+        """The loss of each batch, with fixed noise and times and no caption dropped."""
+        loss_fn, device = flow_matching_loss(self.apply, condition_dropout=0), device_of(params)
+        for i, places in enumerate(in_order(min(len(examples), limit or len(examples)), 32)):
+            loss, _ = loss_fn(
+                params, tree.to(examples.batch(places), device), random.key(i, device)
+            )
+            yield {"val_loss": loss, "weight": len(places)}
+
+    def condition(self, prompts: Sequence[str]) -> dict[str, Tensor]:
+        """Prompts as the model's input. An empty one asks for anything."""
+        distinct = {prompt: i for i, prompt in enumerate(dict.fromkeys(prompts))}
+        for prompt in distinct:
+            self.encoders.check_prompt(prompt)
+        text, mask = self.encoders.text(list(distinct))
+        if self.config.text_dim and not self.encoders.text_encoder:
+            text = np.zeros((*mask.shape, self.config.text_dim), np.float32)
+        return self._rows(text, mask, [distinct[prompt] for prompt in prompts])
+
+    def embedded(self, path: Path, count: int) -> dict[str, Tensor]:
+        """The first embeddings of precomputed data as the model's input, repeated if too few."""
+        data = load_latents(path)
+        return self._rows(data.embeddings, data.mask, np.arange(count) % len(data))
+
+    def _rows(self, text: np.ndarray, mask: np.ndarray, rows: Any) -> dict[str, Tensor]:
+        _require_shape("the text", text, self.config.text_shape)
+        return {"text": torch.tensor(text[rows]), "mask": torch.tensor(mask[rows])}
+
+    def latents(
+        self,
+        params: Params,
+        condition: dict[str, Tensor],
+        *,
+        seed: int = 0,
+        num_iterations: int | None = None,
+        **sampling: Any,
+    ) -> Iterator[Tensor]:
+        """A sample for each condition, in batches. Its noise depends on `seed` and its place alone.
+
+        `sampling` takes the options of `flow_sample`.
+        """
+        sampling = SAMPLING | {"shift": self.time_shift} | sampling
+        config, device, count = self.config, device_of(params), len(condition["mask"])
+        tokens = self.model.rows * self.model.columns
+        size = max(1, TOKENS_A_BATCH * (1 if device.type == "cpu" else 16) // (2 * tokens))
+        velocity: Any = partial(self.apply, num_iterations=num_iterations)
+        weights = 11 * config.width**2 * config.depth * config.num_iterations
+        if 6 * weights * tokens * sampling["steps"] * count > WORTH_COMPILING:
+            velocity = jit(velocity)
+        keys, size = random.split(random.key(seed, device), count), min(size, count)
+        for rows in in_order(count, size):
+            full = np.resize(rows, size)  # One shape, so one compile.
+            noise = torch.func.vmap(lambda key: random.normal(key, config.shape))(keys[full])
+            part = {name: x[full].to(device) for name, x in condition.items()}
+            yield flow_sample(velocity, params, noise, part, **sampling)[: len(rows)]
+
+    def sample(self, params: Params, prompts: Sequence[str], **options: Any) -> np.ndarray:
+        """uint8 `[prompts, channels, height, width]`. The options are those of `latents`."""
+        parts = self.latents(params, self.condition(prompts), **options)
+        return np.concatenate([self.encoders.pictures(x) for x in parts])
+
+    def score_shapes(self, params: Params) -> dict[str, float]:
+        """How often a sample shows the colour, shape and place that a built-in caption asks for."""
+        scores = {}
+        for name, prompts in {"seen": shapes.SEEN, "held_out": shapes.HELD_OUT * 8}.items():
+            read = shapes.describe(self.sample(params, prompts))
+            scores[f"{name}_accuracy"] = float(np.mean(np.array(read) == np.array(prompts)))
+        return scores
+
+
+def _require_shape(what: str, array: np.ndarray, shape: tuple[int, ...]) -> None:
+    if array.shape[1:] != shape:
+        raise ValueError(f"{what} has the shape {array.shape[1:]}, and the model takes {shape}")

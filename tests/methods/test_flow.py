@@ -1,0 +1,65 @@
+import diffusers
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torch.testing import assert_close
+
+from fnlab import random
+from fnlab.methods import flow_matching_loss, flow_sample
+
+
+def field(params, x, t, condition, key=None):
+    return (x * (1 + t[:, None])).sin() + condition
+
+
+@pytest.mark.parametrize("shift", [1.0, 3.0])
+@pytest.mark.parametrize("sampler", ["euler", "heun"])
+def test_guided_samplers_match_diffusers(sampler, shift):
+    noise, condition = torch.randn(2, 4, 3)
+    sigmas = np.linspace(1, 1 / 8, 8)
+    if sampler == "euler":
+        scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=shift)
+        scheduler.set_timesteps(sigmas=sigmas.tolist())
+    else:  # It takes no sigmas, but spaces them evenly between these two.
+        scheduler = diffusers.FlowMatchHeunDiscreteScheduler(shift=shift)
+        scheduler.sigma_max, scheduler.sigma_min = sigmas[0], sigmas[-1]
+        scheduler.set_timesteps(8)
+    x = noise
+    for timestep in scheduler.timesteps:
+        t = (timestep / 1000).expand(4)
+        free, guided = field(None, x, t, 0), field(None, x, t, condition)
+        x = scheduler.step(free + 2.5 * (guided - free), timestep, x).prev_sample
+    ours = flow_sample(
+        field, None, noise, condition, steps=8, sampler=sampler, guidance=2.5, shift=shift
+    )
+    assert_close(ours, x, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("sampler", "order"), [("euler", 1), ("midpoint", 2), ("heun", 2)])
+def test_order_of_convergence(sampler, order):
+    start = torch.ones(1, 1, dtype=torch.float64)
+    errors = [
+        abs(
+            flow_sample(lambda p, x, t, c: x * (1 + t), None, start, steps=n, sampler=sampler)
+            - np.exp(-1.5)
+        )
+        for n in (100, 200)
+    ]
+    assert (errors[0] / errors[1]).log2().item() == pytest.approx(order, abs=0.15)
+
+
+@pytest.mark.parametrize("times", ["uniform", "logit_normal"])
+def test_the_exact_velocity_has_no_loss_and_times_and_dropout_follow_their_laws(times):
+    data, seen = torch.randn(4000, 2, dtype=torch.float64), {}
+
+    def exact(params, x, t, condition, key):
+        seen.update(t=t, condition=condition)
+        return (x - data) / t[:, None]
+
+    loss_fn = flow_matching_loss(exact, times=times, shift=3.0, condition_dropout=0.25)
+    assert loss_fn(None, {"x": data, "condition": torch.ones(4000, 2)}, random.key(0))[0] < 1e-12
+    t = seen["t"] / (3 - 2 * seen["t"])
+    law = (t, "uniform") if times == "uniform" else (t.logit(), "norm")
+    assert stats.kstest(*law).pvalue > 1e-3
+    assert seen["condition"].mean().item() == pytest.approx(0.75, abs=0.02)
