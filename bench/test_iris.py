@@ -89,6 +89,7 @@ def deep_steps(kind, remat):
         step(*inputs(config, 256))
 
 
+@pytest.mark.long
 def test_iris_memory(once, report):
     autograd = once(peak_mib, deep_steps, "autograd", False)
     report("autograd, MiB", autograd)

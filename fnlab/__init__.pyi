@@ -16,6 +16,7 @@ from .core.remat import remat as remat
 from .core.scan import Sum as Sum, scan as scan
 from .step.gradients import accumulate as accumulate, backprop as backprop
 from .step.make_step import make_step as make_step
+from .step.sparse import touched_rows as touched_rows
 from .train.checkpoint import CheckpointError as CheckpointError, load as load, save as save
 from .train.loop import fit as fit
 from .train.run import Run as Run

@@ -31,7 +31,9 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
 
     def transformed(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         leaves, spec = tree.flatten(params)
-        chosen = [i for i, x in enumerate(leaves) if x.is_floating_point() or x.is_complex()]
+        if any(x.is_complex() for x in leaves):
+            raise ValueError("complex parameters are not supported: use torch.view_as_real")
+        chosen = [i for i, x in enumerate(leaves) if x.is_floating_point()]
         results: list[Any] = []
 
         def flat(floats: list[Tensor]) -> tuple[Tensor, list[Tensor]]:

@@ -21,6 +21,7 @@ from fnlab.core.grad import is_differentiating
 from fnlab.core.program import Program, assemble
 
 MAX_VARIANTS = 12
+WORTH_COMPILING = 4e12  # FLOPs of one-off work: on two cores, eagerly, a few times a compile.
 # Compared by identity, and yet they cannot change between calls.
 _FIXED = (torch.dtype, type, types.FunctionType, types.NoneType)
 

@@ -17,15 +17,21 @@ from torch.fx import GraphModule
 Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 
 _functorch: Any = torch._C._functorch
+_library = torch.library.Library("fnlab", "DEF")
 aten = torch.ops.aten
 
 
 def transforms() -> list[str]:
     """The `torch.func` transforms around the caller, such as `["Vmap", "Grad"]`."""
+    if torch.compiler.is_dynamo_compiling():  # Asking would break torch.compile's graph.
+        return []
     return [layer.key().name for layer in _functorch.get_interpreter_stack() or ()]
 
 
 def is_tracing() -> bool:
+    """Whether the caller is being recorded into a graph."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
@@ -49,6 +55,26 @@ def below_vmap(fn: Callable[[list[Tensor]], list[Tensor]], xs: list[Tensor]) -> 
     for layer in layers:
         xs = [_functorch._add_batch_dim(x, 0, layer.level()) for x in xs]
     return xs
+
+
+def define(schema: str, run: Callable[..., Any] | None, shapes: Callable[..., Any]) -> Any:
+    """An operator that a traced graph holds as one node, and that calls `run` on a CPU."""
+    name = _library.define(schema)
+    _library.impl(name, shapes, "Meta")
+    if run:
+        _library.impl(name, run, "CPU")
+    return getattr(torch.ops.fnlab, name).default
+
+
+def flash_forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The CPU's fused attention, with the log of each softmax's denominator."""
+    return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias)
+
+
+def flash_backward(*tensors: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of q, k and v from the output's gradient, q, k, v and `flash_forward`'s two."""
+    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return backward(*tensors, 0.0, False, attn_mask=bias)
 
 
 @contextmanager
@@ -135,10 +161,6 @@ def prefers_onednn() -> bool:
     cpu = torch.cpu.get_capabilities()
     amd = "AMD" in str(cpu.get("cpu_name")) and bool(cpu.get("avx512_f"))
     return amd and torch.backends.mkldnn.is_available()
-
-
-def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
 @contextmanager

@@ -98,6 +98,7 @@ def assemble(traced: fx.GraphModule, compiler: Compiler) -> Program:
 
     Constant tensors become inputs, so a piece's text and shapes say all that it computes.
     """
+    _select_rows(traced.graph)
     traced.graph.eliminate_dead_code(lambda x: x.is_impure() or x.target in (scan.BEGIN, scan.END))
     literals, captured = Slots(), Slots()
     for node in traced.graph.find_nodes(op="get_attr"):
@@ -109,6 +110,19 @@ def assemble(traced: fx.GraphModule, compiler: Compiler) -> Program:
     block = _block(nodes, outputs, compiler)
     inputs = _names(traced.graph.find_nodes(op="placeholder"))
     return Program(block, inputs, outputs, literals, captured)
+
+
+def _select_rows(graph: fx.Graph) -> None:
+    """Rewrite `where(ok, table.index_put(i, new), table)`, which is how a step skips an update, to
+    choose among the rows alone. A donated table is then written in place."""
+    for node in graph.find_nodes(op="call_function", target=aten.where.self):
+        ok, put, table = node.args
+        puts = put.target is aten.index_put.default and len(put.args) == 3  # Not accumulating.
+        if puts and put.args[0] is table and ok.meta["val"].ndim == 0:
+            with graph.inserting_before(node):
+                old = graph.call_function(aten.index.Tensor, put.args[:2])
+                rows = graph.call_function(aten.where.self, (ok, put.args[2], old))
+            node.target, node.args = put.target, (*put.args[:2], rows)
 
 
 def _block(nodes: list[fx.Node], needed: list[str], compiler: Compiler) -> Block:

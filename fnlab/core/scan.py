@@ -89,9 +89,9 @@ def _end(tensors: list[Tensor], summed: list[bool], axis: int, count: int) -> li
 
 
 # The markers are only ever traced, so all they define is their shapes.
-_library = torch.library.Library("fnlab", "DEF")
-_library.define("scan_begin(Tensor[] tensors, int carried, int axis, int count) -> Tensor[]")
-_library.define("scan_end(Tensor[] tensors, bool[] summed, int axis, int count) -> Tensor[]")
-_library.impl("scan_begin", _begin, "Meta")
-_library.impl("scan_end", _end, "Meta")
-BEGIN, END = torch.ops.fnlab.scan_begin.default, torch.ops.fnlab.scan_end.default
+BEGIN = private.define(
+    "scan_begin(Tensor[] xs, int carried, int axis, int count) -> Tensor[]", None, _begin
+)
+END = private.define(
+    "scan_end(Tensor[] xs, bool[] summed, int axis, int count) -> Tensor[]", None, _end
+)

@@ -37,6 +37,11 @@ def map_tensors(fn: Callable[[Tensor], Any], tree: Tree) -> Tree:
     return map(lambda x: fn(x) if isinstance(x, Tensor) else x, tree)
 
 
+def map_floats(fn: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
+    """Apply `fn` to the floating-point tensors and keep the other leaves."""
+    return map_tensors(lambda x: fn(x) if x.is_floating_point() else x, tree)
+
+
 def replace(items: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
     """A copy of a list of leaves with `values` at `positions`."""
     result = list(items)

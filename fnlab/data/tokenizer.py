@@ -34,6 +34,10 @@ class Tokenizer(ABC):
         stream = self.stream()
         return "".join(map(stream, ids)) + stream.flush()
 
+    def opening(self) -> list[int]:
+        """What a model reads in place of an empty prompt."""
+        return self.encode("\n") or [0]
+
     def stream(self) -> "TextStream":
         """A decoder to call with one id at a time."""
         return TextStream(self._spell)

@@ -1,2 +1,3 @@
+from .agent import Agent as Agent, AgentConfig as AgentConfig
 from .iris import Iris as Iris, IrisConfig as IrisConfig
 from .iris_pipeline import IrisPipeline as IrisPipeline

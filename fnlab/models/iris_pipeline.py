@@ -12,7 +12,7 @@ from torch import Tensor
 from fnlab.core import random, tree
 from fnlab.core.devices import device_of
 from fnlab.core.functional import Params, functional
-from fnlab.core.jit import jit
+from fnlab.core.jit import WORTH_COMPILING, jit
 from fnlab.data import shapes
 from fnlab.data.batching import in_order
 from fnlab.data.captioned import Encoders, Examples
@@ -21,7 +21,6 @@ from fnlab.methods.flow import flow_matching_loss, flow_sample
 from fnlab.models.iris import Iris, IrisConfig
 
 TOKENS_A_BATCH = 2048  # On a CPU, what stays in its cache.
-WORTH_COMPILING = 4e12  # FLOPs: about a minute of eager work on two cores.
 SAMPLING: dict[str, Any] = {"steps": 12, "sampler": "midpoint", "guidance": 3.5, "guide_below": 0.6}
 
 

@@ -6,13 +6,15 @@ from .base import (
     hyper as hyper,
     partition as partition,
 )
-from .optimizers import adamw as adamw, muon as muon, sgd as sgd
+from .optimizers import adamw as adamw, muon as muon, sgd as sgd, sinkhorn as sinkhorn
 from .orthogonal import orthogonalize as orthogonalize, scale_by_muon as scale_by_muon
+from .rows import Rows as Rows
 from .schedules import (
     Schedule as Schedule,
     warmup_constant_decay as warmup_constant_decay,
     warmup_cosine as warmup_cosine,
 )
+from .tables import on_rows as on_rows, scale_by_sinkhorn as scale_by_sinkhorn
 from .transforms import (
     add_decayed_weights as add_decayed_weights,
     add_momentum as add_momentum,

@@ -9,6 +9,7 @@ from torch import Tensor
 from fnlab.core import tree
 from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree
+from fnlab.optim.rows import Rows
 
 
 class Transform(NamedTuple):
@@ -45,7 +46,9 @@ def require(ok: Any, name: str, expected: str, value: object) -> None:
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     """`params + updates`, in the parameters' dtypes."""
-    return tree.map(lambda p, u: (p + u).to(p.dtype), params, updates)
+    return tree.map(
+        lambda p, u: u.added_to(p) if isinstance(u, Rows) else (p + u).to(p.dtype), params, updates
+    )
 
 
 def chain(*transforms: Transform) -> Transform:

@@ -3,6 +3,7 @@
 from fnlab.optim.base import Transform, chain
 from fnlab.optim.orthogonal import MUON, Coefficients, scale_by_muon
 from fnlab.optim.schedules import Rate
+from fnlab.optim.tables import scale_by_sinkhorn
 from fnlab.optim.transforms import (
     Mask,
     add_decayed_weights,
@@ -35,6 +36,18 @@ def adamw(
     """
     decay = add_decayed_weights(weight_decay, mask)
     return chain(scale_by_adam(b1, b2, eps), decay, scale_by_learning_rate(lr))
+
+
+def sinkhorn(
+    lr: Rate, momentum: float = 0.9, weight_decay: float = 0.0, iterations: int = 3
+) -> Transform:
+    """`p -= lr * (balanced momentum + weight_decay * p)`, for tables, in half of AdamW's state."""
+    return chain(
+        add_momentum(momentum, nesterov=True),
+        scale_by_sinkhorn(iterations),
+        add_decayed_weights(weight_decay),
+        scale_by_learning_rate(lr),
+    )
 
 
 def muon(

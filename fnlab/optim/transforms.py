@@ -14,8 +14,8 @@ Mask = Callable[[str, Tensor], bool]
 
 
 def global_norm(grads: Tree) -> Tensor:
-    """The Euclidean norm of all leaves together, in float32 or wider."""
-    squares = [_wide(g).abs().square().sum() for g in tree.leaves(grads)]
+    """The Euclidean norm of all float leaves together, in float32 or wider."""
+    squares = [_wide(g).square().sum() for g in tree.leaves(grads) if g.is_floating_point()]
     return sum(squares[1:], squares[0]).sqrt()
 
 
@@ -25,7 +25,7 @@ def clip_by_global_norm(max_norm: float) -> Transform:
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         factor = (state["hyper"]["max_norm"] / global_norm(grads).clamp_min(1e-30)).clamp_max(1)
-        return tree.map(lambda g: g * factor, grads), state
+        return tree.map_floats(lambda g: g * factor, grads), state
 
     return Transform(lambda params: {"hyper": hyper(params, max_norm=max_norm)}, update)
 
@@ -36,7 +36,7 @@ def clip(limit: float) -> Transform:
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         limit = state["hyper"]["limit"]
-        return tree.map(lambda g: g.clamp(-limit, limit), grads), state
+        return tree.map_floats(lambda g: g.clamp(-limit, limit), grads), state
 
     return Transform(lambda params: {"hyper": hyper(params, limit=limit)}, update)
 

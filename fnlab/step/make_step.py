@@ -76,7 +76,7 @@ def make_step(
         key = random.fold_in(opt_state["key"], opt_state["step"])
         grads, metrics, model = gradient(objective, params, batch, key, opt_state["model"])
         if scale is not None:
-            grads = tree.map(lambda g: g / scale if g.is_floating_point() else g, grads)
+            grads = tree.map_floats(lambda g: g / scale, grads)
         norm = global_norm(grads)
         finite = norm.isfinite() & metrics["loss"].isfinite()
 

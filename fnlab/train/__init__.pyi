@@ -5,8 +5,16 @@ from .experiment import (
     schedule as schedule,
     start as start,
     stored_config as stored_config,
+    trace_key as trace_key,
 )
 from .loop import DivergedError as DivergedError
 from .metrics import average as average
 from .plots import plot_samples as plot_samples
 from .record import Result as Result
+from .text_task import (
+    TextTask as TextTask,
+    evaluate_text as evaluate_text,
+    sample_text as sample_text,
+    saved_tokenizer as saved_tokenizer,
+    show_sample as show_sample,
+)

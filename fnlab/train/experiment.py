@@ -37,6 +37,7 @@ def start(options: TrainOptions) -> torch.device:
 
 def schedule(options: TrainOptions, gain: float = 1.0) -> optim.Schedule:
     """The options' schedule, times `gain`."""
+    assert options.num_steps
     shape = (gain * options.lr, options.warmup_steps, options.num_steps)
     if options.schedule == "cosine":
         return optim.warmup_cosine(*shape, gain * options.min_lr)
@@ -44,17 +45,22 @@ def schedule(options: TrainOptions, gain: float = 1.0) -> optim.Schedule:
     return optim.warmup_constant_decay(*shape, decay_steps, gain * options.min_lr)
 
 
-def optimizer(options: TrainOptions, is_hidden: Callable[[str, Tensor], bool]) -> optim.Transform:
-    """Clipping, then AdamW, or Muon for the matrices that `is_hidden` picks."""
+def optimizer(
+    options: TrainOptions,
+    is_hidden: Callable[[str, Tensor], bool],
+    rest: optim.Transform | None = None,
+) -> optim.Transform:
+    """Clipping, then the chosen optimizer for the matrices that `is_hidden` picks, and AdamW or
+    `rest` for the other parameters."""
     decay = options.weight_decay
-    rule = optim.adamw(
+    adamw = optim.adamw(
         schedule(options), *options.betas, weight_decay=decay, mask=lambda _, p: p.ndim > 1
     )
-    if options.optimizer == "muon":
-        muon = optim.muon(schedule(options, options.muon_gain), weight_decay=decay)
-        rules = {"adamw": rule, "muon": muon}
-        rule = optim.partition(rules, lambda name, p: "muon" if is_hidden(name, p) else "adamw")
-    return optim.chain(optim.clip_by_global_norm(options.grad_clip or float("inf")), rule)
+    muon = optim.muon(schedule(options, options.muon_gain), weight_decay=decay)
+    # A step logs the first rate in its state, so the group at --lr itself sorts first.
+    rules = {"base": rest or adamw, "hidden": muon if options.optimizer == "muon" else adamw}
+    groups = optim.partition(rules, lambda name, p: "hidden" if is_hidden(name, p) else "base")
+    return optim.chain(optim.clip_by_global_norm(options.grad_clip or float("inf")), groups)
 
 
 def run_experiment(
@@ -68,6 +74,7 @@ def run_experiment(
     **hooks: Any,
 ) -> Result:
     """`fit` as the options say. `described` holds the model's config and the data's digest."""
+    assert options.num_steps
     device = find_device(options.device)
     config = {"system": system, **dataclasses.asdict(options), **described}
     del config["output_dir"], config["resume"]

@@ -61,8 +61,8 @@ class TrainOptions(Checked):
     """Go on from the folder's newest good checkpoint, or from this one."""
     config: str
     """A preset, which sets the defaults of the other options."""
-    num_steps: int = 1000
-    """Updates in all. On a resume, more stretches the schedule."""
+    num_steps: int | None = None
+    """Updates in all. Without it, what suits the data. On a resume, more stretches the schedule."""
     batch_size: int | None = None
     """Examples an update. Without it, what suits the preset and the data."""
     accum: int = 1

@@ -101,6 +101,7 @@ RULES = [
     optim.track_ema,
     lambda x: optim.adamw(x, x, x, x, x),
     lambda x: optim.muon(x, x, x),
+    lambda x: optim.sinkhorn(x, x, x),
     lambda x: optim.sgd(optim.warmup_cosine(1.0, int(5 * x), 4, x)),
     lambda x: optim.sgd(optim.warmup_constant_decay(x, 1, 4, int(5 * x))),
     lambda x: optim.partition({"w": optim.sgd(x), "b": optim.freeze()}, lambda name, p: name),

@@ -1,0 +1,121 @@
+"""The agent: a small modern language model over packed documents."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fnlab.methods.language import head_losses, soft_cap
+from fnlab.models.agent_presets import SHAPES
+from fnlab.nn.engram import ORDERS, Engram, ngrams
+from fnlab.nn.layers import linear, rms_norm
+from fnlab.nn.transformer import Transformer, TransformerConfig
+from fnlab.nn.windowed import document_starts
+
+LOGIT_CAP = 15.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentConfig(TransformerConfig):
+    vocab_size: int
+    separator: int | None = None
+    """The token that opens a document, if the text has several."""
+    engram_layers: tuple[int, ...] = ()
+    """The layers, counted from 0, whose input an Engram memory adds to."""
+    engram_rows: int = 16_384
+    """Of each of its tables, rounded up to a prime."""
+    engram_heads: int = 2
+    """Tables for each order of n-gram."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "engram_layers", tuple(sorted(set(self.engram_layers))))
+        if not set(self.engram_layers) <= set(range(self.layers)):
+            raise ValueError(f"engram_layers must be from 0 to {self.layers - 1}")
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> Self:
+        """One of `nano`, `micro`, `mini`, `S`, `M`, `L` and `XL`."""
+        if name not in SHAPES:
+            raise ValueError(f"there is no preset {name}: there are {', '.join(SHAPES)}")
+        return cls(**SHAPES[name] | changes)
+
+    def param_counts(self) -> dict[str, int]:
+        """Parameters of the backbone, of the embedding with the head, and of Engram."""
+        with torch.device("meta"):
+            model = Agent(self)
+        parts = {"backbone": [model.body], "embeddings": [model.embed, model.head]}
+        return {
+            name: sum(p.numel() for module in modules for p in module.parameters())
+            for name, modules in (parts | {"engram": [model.engrams]}).items()
+        }
+
+    def kv_bytes_per_token(self, context: int | None = None, itemsize: int = 4) -> float:
+        """The cache of one sequence over its length. A window costs the same at any length."""
+        context = context or self.context
+        positions = sum(replace(self, context=context).cache_lengths())
+        return positions * 2 * self.kv_heads * self.head_size * itemsize / context
+
+
+class Agent(nn.Module):
+    """`model(tokens)` gives logits. A token of -1 is padding, which nothing else attends to."""
+
+    def __init__(self, config: AgentConfig) -> None:
+        super().__init__()
+        self.config, width = config, config.width
+        self.embed = nn.Embedding(config.vocab_size, width)
+        nn.init.normal_(self.embed.weight, std=0.1)
+        self.body = Transformer(config)
+        self.head = linear(width, config.vocab_size, gain=0)
+        size = max(1, width // (2 * len(ORDERS) * config.engram_heads))
+        memory = partial(Engram, width, config.engram_rows, config.engram_heads, size)
+        self.engrams = nn.ModuleDict({str(layer): memory() for layer in config.engram_layers})
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self._logits(self._hidden(tokens, *self._read(tokens))[0])
+
+    def losses(self, rows: Tensor) -> Tensor:
+        """The loss of each token of `rows` after the first, without holding all the logits."""
+        hidden, _ = self._hidden(rows[:, :-1], *self._read(rows[:, :-1]))
+        return head_losses(hidden, self.head.weight, rows[:, 1:], LOGIT_CAP)
+
+    def decode(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
+        """The last position's logits and the cache, from a prompt or from one more token."""
+        if cache is None:
+            starts, grams = self._read(tokens)
+            hidden, kept = self._hidden(tokens, starts, grams)
+            kept = self.body.as_rings(kept)
+        else:
+            separator = self.config.separator
+            opens = tokens == (-2 if separator is None else separator)
+            starts = cache["starts"].where(~opens, cache["position"])
+            grams = torch.cat([tokens + 1, cache["grams"][:, 0, :-1] * ~opens], -1)[:, None]
+            hidden, kept = self._hidden(tokens, starts, grams, cache)
+        last = {"starts": starts[:, -1:], "grams": grams[:, -1:]}
+        return self._logits(hidden[:, -1]), kept | last
+
+    def engram_rows(self, rows: Tensor) -> dict[str, Tensor]:
+        """The rows of each table that `losses` reads, for `touched_rows`."""
+        grams = self._read(rows[:, :-1])[1]
+        return {f"engrams.{i}.table.weight": e.rows(grams) for i, e in self.engrams.items()}  # type: ignore[operator]
+
+    @staticmethod
+    def group(name: str, leaf: Tensor) -> str:
+        """Which rule suits a parameter: `"table"`, `"head"` or, for a hidden matrix, `"muon"`."""
+        if name.endswith(("embed.weight", "table.weight")):
+            return "table"
+        return "head" if name == "head.weight" else "muon"
+
+    def _read(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        starts = document_starts(tokens, self.config.separator)
+        return starts, ngrams(tokens, starts)
+
+    def _hidden(self, tokens: Tensor, starts: Tensor, grams: Tensor, cache: Any = None) -> Any:
+        memories = {int(i): partial(engram, grams=grams) for i, engram in self.engrams.items()}
+        return self.body(rms_norm(self.embed(tokens.clamp_min(0))), starts, memories, cache)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return soft_cap(F.linear(hidden, self.head.weight), LOGIT_CAP)

@@ -1,0 +1,136 @@
+"""What the commands on text share: the corpus, its scores, and showing samples."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from fnlab.core import tree
+from fnlab.core.devices import device_of
+from fnlab.core.jit import WORTH_COMPILING, jit
+from fnlab.core.tree import Tree
+from fnlab.data.text import load_text
+from fnlab.data.text_windows import random_windows, scoring_windows
+from fnlab.data.tokenizer import Tokenizer
+from fnlab.methods.generation import Decode, Generator, Sampling
+from fnlab.methods.language import nats_per_byte
+from fnlab.train.console import say
+from fnlab.train.text_options import EvaluateOptions, SampleOptions, TextOptions
+
+T = TypeVar("T", bound=TextOptions)
+Losses = Callable[[Tree, Tensor], Tensor]  # (params, windows) -> each target's loss
+
+CHECKED_TOKENS = 2**14  # Scored at each validation during training.
+FINAL_BYTES = 2_000_000
+TOKENS_A_BATCH = 2048
+WORTH_COMPILING_DECODES = 5000  # Tokens in a row: they take about as long eagerly as a compile.
+
+
+class TextTask:
+    """A corpus, split for training and validation."""
+
+    def __init__(
+        self, options: TextOptions, context: int, tokenizer: Tokenizer | None = None
+    ) -> None:
+        reading = options.given("text_field", "token_dtype")
+        choice = {"tokenizer": tokenizer} if tokenizer else options.given("tokenizer", "vocab_size")
+        corpus = load_text(options.data, **choice, **reading)
+        self.tokenizer, self.context, self.documents = corpus.tokenizer, context, corpus.documents
+        val = options.val_data and load_text(options.val_data, tokenizer=self.tokenizer, **reading)
+        self.train, self.val = corpus.split(context, val or None)
+        self.described = {
+            "data_digest": corpus.digest,
+            "val_digest": val and val.digest,
+            "saved_tokenizer": self.tokenizer.to_json(),
+        }
+
+    def sized(self, options: T, batch_size: int, num_steps: int, epochs: float) -> T:
+        """With the batch and the length filled in, if they were left open: a small corpus gets
+        no more than `epochs` passes."""
+        batch_size = options.batch_for(batch_size, len(self.train) // self.context - 1)
+        enough = max(100, round(epochs * len(self.train) / (batch_size * self.context), -1))
+        num_steps = options.num_steps or min(num_steps, int(enough))
+        return dataclasses.replace(options, batch_size=batch_size, num_steps=num_steps)
+
+    def batches(self, options: TextOptions) -> Callable[[int], Tensor]:
+        return random_windows(self.train, self.context, options.batch_size or 1, options.seed)
+
+    def check(self, losses: Losses, params: Tree) -> dict[str, float]:
+        """The score of a fixed sample, spread over the validation split."""
+        return score(losses, params, self.val, self.tokenizer, self.context, CHECKED_TOKENS, True)
+
+    def final(self, losses: Losses, params: Tree) -> dict[str, float]:
+        """The score of the validation split, up to its first 2 MB."""
+        sizes = self.tokenizer.token_bytes[self.val[1 : FINAL_BYTES + 1]]
+        count = int(np.searchsorted(sizes.cumsum(), FINAL_BYTES, side="right"))
+        return score(losses, params, self.val, self.tokenizer, self.context, count)
+
+
+def score(
+    losses: Losses,
+    params: Tree,
+    tokens: np.ndarray,
+    tokenizer: Tokenizer,
+    context: int,
+    limit: int | None = None,
+    spread: bool = False,
+) -> dict[str, float]:
+    """Nats a byte, over windows that do not overlap."""
+    device, size = device_of(params), max(1, TOKENS_A_BATCH // context)
+    windows = (rows.to(device) for rows in scoring_windows(tokens, context, size, limit, spread))
+    if (
+        not spread
+        and 2 * tree.size(params) * min(limit or len(tokens), len(tokens)) > WORTH_COMPILING
+    ):
+        losses = jit(losses)
+    return {"val_loss": nats_per_byte(partial(losses, params), windows, tokenizer.token_bytes)}
+
+
+def saved_tokenizer(config: Mapping[str, Any]) -> Tokenizer:
+    return Tokenizer.from_json(config["saved_tokenizer"])
+
+
+def evaluate_text(
+    options: EvaluateOptions,
+    trained: TextOptions,
+    tokenizer: Tokenizer,
+    context: int,
+    losses: Losses,
+    params: Tree,
+) -> dict[str, float]:
+    """The scores of other text, or else of the whole split that a run validated on."""
+    if options.data:
+        reading = trained.given("text_field", "token_dtype") | options.given("text_field")
+        tokens = load_text(options.data, tokenizer=tokenizer, **reading).tokens
+    else:
+        tokens = TextTask(trained, context, tokenizer).val
+    return score(losses, params, tokens, tokenizer, context) | {"tokens": len(tokens) - 1}
+
+
+def sample_text(options: SampleOptions, tokenizer: Tokenizer, decode: Decode, params: Tree) -> None:
+    """Write each sample after its prompt. One is streamed, and several are drawn together."""
+    sampling = Sampling(**options.given("temperature", "top_k", "top_p"))
+    generator = Generator(decode, tokenizer, compile=options.max_tokens >= WORTH_COMPILING_DECODES)
+    prompts, choices = [options.prompt] * options.num, {"sampling": sampling, "seed": options.seed}
+    tokenizer.encode(options.prompt)  # A prompt that cannot be read must leave no file.
+    with options.out.open("x", encoding="utf-8") if options.out else nullcontext(sys.stdout) as out:
+        if options.num == 1:
+            print(options.prompt, end="", file=out)
+            for (piece,) in generator.stream(params, prompts, options.max_tokens, **choices):
+                print(piece, end="", file=out, flush=True)
+            print(file=out)
+        else:
+            texts = generator.texts(params, prompts, options.max_tokens, **choices)
+            print(*(options.prompt + text for text in texts), sep="\n---\n", file=out)
+
+
+def show_sample(tokenizer: Tokenizer, decode: Decode, params: Tree) -> None:
+    """A few lines at the end of training, so that a user sees what the loss means."""
+    generator = Generator(decode, tokenizer, compile=False)
+    (text,) = generator.texts(params, [""], 200, sampling=Sampling(temperature=0.8))
+    say("A sample:\n" + "".join(c for c in text.strip() if c.isprintable() or c in "\n\t") + "\n")
