@@ -213,8 +213,12 @@ def _storing_broadcasts() -> Any:
     stock = ir.StorageBox.should_realize_on_reuse
 
     def should_store(box: Any, users: int, **kwargs: Any) -> bool:
-        computed = isinstance(box.data, ir.Pointwise) and box.data.inner_fn_opcount().num_ops > 4
-        return (users >= 8 and computed) or stock(box, users, **kwargs)
+        ops = box.data.inner_fn_opcount() if isinstance(box.data, ir.Pointwise) else None
+        if ops and users > 1 and not {"sin", "cos"}.isdisjoint(ops.used_ops):
+            return True
+        if ops and ops.num_ops > 4 and users >= (2 if "index_expr" in ops.used_ops else 8):
+            return True
+        return stock(box, users, **kwargs)
 
     return mock.patch.object(ir.StorageBox, "should_realize_on_reuse", should_store)
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fnlab.core import tree
 from fnlab.methods.language import head_losses, soft_cap
 from fnlab.models.agent_presets import SHAPES
 from fnlab.nn.engram import ORDERS, Engram, ngrams
@@ -46,12 +47,7 @@ class AgentConfig(TransformerConfig):
     def param_counts(self) -> dict[str, int]:
         """Parameters of the backbone, of the embedding with the head, and of Engram."""
         with torch.device("meta"):
-            model = Agent(self)
-        parts = {"backbone": [model.body], "embeddings": [model.embed, model.head]}
-        return {
-            name: sum(p.numel() for module in modules for p in module.parameters())
-            for name, modules in (parts | {"engram": [model.engrams]}).items()
-        }
+            return Agent(self).param_counts()
 
     def kv_bytes_per_token(self, context: int | None = None, itemsize: int = 4) -> float:
         """The cache of one sequence over its length. A window costs the same at any length."""
@@ -101,6 +97,11 @@ class Agent(nn.Module):
         """The rows of each table that `losses` reads, for `touched_rows`."""
         grams = self._read(rows[:, :-1])[1]
         return {f"engrams.{i}.table.weight": e.rows(grams) for i, e in self.engrams.items()}  # type: ignore[operator]
+
+    def param_counts(self) -> dict[str, int]:
+        parts = {"backbone": self.body, "embeddings": self.embed, "engram": self.engrams}
+        counts = {name: tree.size(list(part.parameters())) for name, part in parts.items()}
+        return counts | {"embeddings": counts["embeddings"] + self.head.weight.numel()}
 
     @staticmethod
     def group(name: str, leaf: Tensor) -> str:

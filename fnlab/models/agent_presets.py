@@ -3,31 +3,19 @@
 from typing import Any
 
 
-def _large(width: int, layers: int, heads: int) -> dict[str, Any]:
-    shape = {"width": width, "layers": layers, "heads": heads, "kv_heads": 2}
-    return shape | {"context": 2048, "vocab_size": 32_768}
+def _shape(
+    width: int, layers: int, heads: int, kv_heads: int = 2, context: int = 2048, vocab: int = 32_768
+) -> dict[str, Any]:
+    shape = {"width": width, "layers": layers, "heads": heads, "kv_heads": kv_heads}
+    return shape | {"context": context, "vocab_size": vocab}
 
 
 SHAPES: dict[str, dict[str, Any]] = {
-    "nano": {"width": 64, "layers": 2, "heads": 2, "kv_heads": 1, "context": 64, "vocab_size": 256},
-    "micro": {
-        "width": 128,
-        "layers": 3,
-        "heads": 4,
-        "kv_heads": 1,
-        "context": 256,
-        "vocab_size": 256,
-    },
-    "mini": {
-        "width": 192,
-        "layers": 4,
-        "heads": 6,
-        "kv_heads": 2,
-        "context": 256,
-        "vocab_size": 256,
-    },
-    "S": _large(512, 12, 8),
-    "M": _large(640, 16, 10),
-    "L": _large(768, 18, 12),
-    "XL": _large(1024, 20, 16),
+    "nano": _shape(64, 2, 2, 1, 64, 256),
+    "micro": _shape(96, 3, 2, 1, 128, 256),
+    "mini": _shape(192, 4, 3, 1, 256, 256),
+    "S": _shape(512, 12, 8),
+    "M": _shape(640, 16, 10),
+    "L": _shape(768, 18, 12),
+    "XL": _shape(1024, 20, 16),
 }

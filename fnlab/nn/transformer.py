@@ -27,6 +27,8 @@ class TransformerConfig:
     """The training length, and how far back any position looks."""
     swa_window: int = 128
     """Positions that a layer reads through its own keys. The rest come from its group's."""
+    dropout: float = 0.0
+    """Of what each attention and MLP adds."""
     remat: bool = False
 
     def __post_init__(self) -> None:
@@ -109,7 +111,7 @@ class Block(nn.Module):
         self.config, width = config, config.width
         self.qkv = linear(width, (config.heads + 2 * config.kv_heads) * config.head_size)
         self.out = linear(width, width, gain=0)
-        self.mlp = MLP(width, 4 * width)
+        self.mlp, self.drop = MLP(width, 4 * width), nn.Dropout(config.dropout)
 
     def forward(
         self, h: Tensor, rope: Pair, index: Tensor, starts: Tensor, ring: Any, far: list[Pair]
@@ -130,8 +132,8 @@ class Block(nn.Module):
             ]
             k, v = (torch.cat(parts, 2) for parts in zip(*sources, strict=True))
             mixed = attention(q, k, v, torch.cat(masks, -1))
-        h = h + self.out(mixed.transpose(1, 2).flatten(2))
-        return h + self.mlp(rms_norm(h)), sources[0]
+        h = h + self.drop(self.out(mixed.transpose(1, 2).flatten(2)))
+        return h + self.drop(self.mlp(rms_norm(h))), sources[0]
 
 
 def _keys_and_values(projected: Tensor, rope: Pair) -> Pair:

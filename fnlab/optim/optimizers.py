@@ -1,7 +1,7 @@
 """The usual optimizers, as chains of transformations."""
 
 from fnlab.optim.base import Transform, chain
-from fnlab.optim.orthogonal import MUON, Coefficients, scale_by_muon
+from fnlab.optim.orthogonal import scale_by_muon
 from fnlab.optim.schedules import Rate
 from fnlab.optim.tables import scale_by_sinkhorn
 from fnlab.optim.transforms import (
@@ -55,15 +55,16 @@ def muon(
     momentum: float = 0.95,
     weight_decay: float = 0.0,
     nesterov: bool = True,
-    coefficients: Coefficients = MUON,
+    quick: bool = False,
 ) -> Transform:
     """`p -= lr * (orthogonalize(momentum) + weight_decay * p)`, for hidden matrices.
 
-    `torch.optim.Muon` decays by 0.1 by default, and iterates in bf16 on the CPU too.
+    `torch.optim.Muon` decays by 0.1 by default, and iterates in bf16 on the CPU too. `quick`
+    orthogonalises less exactly in a third of the time, which pays at a CPU's small batches.
     """
     return chain(
         add_momentum(momentum, nesterov),
-        scale_by_muon(coefficients),
+        scale_by_muon(quick),
         add_decayed_weights(weight_decay),
         scale_by_learning_rate(lr),
     )

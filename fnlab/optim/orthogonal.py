@@ -1,5 +1,7 @@
 """Muon's step: a matrix with its singular values pushed towards 1."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,39 +10,75 @@ from fnlab.core.precision import compute_dtype
 from fnlab.core.tree import Tree
 from fnlab.optim.base import Transform
 
-Coefficients = tuple[tuple[float, float, float], ...]
+MUON = ((3.4445, -4.7750, 2.0315),) * 5
+# Each polynomial is the one nearest to 1 on what the one before makes of [0.015, 1].
+QUICK = ((7.8251, -22.1987, 16.0329), (3.3874, -2.4923, 0.4948), (2.3835, -1.7173, 0.4118))
 
-MUON: Coefficients = ((3.4445, -4.7750, 2.0315),) * 5
 
-
-def orthogonalize(matrix: Tensor, coefficients: Coefficients = MUON) -> Tensor:
-    """Newton-Schulz on the last two axes: `X = aX + (bA + cA^2)X`, where `A = XX^T`."""
-    tall = matrix.shape[-2] > matrix.shape[-1]
-    x = matrix.mT if tall else matrix
-    x = x / x.square().sum((-2, -1), keepdim=True).sqrt().clamp_min(1e-7)
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """Muon's Newton-Schulz iteration: five times `X = (a + bA + cA^2)X`, where `A = XX^T`."""
+    x = _wide(matrix)
+    x = x / x.square().sum().sqrt().clamp_min(1e-7)
     if compute_dtype("auto", x.device) == torch.bfloat16:
         x = x.bfloat16()
-    identity = torch.eye(x.shape[-2], dtype=x.dtype, device=x.device)
-    for a, b, c in coefficients:
-        gram = x @ x.mT
-        x = (a * identity + b * gram + c * (gram @ gram)) @ x
-    return (x.mT if tall else x).to(matrix.dtype)
+    for coefficients in MUON:
+        x = _polynomial(x @ x.mT, *coefficients) @ x
+    return _like(x, matrix)
 
 
-def scale_by_muon(coefficients: Coefficients = MUON) -> Transform:
+def orthogonalize_quickly(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Three iterations bring singular values over 1.5% of their 4-norm to within a fifth of 1.
+
+    They run on `A` alone, for all matrices with one shorter side together, so that each matrix
+    itself is in two products only. That takes float32.
+    """
+    wide, results = [_wide(matrix) for matrix in matrices], list(matrices)
+    for side in {len(x): None for x in wide}:
+        members = [i for i, x in enumerate(wide) if len(x) == side]
+        gram = torch.stack([wide[i] @ wide[i].mT for i in members])
+        gram = gram / (trace := gram.diagonal(0, 1, 2).sum(1)[:, None, None] + 1e-30)
+        gram = gram / (bound := gram.square().sum((1, 2), keepdim=True).sqrt() + 1e-7)
+        total = factor = _polynomial(gram, *QUICK[0])
+        for coefficients in QUICK[1:]:
+            gram = factor @ gram @ factor
+            factor = _polynomial(gram, *coefficients)
+            total = factor @ total
+        for i, inverse_root in zip(members, total * trace.rsqrt() * bound.rsqrt(), strict=True):
+            results[i] = _like(inverse_root @ wide[i], matrices[i])
+    return results
+
+
+def scale_by_muon(quick: bool = False) -> Transform:
     """Each leaf orthogonalised as `[rows, everything else]`, times `sqrt(max(1, rows / cols))`."""
 
-    def scaled(name: str, g: Tensor) -> Tensor:
-        if g.ndim < 2:
-            raise ValueError(
-                f"Muon needs matrices, and {name} has the shape {list(g.shape)}: "
-                "give such leaves another rule with optim.partition"
-            )
-        matrix = g.flatten(1)
-        gain = max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
-        return gain * orthogonalize(matrix, coefficients).reshape(g.shape)
-
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        return tree.map_named(scaled, grads), state
+        for name, g in tree.named_leaves(grads).items():
+            if g.ndim < 2:
+                raise ValueError(
+                    f"Muon needs matrices, and {name} has the shape {list(g.shape)}: "
+                    "give such leaves another rule with optim.partition"
+                )
+        leaves, spec = tree.flatten(grads)
+        matrices = [g.flatten(1) for g in leaves]
+        results = orthogonalize_quickly(matrices) if quick else map(orthogonalize, matrices)
+        scaled = [
+            (max(1, x.shape[0] / x.shape[1]) ** 0.5 * x).reshape(g.shape)
+            for x, g in zip(results, leaves, strict=True)
+        ]
+        return tree.unflatten(spec, scaled), state
 
     return Transform(lambda params: (), update)
+
+
+def _polynomial(gram: Tensor, a: float, b: float, c: float) -> Tensor:
+    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    return a * identity + b * gram + c * (gram @ gram)
+
+
+def _wide(matrix: Tensor) -> Tensor:
+    x = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
+    return x.T if x.shape[0] > x.shape[1] else x
+
+
+def _like(x: Tensor, matrix: Tensor) -> Tensor:
+    return (x if x.shape == matrix.shape else x.T).to(matrix.dtype)

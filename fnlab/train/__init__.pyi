@@ -1,4 +1,5 @@
 from .experiment import (
+    best_params as best_params,
     optimizer as optimizer,
     report as report,
     run_experiment as run_experiment,

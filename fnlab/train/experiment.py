@@ -56,11 +56,15 @@ def optimizer(
     adamw = optim.adamw(
         schedule(options), *options.betas, weight_decay=decay, mask=lambda _, p: p.ndim > 1
     )
-    muon = optim.muon(schedule(options, options.muon_gain), weight_decay=decay)
+    muon = optim.muon(schedule(options, options.muon_gain), weight_decay=decay, **_muon(options))
     # A step logs the first rate in its state, so the group at --lr itself sorts first.
     rules = {"base": rest or adamw, "hidden": muon if options.optimizer == "muon" else adamw}
     groups = optim.partition(rules, lambda name, p: "hidden" if is_hidden(name, p) else "base")
     return optim.chain(optim.clip_by_global_norm(options.grad_clip or float("inf")), groups)
+
+
+def _muon(options: TrainOptions) -> dict[str, Any]:
+    return {"momentum": options.muon_momentum, "quick": find_device(options.device).type == "cpu"}
 
 
 def run_experiment(
@@ -125,6 +129,12 @@ def stored_config(folder: Path, system: str) -> Row:
     if config.get("system") != system:
         raise ValueError(f"{folder} is a run of {config.get('system', 'fit')}, not of {system}")
     return config
+
+
+def best_params(folder: Path | None, device: str) -> Tree:
+    """The parameters of a run's best checkpoint."""
+    assert folder is not None
+    return tree.to(Run(folder).load(best=True)["params"], find_device(device))
 
 
 def report(scores: Mapping[str, Any]) -> None:

@@ -73,6 +73,8 @@ class TrainOptions(Checked):
     """AdamW's peak learning rate."""
     muon_gain: float = 5.0
     """Muon's rate, as a multiple of --lr."""
+    muon_momentum: float = 0.95
+    """Muon's decay rate."""
     betas: tuple[float, float] = (0.9, 0.99)
     """AdamW's decay rates."""
     weight_decay: float = 0.0
@@ -109,6 +111,7 @@ class TrainOptions(Checked):
         self.at_least(1, "log_every", "eval_every", "save_every", "keep")
         self.at_least(0, "weight_decay", "warmup_steps", "min_lr", "grad_clip", "seed")
         self.positive("lr", "muon_gain")
+        self.fraction("muon_momentum")
         if self.seed >= 2**63:
             raise ValueError(f"--seed must be below 2**63, got {self.seed}")
         if self.min_lr > self.lr:

@@ -11,6 +11,7 @@ import pytest
 import fnlab
 
 IRIS = "iris --data synthetic --num_samples 64 --width 8 --heads 1 --num_iterations 1 --no-remat"
+AGENT = "agent --width 16 --layers 1 --heads 2 --context 32 --engram"
 
 
 def test_help_needs_no_torch():
@@ -21,7 +22,7 @@ def test_help_needs_no_torch():
         assert b"usage" in subprocess.check_output([sys.executable, "-c", script, *args])
 
 
-@pytest.mark.parametrize("arguments", [IRIS])
+@pytest.mark.parametrize("arguments", [IRIS, AGENT], ids=["iris", "agent"])
 def test_killed_at_random_moments_a_compiled_run_ends_bit_identical(tmp_path, arguments):
     def start(name, *more):
         often = "--num_steps 150 --log_every 3 --save_every 7 --eval_every 50"

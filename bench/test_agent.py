@@ -1,0 +1,148 @@
+"""The agent against nanoGPT's recipe, a dense mask and transformers' `generate`."""
+
+from functools import partial
+from itertools import islice
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fnlab
+from bench import commands
+from bench.gpt2 import train_baseline
+from experiments import agent
+from fnlab import random
+from fnlab.data import load_text
+from fnlab.methods import Generator, mean_loss
+from fnlab.models import Agent, AgentConfig
+from fnlab.nn.windowed import document_starts, spans, visible, windowed_attention
+
+LENGTH, WINDOW = 2048, 128
+
+
+@pytest.mark.parametrize(
+    ("reach", "target"), [(WINDOW, ">= 5"), (LENGTH, ">= 2.5")], ids=["window", "both"]
+)
+def test_attention(race, report, reach, target):
+    torch.manual_seed(0)
+    starts, index = (
+        document_starts((torch.rand(4, LENGTH) < 1 / 600).long(), 1),
+        torch.arange(LENGTH),
+    )
+    sources = [tuple(torch.randn(2, 4, 2, LENGTH, 64)) for _ in spans(WINDOW, reach)]
+    mask = torch.cat([visible(index, index, starts, span) for span in spans(WINDOW, reach)], -1)
+    inputs, bias = (torch.randn(4, 8, LENGTH, 64), sources), torch.where(mask, 0, -torch.inf)
+
+    def dense(inputs):
+        k, v = (torch.cat(parts, 2) for parts in zip(*inputs[1], strict=True))
+        return F.scaled_dot_product_attention(inputs[0], k, v, bias, enable_gqa=True).square().sum()
+
+    def ours(inputs):
+        return windowed_attention(*inputs, starts, WINDOW, reach).square().sum()
+
+    seconds = race({fn.__name__: partial(fnlab.grad(fn), inputs) for fn in (ours, dense)})
+    report("speed over a dense mask", seconds["dense"] / seconds["ours"], target)
+
+
+@pytest.mark.parametrize(("preset", "count"), [("micro", 200), ("S", 40)])
+def test_generation(race, report, preset, count):
+    transformers = pytest.importorskip("transformers")
+    config = AgentConfig.preset(preset)
+    params, apply = fnlab.functional(Agent(config).eval())
+    llama = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(
+            vocab_size=config.vocab_size,
+            hidden_size=config.width,
+            intermediate_size=8 * config.width // 3,
+            num_hidden_layers=config.layers,
+            num_attention_heads=config.heads,
+            num_key_value_heads=config.kv_heads,
+            eos_token_id=None,
+            pad_token_id=0,
+        )
+    ).eval()
+    prompt = list(range(1, 17))
+
+    def ours(generator):
+        return list(islice(generator.tokens(params, [prompt]), count))
+
+    decode = partial(apply, method="decode")
+    theirs = partial(
+        llama.generate, torch.tensor([prompt]), do_sample=True, top_k=None, max_new_tokens=count
+    )
+    ways = {
+        name: partial(ours, Generator(decode, None, compile=name == "compiled"))
+        for name in ("compiled", "eager")
+    }
+    seconds = race(ways | {"transformers": theirs})
+    report("parameters over transformers'", fnlab.tree.size(params) / llama.num_parameters())
+    for name in ways:
+        report(f"{name} speed over transformers", seconds["transformers"] / seconds[name], ">= 2")
+
+
+def test_engram_table_size(race, report):
+    def stepper(rows):
+        model = Agent(AgentConfig.preset("nano", engram_layers=(1,), engram_rows=rows)).eval()
+        params, apply = fnlab.functional(model)
+        init, step = fnlab.make_step(
+            lambda p, rows, key: mean_loss(apply(p, rows, method="losses"), rows[:, 1:]),
+            agent.optimizer(agent.Options(num_steps=1000), model.group),
+            gradient=fnlab.touched_rows(model.engram_rows),
+        )
+        state, fast = (params, init(params, random.key(0))), fnlab.jit(step, donate=(0, 1))
+        return lambda: fast(*state, torch.randint(256, (12, 65)))
+
+    seconds = race({"4 thousand rows": stepper(4000), "4 million rows": stepper(4_000_000)})
+    report("time for 1,000 times the rows", seconds["4 million rows"] / seconds["4 thousand rows"])
+
+
+@pytest.mark.long
+def test_agent_on_shakespeare(once, report, real_data, tmp_path):
+    data = real_data("tinyshakespeare.txt")
+    seconds, loss = once(train_baseline, load_text(data))
+    report("baseline, s", seconds)
+    report("baseline's val_loss", loss)
+    cold = {
+        "FNLAB_CACHE": str(tmp_path / "cache"),
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch"),
+    }
+    for name in ("cold", "warm"):
+        run, whole = commands.train(
+            "agent", tmp_path / name, "--data", data, "--config", "nano", **cold
+        )
+        report(f"nano's whole process, {name}, s", whole)
+    report("nano's val_loss", run.summary()["val_loss"], "<= 1.88")
+    report("nano's share of the time", run.summary()["train_seconds"] / seconds, "<= 0.1")
+    run, _ = commands.train("agent", tmp_path / "default", "--data", data)
+    report("the default's val_loss", run.summary()["val_loss"], "<= 1.58")
+    report("the default's share of the time", run.summary()["train_seconds"] / seconds, "<= 1")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("preset", ["nano", "micro"])
+def test_engram_at_equal_time(once, report, real_data, tmp_path, preset):
+    def train(name, *more):
+        data = ("--data", real_data("tinyshakespeare.txt"), "--config", preset)
+        return commands.train("agent", tmp_path / name, *data, *more)[0].summary()
+
+    plain, probe = (
+        once(train, "plain", "--no-engram"),
+        train("probe", "--engram", "--num_steps", 350),
+    )
+    steps = round(350 * plain["train_seconds"] / probe["train_seconds"])
+    for name, summary in {
+        "without": plain,
+        "with": train("with", "--engram", "--num_steps", steps),
+    }.items():
+        report(
+            f"{name}: {summary['step']} steps, {summary['train_seconds']:.1f} s",
+            summary["val_loss"],
+        )
+
+
+@pytest.mark.long
+def test_agent_in_ten_minutes(once, report, real_data, tmp_path):
+    data = real_data("tinyshakespeare.txt")
+    run, _ = once(commands.train, "agent", tmp_path, "--data", data, "--config", "mini")
+    report("training, s", run.summary()["train_seconds"], "<= 600")
+    report("val_loss", run.summary()["val_loss"], "near 1.4697")
