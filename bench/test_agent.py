@@ -29,6 +29,7 @@ def test_attention(race, report, reach, target):
         document_starts((torch.rand(4, LENGTH) < 1 / 600).long(), 1),
         torch.arange(LENGTH),
     )
+    starts = starts * (reach > WINDOW)  # The window alone gets no help from documents.
     sources = [tuple(torch.randn(2, 4, 2, LENGTH, 64)) for _ in spans(WINDOW, reach)]
     mask = torch.cat([visible(index, index, starts, span) for span in spans(WINDOW, reach)], -1)
     inputs, bias = (torch.randn(4, 8, LENGTH, 64), sources), torch.where(mask, 0, -torch.inf)
@@ -125,19 +126,25 @@ def test_engram_at_equal_time(once, report, real_data, tmp_path, preset):
         data = ("--data", real_data("tinyshakespeare.txt"), "--config", preset)
         return commands.train("agent", tmp_path / name, *data, *more)[0].summary()
 
-    plain, probe = (
-        once(train, "plain", "--no-engram"),
-        train("probe", "--engram", "--num_steps", 350),
-    )
-    steps = round(350 * plain["train_seconds"] / probe["train_seconds"])
-    for name, summary in {
-        "without": plain,
-        "with": train("with", "--engram", "--num_steps", steps),
-    }.items():
+    plain, timed = once(train, "plain", "--no-engram"), train("timed", "--engram")
+    steps = round(timed["step"] * plain["train_seconds"] / timed["train_seconds"])
+    runs = {"without": plain, "with": train("with", "--engram", "--num_steps", steps)}
+    for name, summary in runs.items():
         report(
             f"{name}: {summary['step']} steps, {summary['train_seconds']:.1f} s",
             summary["val_loss"],
         )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("rule", ["adamw", "sinkhorn"])
+def test_table_optimizer(once, report, real_data, tmp_path, rule):
+    def train(lr):
+        data = ("--data", real_data("tinyshakespeare.txt"), "--config", "nano")
+        rates = ("--table_optimizer", rule, "--lr", lr, "--muon_gain", 0.03 / lr)
+        return commands.train("agent", tmp_path / str(lr), *data, *rates)[0].summary()["val_loss"]
+
+    report("best val_loss of three rates", once(lambda: min(map(train, (0.002, 0.005, 0.015)))))
 
 
 @pytest.mark.long

@@ -57,7 +57,7 @@ class Options(TextOptions):
     swa_window: int = 128
     """Tokens that each layer reads through its own keys."""
     engram: bool = False
-    """Add a memory of hashed 2- and 3-grams."""
+    """Add a memory of hashed 2- and 3-grams. --engram_layers turns it on too."""
     engram_layers: tuple[int, ...] | None = None
     """The layers that read it, counted from 0. Without it, layer 1 if --engram is on."""
     engram_rows: int | None = None
@@ -113,11 +113,8 @@ def train(options: Options) -> "fnlab.train.Result":
     params, apply = fnlab.functional(model)
     losses = partial(apply, method="losses")
 
-    def loss_fn(params: Any, rows: Any, key: Any) -> Any:
-        return fnlab.methods.mean_loss(losses(params, rows, key=key), rows[:, 1:])
-
     init, step = fnlab.make_step(
-        loss_fn,
+        lambda params, rows, key: apply(params, rows, key=key, method="loss"),
         optimizer(options, model.group),
         gradient=fnlab.touched_rows(model.engram_rows, fnlab.accumulate(options.accum)),
         precision=options.precision,
@@ -149,10 +146,8 @@ def restore(options: EvaluateOptions | SampleOptions) -> tuple[dict[str, Any], A
 
 def evaluate(options: EvaluateOptions) -> None:
     config, apply, params = restore(options)
-    trained, tokenizer = cli.stored_options(Options, config), fnlab.train.saved_tokenizer(config)
     losses = partial(apply, method="losses")
-    scores = fnlab.train.evaluate_text(options, trained, tokenizer, trained.context, losses, params)
-    fnlab.train.report(scores)
+    fnlab.train.report(fnlab.train.evaluate_text(options, config, losses, params))
 
 
 def sample(options: SampleOptions) -> None:

@@ -84,7 +84,7 @@ class Options(TrainOptions):
 def defaults(options: Options) -> dict[str, Any]:
     values = cli.preset(PRESETS, options.config)
     if options.data is None:
-        return values | {"num_steps": 1200, "patch_size": 4}
+        return {"num_steps": 1200, "patch_size": 4} | values
     return values | (REFERENCE_RECIPE if options.data == "synthetic" else {})
 
 
@@ -185,6 +185,7 @@ def evaluate(options: EvaluateOptions) -> None:
         val = fnlab.data.load_examples(options.data, pipeline.encoders)
     else:
         val = load_data(cli.stored_options(Options, config), pipeline.encoders, "cpu")[1]
+        fnlab.train.require_same_data(config, {"val_digest": val.digest})
     pipeline.require_fit(val, options.data or "the validation data")
     built_in = not (options.data or config["data"])
     fnlab.train.report(scores(pipeline, weights, val, built_in) | {"examples": len(val)})

@@ -32,7 +32,9 @@ class Graphed:
     def _capture(self, tensors: Sequence[Tensor]) -> Run:
         inputs = [x if i in self.donated else x.clone() for i, x in enumerate(tensors)]
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(inputs[0].device), torch.cuda.graph(graph):
+        # A DataLoader's pinning thread may call CUDA meanwhile.
+        capture = torch.cuda.graph(graph, capture_error_mode="thread_local")
+        with torch.cuda.device(inputs[0].device), capture:
             outputs = self.run(inputs)
         in_place = {inputs[i].data_ptr() for i in self.donated}
 

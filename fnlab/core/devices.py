@@ -23,9 +23,3 @@ def device_of(values: tree.Tree) -> torch.device:
     """Where the first tensor lives."""
     found = (x.device for x in tree.leaves(values) if isinstance(x, Tensor))
     return next(found, torch.device("cpu"))
-
-
-def synchronize(device: torch.device) -> None:
-    """Wait for the device's queued work, as any timing must."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from fnlab.core.grad import is_differentiating
 from fnlab.core.keyed import Keyed
 
 Params = dict[str, Tensor]
+
+_borrowed = ContextVar[tuple[nn.Module, ...]]("borrowed", default=())
 
 
 def functional(module: nn.Module) -> tuple[Params, "Apply"]:
@@ -31,7 +35,7 @@ class Apply:
     """Calls a module on given parameters, and leaves the module as it was.
 
     Attributes:
-        state: The module's buffers, such as BatchNorm's statistics, as `functional` found them.
+        state: The module's buffers, such as BatchNorm's statistics, from `functional` or `write_back`.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -42,7 +46,7 @@ class Apply:
         self._shapes = {name: p.shape for name, p in named.items() if p.requires_grad}
         self._modes = {part: part.training for part in module.modules()}
         self._call = Binding(module)
-        self._lost_statistics = False
+        self._stale_statistics = False
 
     def __call__(
         self,
@@ -71,12 +75,12 @@ class Apply:
         buffers: dict[str, Any] = {
             name: x.clone() for name, x in (self.state if state is None else state).items()
         }
-        if state is None and train:
+        if train:
             for name, part in self.module.named_modules():
                 if modes[part] and getattr(part, "track_running_stats", False):
-                    # Nobody will read these, and vmap could not update them.
-                    buffers |= dict.fromkeys(dict(part.named_buffers(name, recurse=False)))
-                    self._lost_statistics |= is_differentiating()
+                    self._stale_statistics |= is_differentiating()
+                    if state is None:  # Nobody will read these, and vmap could not update them.
+                        buffers |= dict.fromkeys(dict(part.named_buffers(name, recurse=False)))
         elif state is None:
             self._require_statistics()
         tensors = {**self._frozen, **params, **buffers}
@@ -93,6 +97,7 @@ class Apply:
             self._require_statistics()
         else:
             tree.check_like(dict(state), self.state, "state")
+            self.state, self._stale_statistics = tree.map(torch.clone, dict(state)), False
         own = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
         with torch.no_grad():
             for name, value in {**params, **(state or {})}.items():
@@ -109,10 +114,10 @@ class Apply:
                 raise ValueError(f"params differs at {name}: expected {a}, got {b}")
 
     def _require_statistics(self) -> None:
-        if self._lost_statistics:
+        if self._stale_statistics:
             raise ValueError(
-                "this model was trained without keeping its running statistics: give make_step "
-                "model_state=apply.state, and pass state= here (apply.state for the initial ones)"
+                "this model has been trained, and its own running statistics are the initial ones: "
+                'give make_step model_state=apply.state, and pass state=opt_state["model"] here'
             )
 
 
@@ -120,7 +125,7 @@ class Binding:
     """`functional_call` by unique names, which is right for tied weights and reused modules."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._holder = _Holder(module)
+        self.module, self._holder = module, _Holder(module)
         names = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
         # Each place that holds a tensor, once. Swapping a place twice would not swap it back.
         self._places = {
@@ -135,9 +140,12 @@ class Binding:
     ) -> Any:
         """Run `fn` while the module holds `tensors`, which then take what the module assigned."""
         placed = {place: tensors[name] for place, name in self._places.items() if name in tensors}
-        output = torch.func.functional_call(
-            self._holder, placed, (fn, args, kwargs), tie_weights=False
-        )
+        token = _borrowed.set((*_borrowed.get(), self.module))
+        try:
+            inputs = (fn, args, kwargs)
+            output = torch.func.functional_call(self._holder, placed, inputs, tie_weights=False)
+        finally:
+            _borrowed.reset(token)
         names = self._places
         tensors |= {
             names[place]: x for place, x in placed.items() if x is not tensors[names[place]]
@@ -166,16 +174,25 @@ def _in_modes(modes: dict[nn.Module, bool]) -> Iterator[None]:
             part.training = not part.training
 
 
-def frozen_call(module: nn.Module) -> tuple[Params, Callable[..., Any]]:
-    """The parameters that a module holds right now, and a function that repeats its call later.
+def repeatable(module: nn.Module | None) -> Callable[..., Any]:
+    """`run(params, fn)`, which later calls `fn` with every borrowed module as it stands now, and
+    `module` holding `params`. What the call does to buffers is dropped."""
+    borrowed = dict.fromkeys((*_borrowed.get(), *([module] if module is not None else [])))
+    held = [
+        (
+            Binding(part),
+            dict(part.named_parameters()),
+            tree.map(torch.clone, dict(part.named_buffers())),
+        )
+        for part in borrowed
+    ]
+    modes = {inner: inner.training for part in borrowed for inner in part.modules()}
 
-    The repeat starts from today's buffers and modes, and its updates to buffers are dropped.
-    """
-    bind, modes = Binding(module), {part: part.training for part in module.modules()}
-    buffers = {name: x.clone() for name, x in module.named_buffers()}
-
-    def call(params: Params, /, *args: Any, **kwargs: Any) -> Any:
+    def run(params: Params, fn: Callable[[], Any]) -> Any:
+        for bind, own, buffers in reversed(held):
+            tensors = (params if bind.module is module else own) | tree.map(torch.clone, buffers)
+            fn = partial(bind, tensors, fn)
         with _in_modes(modes):
-            return bind(params | tree.map(torch.clone, buffers), module, *args, **kwargs)
+            return fn()
 
-    return dict(module.named_parameters()), call
+    return run

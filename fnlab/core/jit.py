@@ -1,6 +1,7 @@
 """Compile a whole function: forward, backward and update together."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import pickle
@@ -57,7 +58,7 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if private.is_tracing() or private.transforms() or is_differentiating() or scope.active():
             return self.fn(*args, **kwargs)
-        leaves, spec = tree.flatten((args, kwargs))
+        leaves = tree.leaves((args, kwargs))
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             _say_once("jit runs eagerly while an argument requires grad; use fnlab.grad inside it")
@@ -66,7 +67,7 @@ class Jitted:
             (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else _constant(x, (args, kwargs))
             for x in leaves
         ]
-        signature = (spec, *described)
+        signature = (tree.ordered_structure((args, kwargs)), *described)
         variant = self._variants.get(signature)
         if variant is None and signature not in self._variants:
             variant = self._prepare(signature, args, kwargs)
@@ -130,7 +131,8 @@ class _Variant:
     def __init__(
         self, program: Program, rebuild: Rebuild, donated: list[int], like: list[Tensor]
     ) -> None:
-        on_cuda = like and all(x.is_cuda for x in like)
+        constants = [*program.literals.values(), *program.captured.values()]
+        on_cuda = like and all(x.is_cuda for x in (*like, *constants))
         self.run = Graphed(program, donated) if on_cuda else program
         self.rebuild, self.donated = rebuild, donated
         self.captured = {x.untyped_storage().data_ptr() for x in program.captured.values()}
@@ -150,17 +152,19 @@ class _Variant:
 
 def _reuse(donated: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
     """Write each output over the first free donated tensor of its shape and dtype."""
-    kept = {id(x) for x in donated} & {id(x) for x in outputs}
     free: dict[Hashable, list[Tensor]] = {}
     for x in reversed(donated):
-        if id(x) not in kept:
-            free.setdefault((x.shape, x.dtype, x.device), []).append(x)
+        free.setdefault((x.shape, x.dtype, x.device), []).append(x)
+    targets = [
+        fit.pop() if (fit := free.get((x.shape, x.dtype, x.device))) else None for x in outputs
+    ]
     # An output may be a view of what is about to be overwritten.
-    values = [x.clone() if free and id(x) not in kept else x for x in outputs]
-    for i, x in enumerate(values):
-        if id(x) not in kept and (targets := free.get((x.shape, x.dtype, x.device))):
-            values[i] = targets.pop().copy_(x)
-    return values
+    values = [
+        x.clone() if donated and x is not to else x for x, to in zip(outputs, targets, strict=True)
+    ]
+    return [
+        x if to is None or x is to else to.copy_(x) for x, to in zip(values, targets, strict=True)
+    ]
 
 
 def _through_cache(
@@ -180,6 +184,8 @@ def _constant(leaf: Any, within: Any) -> tuple[type, Any]:
     """What tells a Python value from all that could give another result, as 1.0 from 1."""
     if isinstance(leaf, float | complex):
         return type(leaf), repr(leaf)
+    if dataclasses.is_dataclass(leaf) and type(leaf).__hash__ not in (None, object.__hash__):
+        return type(leaf), (leaf, repr(leaf))
     if isinstance(leaf, _FIXED) or type(leaf).__hash__ not in (None, object.__hash__):
         return type(leaf), leaf
     path = next(name for name, x in tree.named_leaves(within).items() if x is leaf)

@@ -30,6 +30,8 @@ class Keyed(Scope):
     def call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         if fn in _DROPOUTS:
             return self._dropout(_DROPOUTS[fn], *args, **kwargs)
+        if fn is torch.dropout:
+            return self._dropout(0, *args, *kwargs.values())
         if fn in _ALPHA_DROPOUTS:
             return self._alpha_dropout(_ALPHA_DROPOUTS[fn], *args, **kwargs)
         if fn is F.scaled_dot_product_attention:

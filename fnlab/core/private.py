@@ -58,12 +58,20 @@ def below_vmap(fn: Callable[[list[Tensor]], list[Tensor]], xs: list[Tensor]) -> 
 
 
 def define(schema: str, run: Callable[..., Any] | None, shapes: Callable[..., Any]) -> Any:
-    """An operator that a traced graph holds as one node, and that calls `run` on a CPU."""
+    """An operator that a traced graph holds as one node, and that calls `run`."""
     name = _library.define(schema)
     _library.impl(name, shapes, "Meta")
     if run:
-        _library.impl(name, run, "CPU")
+        _library.impl(name, run, "CompositeExplicitAutograd")
     return getattr(torch.ops.fnlab, name).default
+
+
+_copy = define("stored(Tensor x) -> Tensor", torch.clone, torch.empty_like)
+
+
+def stored(x: Tensor) -> Tensor:
+    """`x`, which compiled code must hold as it is, and cannot compute later from larger tensors."""
+    return _copy(x.contiguous()) if is_tracing() and not transforms() else x
 
 
 def flash_forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,7 +114,9 @@ def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> GraphMod
     with mode:
         fakes = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in inputs]
     try:
-        with _hurried(), enable_python_dispatcher():
+        # Libraries ask `is_compiling` before they look at a tensor's values.
+        compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+        with _hurried(), compiling, enable_python_dispatcher():
             return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
     except (Value, Shape) as error:
         raise ValueError(

@@ -77,6 +77,13 @@ def categorical(key: Tensor, logits: Tensor) -> Tensor:
     return (logits - exponential.clamp_min(2.0**-25).log()).argmax(-1)
 
 
+def mix(z: Tensor) -> Tensor:
+    """SplitMix64's hash of int64 values."""
+    z = (z ^ _shift(z, 30)) * _signed(0xBF58476D1CE4E5B9)
+    z = (z ^ _shift(z, 27)) * _signed(0x94D049BB133111EB)
+    return z ^ _shift(z, 31)
+
+
 def _checked(key: Tensor) -> Tensor:
     if not isinstance(key, Tensor) or key.shape != (2,) or key.dtype != torch.int64:
         got = f"{key.dtype}{list(key.shape)}" if isinstance(key, Tensor) else repr(key)
@@ -85,10 +92,7 @@ def _checked(key: Tensor) -> Tensor:
 
 
 def _draw(key: Tensor, position: int | Tensor) -> Tensor:
-    z = key[0] + key[1] * (position + 1)
-    z = (z ^ _shift(z, 30)) * _signed(0xBF58476D1CE4E5B9)
-    z = (z ^ _shift(z, 27)) * _signed(0x94D049BB133111EB)
-    return z ^ _shift(z, 31)
+    return mix(key[0] + key[1] * (position + 1))
 
 
 def _with_seeds(key: Tensor, seeds: Tensor) -> Tensor:

@@ -1,42 +1,41 @@
 """Trade time for memory: compute a function again in the backward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fnlab.core import scope, tree
-from fnlab.core.functional import frozen_call
+from fnlab.core import private, scope, tree
+from fnlab.core.functional import Binding, repeatable
 
 
 def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, keeping only its arguments for the backward pass. It works under `vmap` and `jit`.
 
-    `fn` is a function of trees, or a module: write `remat(self.block)(x)` in a `forward`. Dropout
-    draws the same masks again. What depends on trainable tensors that a function merely closes
-    over is stored as usual.
+    `fn` is a function of trees, a module or a module's method: write `remat(self.block)(x)` in a
+    `forward`. Dropout draws the same masks again. What depends on other trainable tensors, which
+    `fn` merely closes over, is stored as usual.
     """
+    owner = getattr(fn, "__self__", fn)
+    module = owner if isinstance(owner, nn.Module) else None
 
     def rematerialized(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return fn(*args, **kwargs)
-        call, inputs = fn, args
-        if isinstance(fn, nn.Module):
-            params, call = frozen_call(fn)
-            inputs = (params, *args)
-        tensors, with_inputs = tree.split_tensors((inputs, kwargs), floats_only=True)
+        own = {} if module is None else dict(module.named_parameters())
+        tensors, with_inputs = tree.split_tensors((own, args, kwargs), floats_only=True)
 
-        def flat(*tensors: Tensor) -> Any:
-            inputs, kwargs = with_inputs(tensors)
-            return call(*inputs, **kwargs)
+        def call(run: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
+            params, args, kwargs = with_inputs(tensors)
+            return run(params, lambda: fn(*args, **kwargs))
 
-        again = scope.replaying(lambda *xs: tree.split_tensors(flat(*xs), floats_only=True)[0])
-        if isinstance(fn, nn.Module):
-            with torch.no_grad():  # The module's own buffers take this call's updates.
-                result = fn(*args, **kwargs)
-        else:
-            result = flat(*(x.detach() for x in tensors))
+        later = repeatable(module)
+        again = scope.replaying(
+            lambda *xs: tree.split_tensors(call(later, xs), floats_only=True)[0]
+        )
+        now = (lambda _, run: run()) if module is None else Binding(module)
+        result = call(now, [x.detach() for x in tensors])
         outputs, with_outputs = tree.split_tensors(result, floats_only=True)
         return with_outputs(_Recompute.apply(again, len(outputs), *outputs, *tensors))
 
@@ -61,6 +60,18 @@ class _Recompute(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
         nested = torch.is_grad_enabled()
         # Any operation strips the wrapper of a finished transform, which vjp would trip over.
-        pull_back = torch.func.vjp(ctx.again, *(x.view_as(x) for x in ctx.saved_tensors))[1]
-        grads = pull_back(list(cotangents), retain_graph=nested, create_graph=nested)
+        inputs = [x.view_as(x) for x in ctx.saved_tensors]
+        if nested or private.transforms():
+            pull_back = torch.func.vjp(ctx.again, *inputs)[1]
+            grads = pull_back(list(cotangents), retain_graph=nested, create_graph=nested)
+        else:  # Outside torch.func, layers can use their fused kernels.
+            inputs = [x.detach().requires_grad_() for x in inputs]
+            with torch.enable_grad():
+                pairs = [
+                    p
+                    for p in zip(ctx.again(*inputs), cotangents, strict=True)
+                    if p[0].requires_grad
+                ]
+            outputs, used = [p[0] for p in pairs], [p[1] for p in pairs]
+            grads = torch.autograd.grad(outputs, inputs, used, allow_unused=True) if inputs else ()
         return None, None, *cotangents, *grads

@@ -21,10 +21,16 @@ def name(path: Sequence[object]) -> str:
     return "/".join(str(part) for part in path) or "(root)"
 
 
-def named_leaves(tree: Tree) -> dict[str, Any]:
+def named_leaves(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
     """Every leaf under the name of its path."""
-    paths, found, _ = optree.tree_flatten_with_path(tree)
+    paths, found, _ = optree.tree_flatten_with_path(tree, is_leaf)
     return {name(path): leaf for path, leaf in zip(paths, found, strict=True)}
+
+
+def ordered_structure(tree: Tree) -> Any:
+    """A hashable structure that, unlike `flatten`'s, tells dicts apart by the order of their keys."""
+    with optree.dict_insertion_ordered(True, namespace="fnlab"):
+        return optree.tree_structure(tree, namespace="fnlab")
 
 
 def map_named(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:

@@ -131,8 +131,7 @@ class Encoders:
     def fitted(self, source: ImageSet | LatentSet, rows: np.ndarray) -> Self:
         """With what was left open filled in from the training examples."""
         encoder = self.text_encoder and full_name(self.text_encoder)
-        vae = self.vae if self.vae == "pixels" else full_name(self.vae)
-        found: dict[str, Any] = {"vae": vae, "text_encoder": encoder}
+        found: dict[str, Any] = {"vae": self.codec.name, "text_encoder": encoder}
         if isinstance(source, LatentSet):
             spread = np.sqrt(np.square(source.latents[rows[:MAX_HELD_OUT]], dtype=float).mean())
             found |= {"text_length": source.mask.shape[1], "scale": float(f"{spread or 1:.2g}")}

@@ -45,6 +45,10 @@ class Codec:
         x = latents.detach().float()
         if self.vae is not None:
             config = self.vae.config
+            if x.shape[1] != config.latent_channels:
+                raise ValueError(
+                    f"{self.name} decodes {config.latent_channels} channels, got {x.shape[1]}"
+                )
             x = x.to(self.vae.device) / config.scaling_factor + (config.shift_factor or 0)
             x = torch.cat([self.vae.decode(part).sample for part in _batches(x, self.factor)])
         return ((x.nan_to_num() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)

@@ -134,8 +134,8 @@ def _array_tokenizer(
         raise ValueError(f"{path} holds token ids, and a BPE is trained on text")
     largest = token_arrays.largest_id(path, token_dtype)
     if isinstance(choice, str):
-        size = max(256, largest + 1) if vocab_size is None else vocab_size
-        choice = ByteTokenizer() if size == 256 else IdTokenizer(size)
+        is_text = vocab_size is None and largest < ByteTokenizer.separator  # Which is not scored.
+        choice = ByteTokenizer() if is_text else IdTokenizer(vocab_size or largest + 1)
     if largest >= choice.vocab_size:
         raise ValueError(
             f"{path} holds id {largest}, outside a vocabulary of {choice.vocab_size:,}"

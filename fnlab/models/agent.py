@@ -5,18 +5,14 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fnlab.core import tree
-from fnlab.methods.language import head_losses, soft_cap
 from fnlab.models.agent_presets import SHAPES
-from fnlab.nn.engram import ORDERS, Engram, ngrams
-from fnlab.nn.layers import linear, rms_norm
+from fnlab.models.language_model import LanguageModel
+from fnlab.nn.engram import ORDERS, Engram
+from fnlab.nn.layers import rms_norm
 from fnlab.nn.transformer import Transformer, TransformerConfig
-from fnlab.nn.windowed import document_starts
-
-LOGIT_CAP = 15.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,46 +52,25 @@ class AgentConfig(TransformerConfig):
         return positions * 2 * self.kv_heads * self.head_size * itemsize / context
 
 
-class Agent(nn.Module):
-    """`model(tokens)` gives logits. A token of -1 is padding, which nothing else attends to."""
-
+class Agent(LanguageModel):
     def __init__(self, config: AgentConfig) -> None:
-        super().__init__()
+        super().__init__(config.width, config.vocab_size, config.separator)
         self.config, width = config, config.width
         self.embed = nn.Embedding(config.vocab_size, width)
         nn.init.normal_(self.embed.weight, std=0.1)
         self.body = Transformer(config)
-        self.head = linear(width, config.vocab_size, gain=0)
         size = max(1, width // (2 * len(ORDERS) * config.engram_heads))
         memory = partial(Engram, width, config.engram_rows, config.engram_heads, size)
         self.engrams = nn.ModuleDict({str(layer): memory() for layer in config.engram_layers})
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self._logits(self._hidden(tokens, *self._read(tokens))[0])
-
-    def losses(self, rows: Tensor) -> Tensor:
-        """The loss of each token of `rows` after the first, without holding all the logits."""
-        hidden, _ = self._hidden(rows[:, :-1], *self._read(rows[:, :-1]))
-        return head_losses(hidden, self.head.weight, rows[:, 1:], LOGIT_CAP)
-
-    def decode(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
-        """The last position's logits and the cache, from a prompt or from one more token."""
-        if cache is None:
-            starts, grams = self._read(tokens)
-            hidden, kept = self._hidden(tokens, starts, grams)
-            kept = self.body.as_rings(kept)
-        else:
-            separator = self.config.separator
-            opens = tokens == (-2 if separator is None else separator)
-            starts = cache["starts"].where(~opens, cache["position"])
-            grams = torch.cat([tokens + 1, cache["grams"][:, 0, :-1] * ~opens], -1)[:, None]
-            hidden, kept = self._hidden(tokens, starts, grams, cache)
-        last = {"starts": starts[:, -1:], "grams": grams[:, -1:]}
-        return self._logits(hidden[:, -1]), kept | last
+    def hidden(self, grams: Tensor, starts: Tensor, cache: Any) -> tuple[Tensor, Any, Any]:
+        memories = {int(i): partial(engram, grams=grams) for i, engram in self.engrams.items()}
+        h = rms_norm(self.embed((grams[..., 0] - 1).clamp_min(0)))
+        return *self.body(h, starts, memories, cache), {}
 
     def engram_rows(self, rows: Tensor) -> dict[str, Tensor]:
         """The rows of each table that `losses` reads, for `touched_rows`."""
-        grams = self._read(rows[:, :-1])[1]
+        grams = self.read(rows[:, :-1])[0]
         return {f"engrams.{i}.table.weight": e.rows(grams) for i, e in self.engrams.items()}  # type: ignore[operator]
 
     def param_counts(self) -> dict[str, int]:
@@ -109,14 +84,3 @@ class Agent(nn.Module):
         if name.endswith(("embed.weight", "table.weight")):
             return "table"
         return "head" if name == "head.weight" else "muon"
-
-    def _read(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        starts = document_starts(tokens, self.config.separator)
-        return starts, ngrams(tokens, starts)
-
-    def _hidden(self, tokens: Tensor, starts: Tensor, grams: Tensor, cache: Any = None) -> Any:
-        memories = {int(i): partial(engram, grams=grams) for i, engram in self.engrams.items()}
-        return self.body(rms_norm(self.embed(tokens.clamp_min(0))), starts, memories, cache)
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return soft_cap(F.linear(hidden, self.head.weight), LOGIT_CAP)

@@ -6,10 +6,10 @@ import math
 import torch
 from torch import Tensor, nn
 
+from fnlab.core.random import mix
 from fnlab.nn.layers import linear, rms_norm
 
 ORDERS = (2, 3)
-MULTIPLIER = 1_000_003
 
 
 def primes_from(least: int, count: int) -> list[int]:
@@ -41,12 +41,13 @@ class Engram(nn.Module):
 
     def rows(self, grams: Tensor) -> Tensor:
         """`[..., tables]`: the row that each table holds each of `ngrams` in."""
-        found = []
-        for i, prime in enumerate(self.sizes):
-            row = grams[..., 0]
-            for back in range(1, ORDERS[i // self.heads]):
-                row = (row * MULTIPLIER + grams[..., back]) % prime
-            found.append(row + sum(self.sizes[:i]))
+        hashes = [grams[..., 0]]
+        for back in range(1, max(ORDERS)):
+            hashes.append(mix(mix(hashes[-1]) ^ grams[..., back]))
+        found = [
+            hashes[ORDERS[i // self.heads] - 1] % prime + sum(self.sizes[:i])
+            for i, prime in enumerate(self.sizes)
+        ]
         return torch.stack(found, -1)
 
     def forward(self, h: Tensor, grams: Tensor) -> Tensor:

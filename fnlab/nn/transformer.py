@@ -65,10 +65,10 @@ class Transformer(nn.Module):
         starts: Tensor,
         before: Mapping[int, Callable[[Tensor], Tensor]] | None = None,
         cache: dict[str, Any] | None = None,
-    ) -> tuple[Tensor, dict[str, Any]]:
-        """The hidden states of `[batch, length, width]`, and the cache that goes on from them.
+    ) -> tuple[Tensor, list[Any]]:
+        """The hidden states of `[batch, length, width]`, and each layer's and group's keys and values.
 
-        With a `cache`, `h` is the one position after those that it holds.
+        With a `cache`, which holds `rings` of those, `h` is the single next `position`.
         """
         config = self.config
         position = 0 if cache is None else cache["position"]
@@ -83,16 +83,16 @@ class Transformer(nn.Module):
                 rings[shared] = _written(rings[shared], far, index)
             run = remat(block) if config.remat else block
             h, rings[i] = run(h, rope, index, starts, rings[i], rings[shared : shared + 1])
-        return rms_norm(h), {"position": index[-1] + 1, "rings": rings}
+        return rms_norm(h), rings
 
-    def as_rings(self, cache: dict[str, Any]) -> dict[str, Any]:
+    def as_rings(self, kept: list[Pair]) -> list[Pair]:
         """A prompt's cache at its fixed size, where position `p` lies at `p` modulo the length."""
 
         def ring(x: Tensor, length: int) -> Tensor:
             return x[:, :, _held(x.shape[2] - 1, length, x.device).clamp_min(0)]
 
-        pairs = zip(cache["rings"], self.config.cache_lengths(), strict=True)
-        return cache | {"rings": [(ring(k, n), ring(v, n)) for (k, v), n in pairs]}
+        pairs = zip(kept, self.config.cache_lengths(), strict=True)
+        return [(ring(k, n), ring(v, n)) for (k, v), n in pairs]
 
 
 class KeysAndValues(nn.Module):

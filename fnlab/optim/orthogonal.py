@@ -30,12 +30,13 @@ def orthogonalize_quickly(matrices: Sequence[Tensor]) -> list[Tensor]:
     """Three iterations bring singular values over 1.5% of their 4-norm to within a fifth of 1.
 
     They run on `A` alone, for all matrices with one shorter side together, so that each matrix
-    itself is in two products only. That takes float32.
+    itself is in two products only. That takes float32. A matrix may be a stack of them.
     """
     wide, results = [_wide(matrix) for matrix in matrices], list(matrices)
-    for side in {len(x): None for x in wide}:
-        members = [i for i, x in enumerate(wide) if len(x) == side]
-        gram = torch.stack([wide[i] @ wide[i].mT for i in members])
+    for side in {x.shape[-2]: None for x in wide}:
+        members = [i for i, x in enumerate(wide) if x.shape[-2] == side]
+        grams = [(wide[i] @ wide[i].mT).reshape(-1, side, side) for i in members]
+        gram = torch.cat(grams)
         gram = gram / (trace := gram.diagonal(0, 1, 2).sum(1)[:, None, None] + 1e-30)
         gram = gram / (bound := gram.square().sum((1, 2), keepdim=True).sqrt() + 1e-7)
         total = factor = _polynomial(gram, *QUICK[0])
@@ -43,8 +44,9 @@ def orthogonalize_quickly(matrices: Sequence[Tensor]) -> list[Tensor]:
             gram = factor @ gram @ factor
             factor = _polynomial(gram, *coefficients)
             total = factor @ total
-        for i, inverse_root in zip(members, total * trace.rsqrt() * bound.rsqrt(), strict=True):
-            results[i] = _like(inverse_root @ wide[i], matrices[i])
+        roots = (total * trace.rsqrt() * bound.rsqrt()).split([len(x) for x in grams])
+        for i, root in zip(members, roots, strict=True):
+            results[i] = _like(root.reshape(*wide[i].shape[:-1], side) @ wide[i], matrices[i])
     return results
 
 
@@ -77,8 +79,8 @@ def _polynomial(gram: Tensor, a: float, b: float, c: float) -> Tensor:
 
 def _wide(matrix: Tensor) -> Tensor:
     x = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
-    return x.T if x.shape[0] > x.shape[1] else x
+    return x.mT if x.shape[-2] > x.shape[-1] else x
 
 
 def _like(x: Tensor, matrix: Tensor) -> Tensor:
-    return (x if x.shape == matrix.shape else x.T).to(matrix.dtype)
+    return (x if x.shape == matrix.shape else x.mT).to(matrix.dtype)

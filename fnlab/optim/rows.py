@@ -19,6 +19,10 @@ class Rows(NamedTuple):
     def first(self) -> Tensor:
         return torch.searchsorted(self.index, self.index)
 
+    def is_first(self) -> Tensor:
+        """A column that is true at each row's first place."""
+        return (self.first() == torch.arange(len(self.index), device=self.index.device))[:, None]
+
     def put(self, table: Tensor) -> Tensor:
         """`table` with these rows in place of its own."""
         return table.index_put((self.index,), self.values[self.first()].to(table.dtype))

@@ -42,15 +42,13 @@ def on_rows(rule: Transform) -> Transform:
             return next((g for own, g in sparse.items() if f"/{name}".endswith(f"/{own}")), None)
 
         def gather(name: str, x: Tensor) -> Tensor:
-            return x if (g := touched(name)) is None else x[g.index]
+            return x if (g := touched(name)) is None else x[g.index] * g.is_first()
 
         def scatter(name: str, old: Tensor, new: Tensor) -> Tensor:
             return new if (g := touched(name)) is None else Rows(g.index, new).put(old)
 
         def as_rows(name: str, u: Tensor) -> Tensor | Rows:
-            if (g := touched(name)) is None:
-                return u
-            return Rows(g.index, u * (g.first() == torch.arange(len(u), device=u.device))[:, None])
+            return u if (g := touched(name)) is None else Rows(g.index, u * g.is_first())
 
         compact = tree.map(lambda _, g: g.values if isinstance(g, Rows) else g, params, grads)
         updates, new = inner(compact, tree.map_named(gather, state), tree.map_named(gather, params))

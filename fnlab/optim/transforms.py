@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fnlab.core import tree
+from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree
 from fnlab.optim.base import Transform, apply_updates, counter, find, hyper, require
 from fnlab.optim.schedules import Rate, as_schedule
@@ -16,7 +17,7 @@ Mask = Callable[[str, Tensor], bool]
 def global_norm(grads: Tree) -> Tensor:
     """The Euclidean norm of all float leaves together, in float32 or wider."""
     squares = [_wide(g).square().sum() for g in tree.leaves(grads) if g.is_floating_point()]
-    return sum(squares[1:], squares[0]).sqrt()
+    return sum(squares, torch.zeros((), device=device_of(grads))).sqrt()
 
 
 def clip_by_global_norm(max_norm: float) -> Transform:

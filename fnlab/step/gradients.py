@@ -49,6 +49,10 @@ def accumulate(num: int, inner: Gradient = backprop) -> Gradient:
 
         def body(state: Tree, part: Any) -> tuple[Tree, Tree]:
             grads, metrics, state = inner(objective, params, with_tensors(part[0]), part[1], state)
+            if not all(g.is_floating_point() for g in tree.leaves(grads)):
+                raise ValueError(
+                    "only dense gradients add up: write touched_rows(rows, accumulate(n))"
+                )
             weight = metrics.pop("weight", torch.ones_like(metrics["loss"]))
             return state, Sum((weighted((grads, metrics), weight), weight))
 

@@ -30,8 +30,8 @@ def make_step(
 ) -> tuple[Init, Step]:
     """`init(params, key) -> opt_state` and `step(params, opt_state, batch)`.
 
-    The step is pure, and returns `(params, opt_state, metrics)`. If the loss or the gradient is
-    not finite, it changes only its counts and key, and `metrics["skipped"]` is 1.
+    The step is pure, and returns `(params, opt_state, metrics)`. If the loss, the gradient or the
+    update is not finite, only its counts change, and `metrics["skipped"]` is 1.
 
     Args:
         loss_fn: `(params, batch, key) -> (loss, metrics)`. A metric named `"weight"`, such as a
@@ -78,9 +78,12 @@ def make_step(
         if scale is not None:
             grads = tree.map_floats(lambda g: g / scale, grads)
         norm = global_norm(grads)
-        finite = norm.isfinite() & metrics["loss"].isfinite()
-
         updates, optimizer_state = update(grads, opt_state["optimizer"], params)
+        finite = (norm + metrics["loss"] + global_norm(updates)).isfinite()
+        for before, after in zip(*map(tree.leaves, (opt_state["model"], model)), strict=False):
+            if after.is_floating_point() and after.shape == before.shape:
+                finite = finite & (after.isfinite() | ~before.isfinite()).all()
+
         old = {"params": params, "optimizer": opt_state["optimizer"], "model": opt_state["model"]}
         new = {
             "params": apply_updates(params, updates),
@@ -88,7 +91,7 @@ def make_step(
             "model": model,
         }
         tree.check_like(new, old, "the step's result")
-        kept = tree.map(lambda a, b: a if a is b else torch.where(finite, a, b), new, old)
+        kept = tree.map(lambda a, b: a if a is b else torch.where(finite, b, a), old, new)
 
         params = kept.pop("params")
         kept |= {"step": opt_state["step"] + 1, "skipped": opt_state["skipped"] + ~finite}

@@ -48,8 +48,16 @@ class _Lookups(Scope):
     def call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         for table, rows in self.copies if fn is F.embedding else ():
             if args[1] is table:
-                places = torch.searchsorted(rows.index, args[0].contiguous())
-                places = places.clamp_max(len(rows.index) - 1)
-                listed = rows.index[places] == args[0]  # A row left out must not pass for another.
-                return F.embedding(places, rows.values).where(listed[..., None], torch.nan)
+                return _look_up(rows, args[0], **kwargs)
         return fn(*args, **kwargs)
+
+
+def _look_up(rows: Rows, ids: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
+    if options.get("max_norm") or options.get("scale_grad_by_freq"):
+        raise ValueError("touched_rows cannot follow an embedding's max_norm or scale_grad_by_freq")
+    places = torch.searchsorted(rows.index, ids.contiguous()).clamp_max(len(rows.index) - 1)
+    found = F.embedding(places, rows.values)
+    if padding_idx is not None:
+        found = found.where((ids != padding_idx)[..., None], found.detach())
+    # A row that was left out must not pass for another.
+    return found.where((rows.index[places] == ids)[..., None], torch.nan)

@@ -2,16 +2,16 @@ from .experiment import (
     best_params as best_params,
     optimizer as optimizer,
     report as report,
+    require_same_data as require_same_data,
     run_experiment as run_experiment,
     schedule as schedule,
     start as start,
     stored_config as stored_config,
     trace_key as trace_key,
 )
-from .loop import DivergedError as DivergedError
 from .metrics import average as average
 from .plots import plot_samples as plot_samples
-from .record import Result as Result
+from .record import DivergedError as DivergedError, Result as Result
 from .text_task import (
     TextTask as TextTask,
     evaluate_text as evaluate_text,

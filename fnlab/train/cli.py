@@ -79,7 +79,7 @@ def _training_options(
     typed = _parse(kind, program, args)
     folder, values = typed.output_dir, dict(defaults(typed))
     if typed.resume is not None:
-        origin = typed.resume[0].absolute().parent.parent if typed.resume else folder
+        origin = typed.origin
         if origin is None:
             raise ValueError("--resume needs --output_dir, or the path of a checkpoint")
         if typed.resume and not typed.resume[0].is_file():

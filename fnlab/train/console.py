@@ -1,12 +1,11 @@
 """What a run shows in the terminal. Nothing is read as markup, so users' text stays text."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
-from rich.table import Table
 
 
 def _console() -> Console:
@@ -36,13 +35,6 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    shown = Table(*header, box=None)
-    for row in rows:
-        shown.add_row(*map(figure, row))
-    _console().print(shown)
 
 
 @contextmanager

@@ -131,6 +131,12 @@ def stored_config(folder: Path, system: str) -> Row:
     return config
 
 
+def require_same_data(config: Mapping[str, Any], described: Mapping[str, Any]) -> None:
+    """Refuse to pass off a split of other data as the run's own."""
+    if any(config[name] != value for name, value in described.items()):
+        raise ValueError("the data has changed since training: name what to score with --data")
+
+
 def best_params(folder: Path | None, device: str) -> Tree:
     """The parameters of a run's best checkpoint."""
     assert folder is not None

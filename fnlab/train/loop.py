@@ -15,17 +15,13 @@ from fnlab.core.jit import jit
 from fnlab.core.tree import Tree
 from fnlab.step.make_step import Init, Step
 from fnlab.train.console import duration, progress, say, warn
-from fnlab.train.record import Evaluate, Record, Result
+from fnlab.train.record import DivergedError, Evaluate, Record, Result
 from fnlab.train.run import Run
 from fnlab.train.signals import deferred_signals
 from fnlab.train.sources import Data, Source
 
 MAX_SKIPPED = 25  # In a row. fp16 may skip 16 while its loss scale comes down.
 READ_EVERY = 10  # Steps between reads of the metrics.
-
-
-class DivergedError(ValueError):
-    """Too many steps in a row were not finite."""
 
 
 def fit(
@@ -102,8 +98,7 @@ def _train(
     eval_every: int,
     save_every: int,
 ) -> None:
-    def advance() -> Any:
-        batch = record.source(record.step)
+    def advance(batch: Tree) -> Any:
         record.params, record.opt_state, metrics = fast(record.params, record.opt_state, batch)
         record.step += 1
         return metrics
@@ -112,15 +107,15 @@ def _train(
     say(f"Compiling the step for {device_of(record.params)}.")
     if evaluate:
         evaluate(record.params, record.opt_state)
-    pending = [advance()]
+    pending = [advance(record.source(record.step))]
     timed_from: tuple[int, float] | None = (record.step, time.perf_counter())
 
     with deferred_signals() as received, progress(num_steps) as show:
         while True:
-            step, stopping = record.step, bool(received)
+            step = record.step
             evaluates = evaluate if step % eval_every == 0 or step == num_steps else None
             logs = evaluates or step % log_every == 0 or step == num_steps
-            saves = stopping or step % save_every == 0 or step == num_steps
+            saves = step % save_every == 0 or step == num_steps
             if logs or saves or step % READ_EVERY == 0:
                 record.history.add(pending)
                 pending = []
@@ -132,11 +127,21 @@ def _train(
                 _stop_if_diverged(record, step == num_steps)
                 if saves:
                     record.save()
-            if stopping and record.run:
-                warn(f"Stopped and saved at step {step:,}. Resume to go on.")
-            if stopping or step == num_steps:
+            if step == num_steps:
                 return
-            pending.append(advance())
+            if received:
+                break
+            try:
+                batch = record.source(step)
+            except Exception:
+                if received:  # Ctrl-C has ended a DataLoader's workers too.
+                    break
+                raise
+            pending.append(advance(batch))
+        record.history.add(pending)
+        record.save()
+        if record.run:
+            warn(f"Stopped and saved at step {step:,}. Resume to go on.")
 
 
 def _stop_if_diverged(record: Record, last: bool) -> None:
@@ -145,7 +150,11 @@ def _stop_if_diverged(record: Record, last: bool) -> None:
         record.save()
         path = record.last_checkpoint()
         raise DivergedError(
-            f"the loss or its gradient was not finite in the {streak} steps up to step "
-            f"{record.step:,}: lower the learning rate, or check the data"
-            + (f". The last good state is {path}" if path else "")
+            f"the {streak} steps up to step {record.step:,} were not finite: check the data, or start "
+            "a new run at a lower learning rate"
+            + (
+                f". The state before them is in {path}, beside the earlier checkpoints"
+                if path
+                else ""
+            )
         )

@@ -32,7 +32,7 @@ class History:
 
     def add(self, steps: Sequence[Mapping[str, Tensor]]) -> None:
         """Take several steps' metrics at once, since reading one makes a GPU wait."""
-        columns = {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
+        columns = {name: torch.stack([step[name] for step in steps]) for name in (steps or [{}])[0]}
         for name, column in columns.items():
             if column.ndim != 1:
                 shape = list(column.shape[1:])

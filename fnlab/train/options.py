@@ -121,6 +121,13 @@ class TrainOptions(Checked):
         if self.resume and len(self.resume) > 1:
             raise ValueError("--resume takes one checkpoint at most")
 
+    @property
+    def origin(self) -> Path | None:
+        """The folder of the run that is being resumed."""
+        if self.resume:
+            return self.resume[0].absolute().parent.parent
+        return None if self.resume is None else self.output_dir
+
     def batch_for(self, preferred: int, examples: int) -> int:
         """The chosen batch size, or else the nearest to `preferred` that the data allows."""
         return self.batch_size or max(1, min(preferred, examples) // self.accum) * self.accum

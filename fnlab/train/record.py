@@ -22,6 +22,10 @@ from fnlab.train.sources import Source
 Evaluate = Callable[[Tree, Tree], Mapping[str, Any]]
 
 
+class DivergedError(ValueError):
+    """Training has stopped giving finite numbers."""
+
+
 @dataclass
 class Result:
     """Where training ended. `summary` is what `summary.json` holds."""
@@ -56,7 +60,7 @@ class Record:
         """Start the folder, or go on from it. Every check comes before the first write."""
         run = self.run
         assert run is not None
-        origin = Run(resume.parent.parent) if isinstance(resume, Path) else run
+        origin = Run(resume.absolute().parent.parent) if isinstance(resume, Path) else run
         if not resume or origin.folder.resolve() != run.folder.resolve():
             run.require_new()
         if resume and origin.exists():
@@ -72,8 +76,6 @@ class Record:
         elif resume:
             say(f"{run.folder} has no checkpoint yet, so training starts from step 0.")
         run.write(CONFIG, config)
-        run.rewind(self.step)
-        self.started -= max((row["seconds"] for row in run.metrics()), default=0)
         if run.best.exists():
             try:
                 saved = checkpoint.load(run.best)
@@ -83,6 +85,12 @@ class Record:
                 }
             except checkpoint.CheckpointError as error:
                 warn(f"{error}; the next validation replaces it")
+        if best_is_later := self.best.get("best_step", 0) > self.step:
+            self.best = {}
+        run.rewind(self.step, best_is_later)
+        if self.step < config["num_steps"]:
+            (run.folder / SUMMARY).unlink(missing_ok=True)
+        self.started -= max((row["seconds"] for row in run.metrics()), default=0)
 
     def _restore(self, saved: Tree, num_steps: int) -> None:
         if not isinstance(saved, dict) or saved.keys() != self._state().keys():
@@ -91,9 +99,15 @@ class Record:
             raise ValueError(f"the run is at step {saved['step']:,}, past num_steps {num_steps:,}")
         fresh = {"params": self.params, "opt_state": self.opt_state}
         old = shaped_like({name: saved[name] for name in fresh}, fresh, "the checkpoint")
-        state = tree.map_named(
-            lambda name, new, old: new if "/hyper/" in name else old.to(new.device), fresh, old
-        )
+        # A parameter may be called "hyper" too, and so then are its moments.
+        namesakes = tuple(f"/{name}" for name in tree.named_leaves(self.params) if "hyper/" in name)
+
+        def chosen(name: str, new: Any, old: Any) -> Any:
+            ours = name.startswith("opt_state/") and not name.startswith("opt_state/model/")
+            hyper = ours and "/hyper/" in name and not name.endswith(namesakes)
+            return new if hyper else old.to(new.device)
+
+        state = tree.map_named(chosen, fresh, old)
         self.params, self.opt_state, self.step = state["params"], state["opt_state"], saved["step"]
         self.history, self.scores = History(saved["history"]), saved["scores"]
         self.source.restore(saved["data"], self.step)
@@ -126,9 +140,10 @@ class Record:
 
     def save(self) -> None:
         """Good checkpoints are never given up for one from a run that is failing."""
-        failing = self.history.state["streak"] > 0
-        if self.run and all(x.isfinite().all() for x in tree.leaves(self.params)):
-            self.run.save(self._state(), None if failing else self.keep)
+        if not all(x.isfinite().all() for x in tree.leaves(self.params)):
+            raise DivergedError(f"the parameters are not finite at step {self.step:,}")
+        if self.run:
+            self.run.save(self._state(), None if self.history.state["streak"] else self.keep)
 
     def last_checkpoint(self) -> Path | None:
         return next(reversed(self.run.checkpoints()), None) if self.run else None

@@ -74,7 +74,9 @@ class Run:
             raise ValueError(f"{self.folder / name} is damaged: {error}") from None
 
     def require_new(self) -> None:
-        if self.exists():
+        log = self.folder / METRICS
+        stillborn = log.exists() and not (log.stat().st_size or self.best.parent.exists())
+        if self.exists() and not stillborn:
             raise ValueError(f"{self.folder} already holds a run: resume it, or use another folder")
 
     def require_same(self, config: Row, may_change: Collection[str]) -> None:
@@ -121,16 +123,18 @@ class Run:
         for path in self.checkpoints()[:-keep] if keep else ():
             path.unlink()
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, best_is_later: bool) -> None:
         """Drop the log's rows after `step`. Later checkpoints are set aside, never deleted."""
         rows = self.metrics()
         if later := [path for path in self.checkpoints() if path > self.path(step)]:
             aside = self.folder / f"set_aside_{len(list(self.folder.glob('set_aside_*'))) + 1}"
             aside.mkdir()
             write_text(aside / METRICS, "".join(map(to_json, rows)))
-            for path in later:
+            for path in later + [self.best] * best_is_later:
                 path.rename(aside / path.name)
             warn(f"moved the checkpoints after step {step:,} to {aside}")
+        elif best_is_later:  # Written just before a kill, and about to be reached again.
+            self.best.unlink()
         kept = (to_json(row) for row in rows if row["step"] <= step)
         write_text(self.folder / METRICS, "".join(kept))
 

@@ -19,7 +19,10 @@ from fnlab.data.text_windows import random_windows, scoring_windows
 from fnlab.data.tokenizer import Tokenizer
 from fnlab.methods.generation import Decode, Generator, Sampling
 from fnlab.methods.language import nats_per_byte
+from fnlab.train.cli import stored_options
 from fnlab.train.console import say
+from fnlab.train.experiment import require_same_data
+from fnlab.train.run import Run
 from fnlab.train.text_options import EvaluateOptions, SampleOptions, TextOptions
 
 T = TypeVar("T", bound=TextOptions)
@@ -37,10 +40,13 @@ class TextTask:
     def __init__(
         self, options: TextOptions, context: int, tokenizer: Tokenizer | None = None
     ) -> None:
+        if tokenizer is None and options.origin and Run(options.origin).exists():
+            stored = Run(options.origin).config()
+            tokenizer = saved_tokenizer(stored) if "saved_tokenizer" in stored else None
         reading = options.given("text_field", "token_dtype")
         choice = {"tokenizer": tokenizer} if tokenizer else options.given("tokenizer", "vocab_size")
         corpus = load_text(options.data, **choice, **reading)
-        self.tokenizer, self.context, self.documents = corpus.tokenizer, context, corpus.documents
+        self.tokenizer, self.context = corpus.tokenizer, context
         val = options.val_data and load_text(options.val_data, tokenizer=self.tokenizer, **reading)
         self.train, self.val = corpus.split(context, val or None)
         self.described = {
@@ -96,19 +102,20 @@ def saved_tokenizer(config: Mapping[str, Any]) -> Tokenizer:
 
 
 def evaluate_text(
-    options: EvaluateOptions,
-    trained: TextOptions,
-    tokenizer: Tokenizer,
-    context: int,
-    losses: Losses,
-    params: Tree,
+    options: EvaluateOptions, config: Mapping[str, Any], losses: Losses, params: Tree
 ) -> dict[str, float]:
     """The scores of other text, or else of the whole split that a run validated on."""
+    trained, tokenizer = stored_options(TextOptions, config), saved_tokenizer(config)
+    context = config["model"]["context"]
     if options.data:
         reading = trained.given("text_field", "token_dtype") | options.given("text_field")
         tokens = load_text(options.data, tokenizer=tokenizer, **reading).tokens
+        if len(tokens) < 2:
+            raise ValueError(f"{options.data} is too short: scoring needs at least 2 tokens")
     else:
-        tokens = TextTask(trained, context, tokenizer).val
+        task = TextTask(trained, context, tokenizer)
+        require_same_data(config, task.described)
+        tokens = task.val
     return score(losses, params, tokens, tokenizer, context) | {"tokens": len(tokens) - 1}
 
 

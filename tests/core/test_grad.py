@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import fnlab
 from fnlab import Sum, random, tree
+from fnlab.core import private
 
 WRAPS = [lambda f: f, fnlab.jit]
 
@@ -143,3 +144,34 @@ def test_precision_by_device(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     assert fnlab.compute_dtype("auto", torch.device("cuda")) == dtype
     assert fnlab.compute_dtype("auto", torch.device("cpu")) == torch.float32
+
+
+class Methods(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.first, self.second, self.wrap = nn.Linear(3, 3), nn.Linear(3, 3), wrap
+
+    def inner(self, x):
+        return self.second(x).tanh()
+
+    def forward(self, x):
+        x = self.wrap(self.inner)(self.first(x))
+        return self.wrap(lambda y: self.first(self.wrap(self.second)(y)).sin())(x).sum()
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_remat_of_a_method_or_a_lambda_uses_the_weights_it_was_called_with(wrap):
+    results, x = [], torch.randn(2, 3)
+    for remat in (lambda f: f, fnlab.remat):
+        torch.manual_seed(0)
+        params, apply = fnlab.functional(Methods(remat))
+        params, gradient = tree.map(lambda p: -2 * p, params), fnlab.grad(apply)
+        many = wrap(vmap(gradient, (0, None)))(tree.stack([params] * 2), x)
+        results.append([wrap(gradient)(params, x), many])
+    assert_close(*results)
+
+
+def test_remat_recomputes_outside_torch_func_so_that_fused_kernels_run():
+    seen = []
+    fnlab.grad(fnlab.remat(lambda x: seen.append(private.transforms()) or x.sum()))(torch.ones(2))
+    assert seen == [[], []]

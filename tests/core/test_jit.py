@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 import sys
@@ -166,3 +167,20 @@ def test_with_no_compiler_it_says_so_once(tmp_path):
     assert result.stdout == "2.0\n3.0\n"
     assert result.stderr.count("runs eagerly") == 1
     assert "compiler" in result.stderr
+
+
+def test_the_order_of_a_dict_and_the_types_in_a_dataclass_count():
+    fast = fnlab.jit(lambda parts, box: torch.cat(list(parts.values())) * box.gain)
+    box = dataclasses.make_dataclass("Box", ["gain"], frozen=True)
+    a, b = torch.tensor([0]), torch.tensor([1])
+    assert_close(fast({"a": a, "b": b}, box(1)), torch.tensor([0, 1]))
+    assert_close(fast({"b": b, "a": a}, box(1)), torch.tensor([1, 0]))
+    assert_close(fast({"b": b, "a": a}, box(1.0)), torch.tensor([1.0, 0.0]))
+
+
+def test_a_donated_state_keeps_its_addresses_when_a_metric_is_one_of_its_leaves():
+    init, step = fnlab.make_step(lambda p, x, key: (p @ x, {}), optim.sgd(0.1), precision="fp16")
+    state = (torch.ones(2), init(torch.ones(2), random.key(0)))
+    *new, metrics = fnlab.jit(step, donate=(0, 1))(*state, torch.ones(2))
+    assert tree.map(torch.Tensor.data_ptr, tuple(new)) == tree.map(torch.Tensor.data_ptr, state)
+    assert (metrics["loss_scale"], new[1]["loss_scale"]["scale"]) == (2**16, 2**15)

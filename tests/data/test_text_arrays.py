@@ -37,10 +37,10 @@ def test_formats(tmp_path, monkeypatch, name):
 
 
 def test_small_ids_are_bytes(tmp_path):
-    np.array(list(b"\xffone two three\xfffour five\xff"), "<u2").tofile(path := tmp_path / "a.bin")
+    np.array(list(b"one two three"), "<u2").tofile(path := tmp_path / "a.bin")
     corpus = load_text(path)
     assert (corpus.tokenizer, corpus.tokens.dtype) == (ByteTokenizer(), np.uint8)
-    assert corpus.documents == 2
+    assert load_text(path, vocab_size=256).tokenizer.separator is None
     assert load_text(path, vocab_size=70_000).tokens.dtype == np.uint32
 
 

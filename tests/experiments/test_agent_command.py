@@ -7,7 +7,7 @@ import pytest
 import fnlab
 
 SMALL = ("--width", 32, "--layers", 2, "--heads", 2, "--context", 16, "--swa_window", 8)
-LINE = "el niño comió 🍎 y durmió. "
+LINE = "el niño come 🍎, ¡zas! "
 
 
 def test_it_learns_a_text_and_a_moved_run_continues_it(command, tmp_path):
@@ -85,3 +85,31 @@ def test_too_little_text_says_how_much_is_needed(command, tmp_path, text, messag
     (tmp_path / "t.txt").write_text(text)
     with pytest.raises(SystemExit, match=message):
         command("agent", "--data", "t.txt")
+
+
+def test_a_run_keeps_its_tokenizer_and_notices_other_data(command, tmp_path):
+    (tmp_path / "t.txt").write_text(LINE * 200)
+    bpe = fnlab.data.load_text("t.txt", tokenizer="bpe", vocab_size=260).tokenizer
+    (tmp_path / "tokenizer.json").write_text(json.dumps(json.loads(bpe.to_json())["spec"]))
+    command(
+        "agent",
+        "--data",
+        "t.txt",
+        "--tokenizer",
+        "tokenizer.json",
+        "--output_dir",
+        "run",
+        "--num_steps",
+        2,
+        *SMALL,
+    )
+    (tmp_path / "tokenizer.json").unlink()
+    assert "stretches" in command("agent", "--output_dir", "run", "--resume", "--num_steps", 3)
+    (tmp_path / "t.txt").write_text(LINE * 300)
+    with pytest.raises(SystemExit, match="the data has changed"):
+        command("agent", "evaluate", "run")
+
+
+def test_ids_that_are_not_text_are_all_scored(tmp_path):
+    np.save(tmp_path / "ids.npy", np.arange(256))
+    assert fnlab.data.load_text(tmp_path / "ids.npy").tokenizer.token_bytes.min() == 1

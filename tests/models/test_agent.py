@@ -9,7 +9,7 @@ import fnlab
 from fnlab import optim, random, tree
 from fnlab.methods import language, mean_loss
 from fnlab.models import Agent, AgentConfig
-from fnlab.nn.engram import ngrams, primes_from
+from fnlab.nn.engram import Engram, ngrams, primes_from
 
 SEP = 10
 SMALL = {"width": 16, "layers": 5, "heads": 4, "kv_heads": 2, "context": 12, "swa_window": 4}
@@ -114,3 +114,11 @@ def test_touched_rows_equal_the_dense_gradient_under_jit_and_vmap(accum):
         many = fnlab.jit(torch.func.vmap(step, (0, 0, None)))(*tree.stack([state] * 2), rows)
         results.append([fnlab.jit(step)(*step(*state, rows)[:2], rows), many])
     assert_close(*results)
+
+
+@pytest.mark.parametrize("rows", [4100, 100_000])
+def test_engram_spreads_ngrams_as_a_random_hash_would(rows):
+    pairs = torch.cartesian_prod(*[torch.arange(97, 137)] * 2)
+    engram = Engram(4, rows, 2, 1)
+    for size, found in zip(engram.sizes, engram.rows(F.pad(pairs, (0, 1))).T, strict=True):
+        assert len(found.unique()) > 0.97 * size * (1 - (1 - 1 / size) ** len(pairs))

@@ -100,3 +100,10 @@ def test_mistakes_in_a_loss_or_a_rule_are_named():
     init, step = fnlab.make_step(loss_fn, grows)
     with pytest.raises(ValueError, match=r"at optimizer/n: expected int64\[\], got float32\[2\]"):
         step(params, init(params, KEY), batch)
+
+
+def test_a_non_finite_update_is_skipped_too():
+    rule = optim.Transform(lambda p: (), lambda g, state, p: (g / g.abs(), ()))
+    init, step = fnlab.make_step(lambda p, x, key: (p @ x, {}), rule)
+    params, _, metrics = step(torch.ones(2), init(torch.ones(2), KEY), torch.tensor([1.0, 0.0]))
+    assert (params.tolist(), metrics["skipped"]) == ([1, 1], 1)

@@ -52,3 +52,14 @@ def test_sinkhorn_balances_rows_and_columns_and_leaves_empty_rows():
         )
     grads[3] = 0
     assert tree.leaves(optim.scale_by_sinkhorn().update(grads, (), None))[0][3].abs().sum() == 0
+
+
+def test_a_padding_row_gets_no_gradient():
+    params, apply = fnlab.functional(torch.nn.Embedding(5, 2, padding_idx=0))
+    init, step = fnlab.make_step(
+        lambda p, ids, key: (apply(p, ids).sum(), {}),
+        optim.on_rows(optim.sgd(1.0)),
+        gradient=fnlab.touched_rows(lambda ids: {"weight": ids}),
+    )
+    new = step(params, init(params, random.key(0)), torch.tensor([0, 2, 2]))[0]
+    assert_close((params["weight"] - new["weight"])[:, 0], torch.tensor([0.0, 0, 2, 0, 0]))

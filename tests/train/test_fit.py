@@ -157,7 +157,7 @@ def test_bad_steps_are_skipped_and_a_run_of_them_stops_on_the_last_good_state(tm
         return lambda i: (X * torch.nan if bad(i) else X, Y)
 
     assert train(tmp_path / "a", poisoned(lambda i: i in (3, 4))).summary["skipped_steps"] == 2
-    with pytest.raises(fnlab.train.DivergedError, match="The last good state is"):
+    with pytest.raises(fnlab.train.DivergedError, match="The state before them is in"):
         train(tmp_path / "b", poisoned(lambda i: i >= 10), num_steps=500)
     run = fnlab.Run(tmp_path / "b")
     assert_close(run.load()["params"], fnlab.load(run.path(10))["params"], atol=0, rtol=0)
@@ -168,3 +168,31 @@ def test_bad_steps_are_skipped_and_a_run_of_them_stops_on_the_last_good_state(tm
 def test_an_empty_source_ends_at_once():
     with pytest.raises(ValueError, match="ran out of batches"):
         train(None, [])
+
+
+def test_parameters_named_hyper_resume_as_any_others(tmp_path):
+    def run(folder, steps):
+        params = {"hyper": {"w": torch.zeros(())}}
+        pair = fnlab.make_step(lambda p, x, key: ((p["hyper"]["w"] - 1) ** 2, {}), optim.adamw(0.1))
+        return fnlab.fit(
+            *pair, params, lambda i: (), num_steps=steps, output_dir=folder, resume=True
+        )
+
+    run(tmp_path / "a", 5)
+    assert_close(run(tmp_path / "a", 8).params, run(tmp_path / "b", 8).params)
+
+
+def test_going_back_sets_the_later_best_aside(tmp_path):
+    train(tmp_path, keep=9)
+    assert (
+        train(tmp_path, num_steps=8, resume=fnlab.Run(tmp_path).path(5)).summary["best_step"] == 8
+    )
+    assert (tmp_path / "set_aside_1/best.msgpack").exists()
+
+
+def test_a_start_that_failed_can_be_repeated_and_a_loader_that_ctrl_c_ended_is_saved(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, failing_at(0, lambda: 1 / 0))
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, failing_at(7, lambda: (signal.raise_signal(signal.SIGINT), 1 / 0)))
+    assert fnlab.Run(tmp_path).load()["step"] == 7
