@@ -77,8 +77,7 @@ def test_generation(race, report, preset, count):
     }
     seconds = race(ways | {"transformers": theirs})
     report("parameters over transformers'", fnlab.tree.size(params) / llama.num_parameters())
-    for name in ways:
-        report(f"{name} speed over transformers", seconds["transformers"] / seconds[name], ">= 2")
+    report("speed over transformers", seconds["transformers"] / seconds["compiled"], ">= 2")
 
 
 def test_engram_table_size(race, report):

@@ -35,7 +35,7 @@ class Apply:
     """Calls a module on given parameters, and leaves the module as it was.
 
     Attributes:
-        state: The module's buffers, such as BatchNorm's statistics, from `functional` or `write_back`.
+        state: The buffers, such as BatchNorm's statistics, from `functional` or `write_back`.
     """
 
     def __init__(self, module: nn.Module) -> None:

@@ -4,7 +4,7 @@ import gc
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -86,12 +86,12 @@ def flash_backward(*tensors: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tens
 
 
 @contextmanager
-def deterministic() -> Iterator[None]:
+def deterministic(on: bool = True) -> Iterator[None]:
     """torch's deterministic kernels, without the public switch's import of the compiler."""
     c: Any = torch._C
     enabled, warn = c._get_deterministic_algorithms(), c._get_deterministic_algorithms_warn_only()
     fill = c._get_deterministic_fill_uninitialized_memory()
-    c._set_deterministic_algorithms(True, warn_only=True)
+    c._set_deterministic_algorithms(on, warn_only=True)
     c._set_deterministic_fill_uninitialized_memory(False)
     try:
         yield
@@ -144,7 +144,16 @@ def build_library(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> N
         "aot_inductor.compile_wrapper_opt_level": "O0",
         "aot_inductor.enable_line_tables": False,
     }
-    with deterministic(), _hurried(), _cpu_lowerings(), _storing_broadcasts(), _unchecked():
+    with ExitStack() as stack:
+        for change in (
+            deterministic,
+            _hurried,
+            _cpu_lowerings,
+            _putting_in_place,
+            _storing_broadcasts,
+            _unchecked,
+        ):
+            stack.enter_context(change())
         aot_compile(graph, tuple(blanks(inputs)), options=_known(options))
 
 
@@ -196,6 +205,10 @@ def _cpu_lowerings() -> Iterator[None]:
         return ir.TensorBox.create(mkldnn_ir._create_output_node(call))
 
     def mm(a: Any, b: Any, **kwargs: Any) -> Any:
+        if not kwargs and a.get_size()[0] == 1 and a.get_dtype() == torch.float32:
+            # One row, as in decoding, waits for memory, and a plain loop reads it fastest.
+            products = lowering.mul(lowering.unsqueeze(a, 1), lowering.permute(b, [1, 0]))
+            return lowering.sum_(products, [2])
         if kwargs or not suits(a, b):
             return stock[aten.mm.default](a, b, **kwargs)
         strides = a.maybe_get_stride()
@@ -213,6 +226,27 @@ def _cpu_lowerings() -> Iterator[None]:
     routes = {aten.mm.default: mm, aten.addmm.default: addmm} if prefers_onednn() else {}
     with mock.patch.dict(lowering.lowerings, routes):
         yield
+
+
+def _putting_in_place() -> Any:
+    """Inductor's deterministic `index_put` copies the whole tensor twice. Its own loop is safe for
+    one row, or for the rows that a step selects, whose repeats hold equal values."""
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
+
+    stock = lowering.index_put_impl_
+
+    def put(x: Any, indices: Any, values: Any, accumulate: bool, *args: Any, **kwargs: Any) -> Any:
+        source: Any = V.graph.current_node.args[:3][-1]
+        rows = (
+            getattr(source, "target", None) is aten.where.self
+            and not source.args[0].meta["val"].ndim
+        )
+        single = all(index is None or index.get_numel() == 1 for index in indices)
+        with deterministic(accumulate or not (rows or single)):
+            return stock(x, indices, values, accumulate, *args, **kwargs)
+
+    return mock.patch.object(lowering, "index_put_impl_", put)
 
 
 def _storing_broadcasts() -> Any:

@@ -28,14 +28,14 @@ def named_leaves(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> di
 
 
 def ordered_structure(tree: Tree) -> Any:
-    """A hashable structure that, unlike `flatten`'s, tells dicts apart by the order of their keys."""
+    """A hashable structure in which, unlike in `flatten`'s, the order of a dict's keys counts."""
     with optree.dict_insertion_ordered(True, namespace="fnlab"):
         return optree.tree_structure(tree, namespace="fnlab")
 
 
-def map_named(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+def map_named(fn: Callable[..., Any], tree: Tree, *rest: Tree, **options: Any) -> Tree:
     """Like `map`, with the leaf's name as the first argument of `fn`."""
-    return optree.tree_map_with_path(lambda path, *xs: fn(name(path), *xs), tree, *rest)
+    return optree.tree_map_with_path(lambda path, *xs: fn(name(path), *xs), tree, *rest, **options)
 
 
 def map_tensors(fn: Callable[[Tensor], Any], tree: Tree) -> Tree:

@@ -76,7 +76,8 @@ def flow_sample(
 
     The guided velocity is `free + guidance * (conditional - free)`, so 1 is no guidance. It is used
     at times up to `guide_below`: guiding the noisiest ones costs more variety than it gains.
-    Midpoint and Heun call the model twice a step, but Heun's last step is Euler's, as in diffusers.
+    Midpoint and Heun call the model twice a step. Their last step is Euler's, as diffusers' Heun's
+    is, since that lands on the model's own clean estimate and leaves no speckle.
     """
     if sampler not in SAMPLERS:
         raise ValueError(f"the sampler must be one of {', '.join(SAMPLERS)}, got {sampler!r}")
@@ -96,7 +97,7 @@ def flow_sample(
     grid = shift_times(torch.linspace(1, 0, steps + 1, dtype=torch.float64), shift)
     for t, end in pairwise(grid.tolist()):
         v, h = slope(x, t), end - t
-        if sampler == "midpoint":
+        if sampler == "midpoint" and end > 0:
             v = slope(x + h / 2 * v, t + h / 2)
         elif sampler == "heun" and end > 0:
             v = (v + slope(x + h * v, end)) / 2

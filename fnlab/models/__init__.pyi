@@ -1,3 +1,4 @@
 from .agent import Agent as Agent, AgentConfig as AgentConfig
+from .arb import Arb as Arb, ArbConfig as ArbConfig
 from .iris import Iris as Iris, IrisConfig as IrisConfig
 from .iris_pipeline import IrisPipeline as IrisPipeline

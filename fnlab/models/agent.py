@@ -66,7 +66,8 @@ class Agent(LanguageModel):
     def hidden(self, grams: Tensor, starts: Tensor, cache: Any) -> tuple[Tensor, Any, Any]:
         memories = {int(i): partial(engram, grams=grams) for i, engram in self.engrams.items()}
         h = rms_norm(self.embed((grams[..., 0] - 1).clamp_min(0)))
-        return *self.body(h, starts, memories, cache), {}
+        h, rings = self.body(h, starts, memories, cache)
+        return h, rings, {}
 
     def engram_rows(self, rows: Tensor) -> dict[str, Tensor]:
         """The rows of each table that `losses` reads, for `touched_rows`."""

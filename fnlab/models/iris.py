@@ -152,6 +152,6 @@ class Block(nn.Module):
         text_k, text_v = memory.unflatten(-1, (2, self.heads, -1)).unbind(2)
         q, k = rotate(q, rope), rotate(k, rope)
         q, k, v, text_k, text_v = (part.transpose(1, 2) for part in (q, k, v, text_k, text_v))
-        mixed = attention(q, torch.cat([k, text_k], 2), torch.cat([v, text_v], 2), mask)
+        mixed = attention(q, [k, text_k], [v, text_v], mask)
         h = h + stride * self.out(mixed.transpose(1, 2).flatten(2))
         return h + stride * self.mlp(rms_norm(h) * (1 + scale2) + shift2)

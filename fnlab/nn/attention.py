@@ -1,5 +1,7 @@
 """The one attention, and the one place that chooses how it is computed."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,20 +12,34 @@ HIDDEN = -1e30  # A masked score. Unlike minus infinity, it leaves a row with no
 MAX_PLAIN_SCORES = 2**17
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Softmax attention on `[batch, heads, length, size]`. Keys and values may have fewer heads.
+def attention(
+    q: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], mask: Tensor | None = None
+) -> Tensor:
+    """One softmax over several sources of keys and values, as if they lay end to end.
 
-    `mask` is `[batch or 1, 1, queries or 1, keys]`, and true where a query looks.
+    Tensors are `[batch, heads, length, size]`, and keys and values may have fewer heads. `mask` is
+    `[batch or 1, 1, queries or 1, all keys]`, and true where a query looks.
     """
-    groups = q.shape[1] // k.shape[1]
+    groups, lengths = q.shape[1] // keys[0].shape[1], [k.shape[2] for k in keys]
     # The fused kernel has no rule for vmap. On a CPU, compiled matmuls beat it at short lengths.
-    short = q.is_cpu and private.is_tracing() and q.shape[2] * k.shape[2] <= MAX_PLAIN_SCORES
+    short = q.is_cpu and private.is_tracing() and q.shape[2] * sum(lengths) <= MAX_PLAIN_SCORES
     if not (short or private.transforms()):
+        k, v = _joined(keys, 2), _joined(values, 2)
         if not q.is_cpu:  # There, the kernel that takes a mask takes no groups.
             k, v = (x.repeat_interleave(groups, 1) for x in (k, v))
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] > k.shape[1])
+    if q.shape[2] > 1:  # For a single query, as in decoding, this copy would cost the most.
+        keys, values = [_joined(keys, 2)], [_joined(values, 2)]
     folded = q.unflatten(1, (-1, groups)).flatten(2, 3)  # A group's queries share one matmul.
-    scores = (folded @ k.mT).unflatten(2, (groups, -1)) * q.shape[-1] ** -0.5
+    scores = _joined([folded @ k.mT for k in keys], -1).unflatten(2, (groups, -1))
+    scores = scores * q.shape[-1] ** -0.5
     if mask is not None:
         scores = scores + torch.where(mask, 0, HIDDEN)[:, :, None]
-    return (scores.softmax(-1).flatten(2, 3) @ v).reshape(q.shape)
+    weights = scores.softmax(-1).flatten(2, 3)
+    parts = weights.split(lengths, -1) if len(values) > 1 else [weights]
+    first, *rest = (w @ v for w, v in zip(parts, values, strict=True))
+    return sum(rest, first).reshape(q.shape)
+
+
+def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return torch.cat(list(parts), axis) if len(parts) > 1 else parts[0]

@@ -14,6 +14,7 @@ def rms_norm(x: Tensor) -> Tensor:
 def linear(inputs: int, outputs: int, *, gain: float = 1.0, bias: bool = False) -> nn.Linear:
     """A linear layer that scales its input's spread by `gain`. A gain of 0 starts it at zero."""
     layer = nn.Linear(inputs, outputs, bias=bias)
+    layer.gain = gain  # type: ignore[assignment]
     bound = gain * math.sqrt(3 / inputs)
     nn.init.uniform_(layer.weight, -bound, bound)
     if bias:

@@ -66,7 +66,7 @@ class Transformer(nn.Module):
         before: Mapping[int, Callable[[Tensor], Tensor]] | None = None,
         cache: dict[str, Any] | None = None,
     ) -> tuple[Tensor, list[Any]]:
-        """The hidden states of `[batch, length, width]`, and each layer's and group's keys and values.
+        """Hidden states `[batch, length, width]`, and each layer's and group's keys and values.
 
         With a `cache`, which holds `rings` of those, `h` is the single next `position`.
         """
@@ -130,8 +130,8 @@ class Block(nn.Module):
                     sources, spans(config.swa_window, config.context), strict=True
                 )
             ]
-            k, v = (torch.cat(parts, 2) for parts in zip(*sources, strict=True))
-            mixed = attention(q, k, v, torch.cat(masks, -1))
+            keys, values = zip(*sources, strict=True)
+            mixed = attention(q, keys, values, torch.cat(masks, -1))
         h = h + self.drop(self.out(mixed.transpose(1, 2).flatten(2)))
         return h + self.drop(self.mlp(rms_norm(h))), sources[0]
 

@@ -55,7 +55,7 @@ def windowed_attention(
     for first in range(0, length, size):
         block = slice(first, min(length, first + size))
         cuts, mask = _seen(block, starts, spans(window, reach), 0)
-        parts.append(attention(q[:, :, block], _join(keys, cuts), _join(values, cuts), mask))
+        parts.append(attention(q[:, :, block], _cut(keys, cuts), _cut(values, cuts), mask))
     return torch.cat(parts, 2)
 
 
@@ -76,9 +76,8 @@ def _seen(
     return cuts, torch.cat(masks, -1)
 
 
-def _join(tensors: Sequence[Tensor], cuts: list[slice]) -> Tensor:
-    parts = [x[:, :, cut] for x, cut in zip(tensors, cuts, strict=True) if cut.stop > cut.start]
-    return torch.cat(parts, 2) if len(parts) > 1 else parts[0]
+def _cut(tensors: Sequence[Tensor], cuts: list[slice]) -> list[Tensor]:
+    return [x[:, :, cut] for x, cut in zip(tensors, cuts, strict=True) if cut.stop > cut.start]
 
 
 # Which keys other documents hide depends on the data, and a compiled graph has fixed shapes. So
@@ -91,7 +90,7 @@ def _blocks(q: Tensor, keys: Any, values: Any, starts: Tensor, *limits: int) -> 
         for first, floor in zip(range(0, q.shape[2], BLOCK), floors, strict=True):
             block = slice(first, min(q.shape[2], first + BLOCK))
             cuts, mask = _seen(block, starts[row], spans(*limits), floor)
-            k, v = (_join([x[row] for x in part], cuts) for part in (keys, values))
+            k, v = (torch.cat(_cut([x[row] for x in part], cuts), 2) for part in (keys, values))
             bias = torch.where(mask, 0, max(HIDDEN, torch.finfo(q.dtype).min)).to(q.dtype)
             yield (row, slice(None), block), cuts, k, v, bias
 

@@ -9,6 +9,7 @@ from .experiment import (
     stored_config as stored_config,
     trace_key as trace_key,
 )
+from .exports import export_weights as export_weights, open_trained as open_trained
 from .metrics import average as average
 from .plots import plot_samples as plot_samples
 from .record import DivergedError as DivergedError, Result as Result

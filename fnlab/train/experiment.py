@@ -24,8 +24,6 @@ from fnlab.train.record import Result
 from fnlab.train.run import Row, Run
 from fnlab.train.sources import Data
 
-DECAY_SHARE = 0.7  # Of a run, under the linear schedule.
-
 
 def start(options: TrainOptions) -> torch.device:
     """Set the threads, seed the weights that are about to be made, and find the device."""
@@ -41,7 +39,7 @@ def schedule(options: TrainOptions, gain: float = 1.0) -> optim.Schedule:
     shape = (gain * options.lr, options.warmup_steps, options.num_steps)
     if options.schedule == "cosine":
         return optim.warmup_cosine(*shape, gain * options.min_lr)
-    decay_steps = round(DECAY_SHARE * options.num_steps)
+    decay_steps = round(options.decay_share * options.num_steps)
     return optim.warmup_constant_decay(*shape, decay_steps, gain * options.min_lr)
 
 
@@ -75,6 +73,7 @@ def run_experiment(
     params: Tree,
     data: Data,
     described: Mapping[str, Any],
+    num_params: int | None = None,
     **hooks: Any,
 ) -> Result:
     """`fit` as the options say. `described` holds the model's config and the data's digest."""
@@ -86,7 +85,8 @@ def run_experiment(
         if config[name] and Path(config[name]).exists():
             config[name] = os.path.abspath(config[name])  # noqa: PTH100  (Links stay as typed.)
     dtype = str(compute_dtype(options.precision, device)).removeprefix("torch.")
-    say(f"{system}: {tree.size(params):,} parameters, {dtype} on {device}, in {options.output_dir}")
+    count = num_params or tree.size(params)
+    say(f"{system}: {count:,} parameters, {dtype} on {device}, in {options.output_dir}")
     result = fit(
         init,
         step,

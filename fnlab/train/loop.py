@@ -150,8 +150,8 @@ def _stop_if_diverged(record: Record, last: bool) -> None:
         record.save()
         path = record.last_checkpoint()
         raise DivergedError(
-            f"the {streak} steps up to step {record.step:,} were not finite: check the data, or start "
-            "a new run at a lower learning rate"
+            f"the {streak} steps up to step {record.step:,} were not finite: check the data, or "
+            "start a new run at a lower learning rate"
             + (
                 f". The state before them is in {path}, beside the earlier checkpoints"
                 if path

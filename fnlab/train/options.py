@@ -10,7 +10,7 @@ import tyro
 # These say how a run is watched or where it happens, not what it learns, so a resume may differ.
 MAY_CHANGE = (
     *("data", "val_data", "num_steps", "device", "num_threads", "num_workers"),
-    *("log_every", "eval_every", "save_every", "keep", "tensorboard"),
+    *("log_every", "eval_every", "save_every", "keep", "tensorboard", "base"),
 )
 
 
@@ -81,6 +81,8 @@ class TrainOptions(Checked):
     """Decoupled, on every parameter with two axes or more."""
     schedule: Literal["linear", "cosine"] = "linear"
     """After the warm-up: level and then down a line, or half a cosine."""
+    decay_share: float = 0.7
+    """The part of the run over which the linear schedule falls."""
     warmup_steps: int = 30
     """Steps over which the rate rises."""
     min_lr: float = 0.0
@@ -112,6 +114,8 @@ class TrainOptions(Checked):
         self.at_least(0, "weight_decay", "warmup_steps", "min_lr", "grad_clip", "seed")
         self.positive("lr", "muon_gain")
         self.fraction("muon_momentum")
+        if not 0 <= self.decay_share <= 1:
+            raise ValueError(f"--decay_share must be from 0 to 1, got {self.decay_share}")
         if self.seed >= 2**63:
             raise ValueError(f"--seed must be below 2**63, got {self.seed}")
         if self.min_lr > self.lr:

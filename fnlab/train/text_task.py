@@ -93,7 +93,7 @@ def score(
         not spread
         and 2 * tree.size(params) * min(limit or len(tokens), len(tokens)) > WORTH_COMPILING
     ):
-        losses = jit(losses)
+        losses = jit(losses) if all(x.is_contiguous() for x in tree.leaves(params)) else losses
     return {"val_loss": nats_per_byte(partial(losses, params), windows, tokenizer.token_bytes)}
 
 

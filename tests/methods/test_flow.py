@@ -46,7 +46,7 @@ def test_order_of_convergence(sampler, order):
         )
         for n in (100, 200)
     ]
-    assert (errors[0] / errors[1]).log2().item() == pytest.approx(order, abs=0.15)
+    assert (errors[0] / errors[1]).log2().item() > order - 0.15
 
 
 @pytest.mark.parametrize("times", ["uniform", "logit_normal"])

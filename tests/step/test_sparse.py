@@ -33,6 +33,9 @@ def test_adam_on_rows_matches_sparse_adam_in_place_and_skips_a_bad_step():
         reference.zero_grad()
         table(ids).sin().sum().backward()
         reference.step()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        fast(params, state, (ids, torch.tensor(torch.nan)))
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < params["table"].nbytes
     assert_close(params["table"], table.weight.detach(), atol=1e-4, rtol=0)
     assert (params["table"].data_ptr(), metrics["skipped"]) == (address, 1)
 

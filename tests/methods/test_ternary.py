@@ -1,0 +1,145 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings, strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+import fnlab
+from fnlab import optim, random, tree
+from fnlab.methods import ternary
+from fnlab.methods.ternary import linear, packing, voting
+
+KEY = random.key(0)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.lists(st.integers(1, 12), max_size=4))
+def test_a_ternary_tensor_of_any_shape_packs_without_loss(shape):
+    scales = 2.0 ** torch.randint(-9, 9, (*shape[:1], *[1] * len(shape[1:])))
+    weight = torch.randint(-1, 2, shape) * scales
+    packed = ternary.pack({"w": weight})
+    assert_close(ternary.unpack(packed)["w"], weight)
+    assert ternary.count(packed) == weight.numel()
+
+
+def test_the_documented_layout_for_every_byte():
+    packed = {"trits": torch.arange(243).byte()[None], "log_scale": torch.full((5,), 256).short()}
+    expected = [[2.0 * (byte // 3**row % 3 - 1) for byte in range(243)] for row in range(5)]
+    assert_close(ternary.unpack(packed), torch.tensor(expected))
+
+
+def trajectory(updater, gradients):
+    params = ternary.pack({"w": torch.zeros(gradients[0].shape)})
+    state = updater.init(params)
+    for gradient in gradients:
+        updates, state = updater.update({"w": gradient}, state, params)
+        params = optim.apply_updates(params, updates)
+        yield packing.trits_of(params["w"]), state["votes"]["w"], params["w"]["log_scale"]
+
+
+def test_the_classic_rule_matches_a_plain_loop():
+    gradients = list(torch.randn(40, 2, 6) + torch.linspace(-1, 1, 6))
+    trits, counters = [0] * 12, [0] * 12
+    steps = trajectory(ternary.updater(rule="sign", scale_gain=0), gradients)
+    for gradient, (ours, votes, log_scale) in zip(gradients, steps, strict=True):
+        for i, g in enumerate(gradient.flatten()):
+            counters[i] += 1 if g < 0 else -1
+            way = (counters[i] > 3) - (counters[i] < -3)
+            if way:
+                moved = abs(trits[i] + way) <= 1
+                trits[i], counters[i] = trits[i] + way * moved, 0 if moved else 3 * way
+        assert (ours.flatten().tolist(), votes.flatten().tolist()) == (trits, counters)
+        assert (log_scale == -1189).all()
+
+
+def test_votes_smaller_than_one_add_up_on_average():
+    steps = list(trajectory(ternary.updater(0.002, rule="rms"), [torch.ones(40, 40)] * 101))
+    still = steps[-1][0] == 0
+    drift = (steps[-1][1].float() - steps[0][1])[still]
+    assert drift.mean().item() == pytest.approx(-100 * 0.002 * 50, abs=0.7)
+
+
+def test_a_wide_matrix_is_orthogonalised_block_by_block():
+    (result,) = voting._orthogonalized([torch.randn(900, 300)])
+    values = torch.linalg.svdvals(result.T.unflatten(0, (3, 100)))
+    assert 0.8 < values.min() <= values.max() < 1.2
+
+
+def problem(**options):
+    torch.manual_seed(0)
+    params, apply = fnlab.functional(nn.Sequential(nn.Linear(6, 17), nn.Tanh(), nn.Linear(17, 3)))
+    batch = torch.randn(32, 6), torch.randint(3, (32,))
+    init, step = ternary.make_step(
+        lambda w, batch, key: (F.cross_entropy(apply(w, batch[0]), batch[1]), {}),
+        ternary.updater(**options),
+    )
+    return params, init, step, batch
+
+
+def run(step, state, batch, steps=20):
+    for _ in range(steps):
+        *state, metrics = step(*state, batch)
+    return ternary.unpack(state[0]), metrics
+
+
+def test_the_state_is_integers_and_a_float_leaf_is_refused_by_name():
+    params, init, step, batch = problem()
+    packed = ternary.pack(params)
+    new, opt_state, metrics = step(packed, init(packed, KEY), batch)
+    assert not any(x.is_floating_point() and x.ndim for x in tree.leaves((new, opt_state)))
+    moved = sum((packing.trits_of(new[n]) != packing.trits_of(packed[n])).sum() for n in new)
+    assert metrics["flip_rate"] == moved / tree.size(params) > 0
+    audit = ternary.audit(new, opt_state)
+    assert audit.ternary_weights == tree.size(params)
+    assert audit.state_bytes == sum(x.nbytes for x in tree.leaves((new, opt_state)))
+    with pytest.raises(ValueError, match=r"refuses 2\.bias, a torch\.float32 leaf"):
+        init(packed | {"2.bias": params["2.bias"]}, KEY)
+
+
+def test_vmapped_members_equal_their_solo_runs():
+    members = [problem(lr=lr, loss_steering=power) for lr, power in ((0.1, 0), (0.3, 2))]
+    states = [(packed := ternary.pack(p), init(packed, KEY)) for p, init, _, _ in members]
+    solo = [run(m[2], state, m[3], 5) for m, state in zip(members, states, strict=True)]
+    many, state = fnlab.jit(torch.func.vmap(members[0][2], (0, 0, None))), tree.stack(states)
+    for _ in range(5):
+        *state, metrics = many(*state, members[0][3])
+    assert_close([ternary.unpack(p) for p in tree.unstack(state[0])], [w for w, _ in solo])
+    assert metrics["lr"][0] == 0.1
+    assert metrics["lr"][1] < 0.3
+
+
+@pytest.mark.compiled
+def test_the_compiled_path_for_large_layers_equals_the_eager_one(monkeypatch):
+    for module in (voting, linear):
+        monkeypatch.setattr(module, "LARGE", 100)
+    params, init, step, batch = problem()
+    state = (packed := ternary.pack(params), init(packed, KEY))
+    expected = run(step, state, batch, 4)
+    assert_close(run(fnlab.jit(step, donate=(0, 1)), state, batch, 4), expected)
+
+
+def test_the_triton_kernel_matches_torch_in_the_interpreter():
+    pytest.importorskip("triton")
+    script = """
+import torch, fnlab
+from fnlab.methods import ternary
+for rows, columns in [(7, 5), (70, 33)]:
+    packed, x = ternary.pack(torch.randn(rows, columns)), torch.randn(3, 13, columns)
+    def loss(inputs):
+        weight = ternary.packing.remember(inputs[1], packed)
+        return torch.nn.functional.linear(inputs[0], weight, inputs[2]).sin().sum()
+    inputs = (x, ternary.unpack(packed), torch.randn(rows))
+    both = [ternary.with_packed_matmuls(loss, name) for name in ("triton", "torch")]
+    both = [fnlab.value_and_grad(fn) for fn in both]
+    blind = (x, torch.zeros(rows, columns), inputs[2])  # The kernel must read the trits alone.
+    for fn in (both[0], fnlab.jit(both[0])):
+        torch.testing.assert_close(fn(blind), both[1](inputs), atol=1e-3, rtol=1e-4)
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
+    )
