@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fnlab.core import scan
+from fnlab.core import private, scan
 from fnlab.core.private import Kernel, aten
 
 Slots = dict[str, Tensor]
@@ -57,6 +57,8 @@ class Loop:
                     values[0].add_(inner[name])
                 else:
                     values.append(values.pop() + inner[name] if add and i else inner[name])
+        outer = {id(x) for x in slots.values()}  # Later stages take their inputs to be apart.
+        carry = [x.clone() if id(x) in outer else x for x in carry]
         joined = (
             values[0] if add else torch.stack(values, self.axis)
             for values, add in zip(kept, self.summed, strict=True)
@@ -99,6 +101,7 @@ def assemble(traced: fx.GraphModule, compiler: Compiler) -> Program:
     Constant tensors become inputs, so a piece's text and shapes say all that it computes.
     """
     _select_rows(traced.graph)
+    _protect_moves(traced.graph)
     traced.graph.eliminate_dead_code(lambda x: x.is_impure() or x.target in (scan.BEGIN, scan.END))
     literals, captured = Slots(), Slots()
     for node in traced.graph.find_nodes(op="get_attr"):
@@ -123,6 +126,21 @@ def _select_rows(graph: fx.Graph) -> None:
                 old = graph.call_function(aten.index.Tensor, put.args[:2])
                 rows = graph.call_function(aten.where.self, (ok, put.args[2], old))
             node.target, node.args = put.target, (*put.args[:2], rows)
+
+
+def _protect_moves(graph: fx.Graph) -> None:
+    """Store a value that moves from one overwritten input to another. Inductor drops a plain
+    clone, and would then read the first input after it has been overwritten."""
+    copies: Any = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    overwritten = {node.args[0] for node in copies if node.args[0].op == "placeholder"}
+    for node in copies:
+        target, source = node.args[:2]
+        origin = source
+        while isinstance(origin, fx.Node) and len(origin.all_input_nodes) == 1:
+            origin = origin.all_input_nodes[0]
+        if target in overwritten and origin in overwritten and origin is not target:
+            with graph.inserting_before(node):
+                node.update_arg(1, graph.call_function(private.STORE, (source,)))
 
 
 def _block(nodes: list[fx.Node], needed: list[str], compiler: Compiler) -> Block:

@@ -15,11 +15,11 @@ AGENT = "agent --width 16 --layers 1 --heads 2 --context 32 --engram"
 
 
 def test_help_needs_no_torch():
-    script = (
-        "import sys; sys.modules['torch'] = None; from experiments.__main__ import main; main()"
-    )
-    for args in ([], ["iris", "--help"], ["iris", "sample", "--help"]):
-        assert b"usage" in subprocess.check_output([sys.executable, "-c", script, *args])
+    for args in ([], ["iris", "--help"], ["agent", "sample", "--help"], ["ternary", "--help"]):
+        command = [sys.executable, "-X", "importtime", "-m", "experiments", *args]
+        result = subprocess.run(command, capture_output=True, text=True, check=True)
+        assert "usage" in result.stdout
+        assert " torch\n" not in result.stderr
 
 
 @pytest.mark.parametrize("arguments", [IRIS, AGENT], ids=["iris", "agent"])
