@@ -1,0 +1,20 @@
+"""Sudoku: files to checked puzzles to batches. Grids are uint8 [n, 81], with 0 for a blank."""
+
+from fnlab.data.sudoku.batches import puzzle_batches, reveal
+from fnlab.data.sudoku.loading import load_puzzles
+from fnlab.data.sudoku.puzzles import Puzzles
+from fnlab.data.sudoku.reader import read_puzzles
+from fnlab.data.sudoku.rules import UNITS, breaks_rules, to_lines
+from fnlab.data.sudoku.splitting import split
+
+__all__ = [
+    "UNITS",
+    "Puzzles",
+    "breaks_rules",
+    "load_puzzles",
+    "puzzle_batches",
+    "read_puzzles",
+    "reveal",
+    "split",
+    "to_lines",
+]

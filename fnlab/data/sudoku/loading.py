@@ -1,0 +1,60 @@
+"""Puzzles for training: each has exactly one solution, which is found once and cached."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fnlab.core.cache import cached
+from fnlab.data.batching import in_order
+from fnlab.data.cache import fingerprint
+from fnlab.data.sudoku.generator import generate
+from fnlab.data.sudoku.puzzles import Puzzles
+from fnlab.data.sudoku.reader import checked_file, line_error, read_puzzles
+from fnlab.data.sudoku.rules import CHUNK, breaks_rules, fault
+from fnlab.data.sudoku.solver import MAX_GUESSES, UNSETTLED, solve
+
+VERSION = 1  # Raise it when the same source would give other arrays.
+BUILT_IN = {"count": 2000, "fewest_clues": 28, "most_clues": 45, "seed": 0}
+ARRAYS = ("grids", "solutions", "lines")
+VERDICTS = {
+    0: "the puzzle has no solution",
+    2: "the puzzle has more than one solution",
+    UNSETTLED: f"the puzzle is still unsettled after the limit of {MAX_GUESSES:,} guesses",
+}
+
+
+def load_puzzles(path: str | os.PathLike[str] | None = None) -> Puzzles:
+    """A file's puzzles, or the built-in ones, with all their solutions.
+
+    Raises `ValueError`, naming the line, for a puzzle that has no solution or several, or whose
+    given solution is wrong.
+    """
+    if path is None:
+        key, make = fingerprint([], version=VERSION, **BUILT_IN), partial(generate, **BUILT_IN)
+    else:
+        file = checked_file(path)
+        key, make = fingerprint([file], version=VERSION), partial(_read_and_solve, file)
+
+    def build(folder: Path) -> None:
+        puzzles = make()
+        for name in ARRAYS:
+            np.save(folder / f"{name}.npy", getattr(puzzles, name))
+
+    folder = cached("sudoku", key, build)
+    return Puzzles(*(np.load(folder / f"{name}.npy") for name in ARRAYS))
+
+
+def _read_and_solve(path: Path) -> Puzzles:
+    puzzles = read_puzzles(path)
+    grids, lines = puzzles.grids, puzzles.lines
+    solutions = np.zeros_like(grids) if puzzles.solutions is None else puzzles.solutions
+    for rows in in_order(len(grids), CHUNK):
+        given = rows[solutions[rows].any(1)]
+        for row in given[breaks_rules(grids[given], solutions[given])]:
+            raise line_error(path, lines[row], f"the solution {fault(grids[row], solutions[row])}")
+        solutions[rows], counts = solve(grids[rows])
+        for row in np.flatnonzero(counts != 1):
+            raise line_error(path, lines[rows[row]], VERDICTS[counts[row]])
+    return Puzzles(grids, solutions, lines)
