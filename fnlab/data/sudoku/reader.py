@@ -23,6 +23,7 @@ GRID = re.compile(r"[0-9.]{81}")
 SEPARATORS = str.maketrans(dict.fromkeys(",;:|=\"'\ufeff", " "))
 COMMENT = re.compile(r'[\s"\ufeff]*(//|#(?!\d{1,9}[\s",;:]))')  # But `#12` numbers a puzzle.
 ROUNDED = re.compile(r"\d[\d.,]{0,20}[eE]\+[4-8]\d\b")
+GROUPED = re.compile(r"(\d{3}[,\s']){20}")
 
 
 def read_puzzles(path: str | os.PathLike[str]) -> Puzzles:
@@ -94,8 +95,10 @@ def _parse(line: str, *, above_puzzles: bool) -> list[bytes]:
         raise ValueError(
             f"{number[0]} is a grid that a spreadsheet rounded; import the original as text"
         )
-    grids = []
-    for field in line.translate(SEPARATORS).split():
+    grids, fields = [], line.translate(SEPARATORS).split()
+    if len(fields) > 20 and GROUPED.search(line):
+        raise ValueError(f"a grid is cut into groups of three digits; {EXPECTED}")
+    for field in fields:
         if len(field) > 40:  # More than half of a grid.
             if GRID.fullmatch(field):
                 grids.append(field.encode().translate(VALUES))
