@@ -1,3 +1,4 @@
+from . import series as series, sudoku as sudoku
 from .batching import batches as batches, shuffled as shuffled
 from .captioned import (
     Encoders as Encoders,

@@ -1,4 +1,4 @@
-from . import ternary as ternary
+from . import deep_supervision as deep_supervision, forecasting as forecasting, ternary as ternary
 from .flow import flow_matching_loss as flow_matching_loss, flow_sample as flow_sample
 from .generation import Generator as Generator, Sampling as Sampling
 from .language import (

@@ -17,6 +17,9 @@ Objective = Callable[[Tree, Tree, Tensor, Tree], tuple[Tensor, tuple[Metrics, Tr
 # (objective, params, batch, key, model state) -> (grads, metrics, new model state)
 Gradient = Callable[[Objective, Tree, Tree, Tensor, Tree], tuple[Tree, Metrics, Tree]]
 
+# The key of the part of a model state that has the batch's first axis, and is cut where that is.
+PER_EXAMPLE = "per_example"
+
 
 def backprop(
     objective: Objective, params: Tree, batch: Tree, key: Tensor, state: Tree
@@ -47,20 +50,32 @@ def accumulate(num: int, inner: Gradient = backprop) -> Gradient:
         _, with_tensors = tree.split_tensors(batch)
         parts = [cut(n, x) for n, x in tree.named_leaves(batch).items() if isinstance(x, Tensor)]
 
-        def body(state: Tree, part: Any) -> tuple[Tree, Tree]:
-            grads, metrics, state = inner(objective, params, with_tensors(part[0]), part[1], state)
+        own = {PER_EXAMPLE: state[PER_EXAMPLE]} if has_per_example(state) else {}
+        shared = {name: x for name, x in state.items() if name not in own} if own else state
+
+        def body(shared: Tree, part: Any) -> tuple[Tree, Tree]:
+            tensors, key, own = part
+            state = shared | own if own else shared
+            grads, metrics, state = inner(objective, params, with_tensors(tensors), key, state)
             if not all(g.is_floating_point() for g in tree.leaves(grads)):
                 raise ValueError(
                     "only dense gradients add up: write touched_rows(rows, accumulate(n))"
                 )
             weight = metrics.pop("weight", torch.ones_like(metrics["loss"]))
-            return state, Sum((weighted((grads, metrics), weight), weight))
+            own = {name: state.pop(name) for name in own}
+            return state, (Sum((weighted((grads, metrics), weight), weight)), own)
 
-        state, (totals, weight) = scan(body, state, (parts, random.split(key, num)))
+        xs = (parts, random.split(key, num), tree.map_named(cut, own))
+        state, ((totals, weight), own) = scan(body, shared, xs)
+        state = state | tree.map(lambda x: x.flatten(0, 1), own) if own else state
         grads, metrics = tree.map(lambda x: x / weight.where(weight > 0, 1), totals)
         return grads, metrics | {"weight": weight}, state
 
     return gradient if num > 1 else inner
+
+
+def has_per_example(state: Tree) -> bool:
+    return isinstance(state, dict) and PER_EXAMPLE in state
 
 
 def weighted(values: Tree, weight: Tensor) -> Tree:

@@ -1,3 +1,4 @@
+from . import forecasting as forecasting, reasoning as reasoning
 from .experiment import (
     best_params as best_params,
     optimizer as optimizer,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -66,6 +66,11 @@ class TextTask:
     def batches(self, options: TextOptions) -> Callable[[int], Tensor]:
         return random_windows(self.train, self.context, options.batch_size or 1, options.seed)
 
+    def sample(self) -> Iterator[Tensor]:
+        """The windows that `check` scores."""
+        size = max(1, TOKENS_A_BATCH // self.context)
+        return scoring_windows(self.val, self.context, size, CHECKED_TOKENS, True)
+
     def check(self, losses: Losses, params: Tree) -> dict[str, float]:
         """The score of a fixed sample, spread over the validation split."""
         return score(losses, params, self.val, self.tokenizer, self.context, CHECKED_TOKENS, True)
@@ -119,10 +124,17 @@ def evaluate_text(
     return score(losses, params, tokens, tokenizer, context) | {"tokens": len(tokens) - 1}
 
 
-def sample_text(options: SampleOptions, tokenizer: Tokenizer, decode: Decode, params: Tree) -> None:
+def sample_text(
+    options: SampleOptions,
+    tokenizer: Tokenizer,
+    decode: Decode,
+    params: Tree,
+    compiles: bool = True,
+) -> None:
     """Write each sample after its prompt. One is streamed, and several are drawn together."""
     sampling = Sampling(**options.given("temperature", "top_k", "top_p"))
-    generator = Generator(decode, tokenizer, compile=options.max_tokens >= WORTH_COMPILING_DECODES)
+    compiles = compiles and options.max_tokens >= WORTH_COMPILING_DECODES
+    generator = Generator(decode, tokenizer, compile=compiles)
     prompts, choices = [options.prompt] * options.num, {"sampling": sampling, "seed": options.seed}
     tokenizer.encode(options.prompt)  # A prompt that cannot be read must leave no file.
     with options.out.open("x", encoding="utf-8") if options.out else nullcontext(sys.stdout) as out:

@@ -84,7 +84,7 @@ def test_batches_are_valid_and_a_pure_function_of_the_step(puzzles):
 
 def test_batches_spread_the_clue_counts(puzzles):
     one = puzzles[clues(puzzles.grids) == 30][:1]
-    batch = sudoku.puzzle_batches(one, 4000, most_clues=33, given_share=0.6)(0)
+    batch = sudoku.puzzle_batches(one[np.zeros(4000, int)], 4000, most_clues=33, given_share=0.6)(0)
     shares = np.bincount(clues(batch["inputs"].numpy()))[30:] / 4000
     np.testing.assert_allclose(shares, [0.7, 0.1, 0.1, 0.1], atol=0.03)
     assert len(batch["targets"].unique(dim=0)) == 4000

@@ -3,7 +3,7 @@
 from fnlab.data.sudoku.batches import puzzle_batches, reveal
 from fnlab.data.sudoku.loading import load_puzzles
 from fnlab.data.sudoku.puzzles import Puzzles
-from fnlab.data.sudoku.reader import read_puzzles
+from fnlab.data.sudoku.reader import holds_puzzles, read_puzzles
 from fnlab.data.sudoku.rules import UNITS, breaks_rules, to_lines
 from fnlab.data.sudoku.splitting import split
 
@@ -11,6 +11,7 @@ __all__ = [
     "UNITS",
     "Puzzles",
     "breaks_rules",
+    "holds_puzzles",
     "load_puzzles",
     "puzzle_batches",
     "read_puzzles",

@@ -60,14 +60,13 @@ def puzzle_batches(
     if not (count := len(puzzles)):
         raise ValueError("there are no puzzles to make batches of")
     solutions = puzzles.all_solutions()
-    copies = -(-batch_size // count)  # A few puzzles fill a batch by repeating.
-    draw = shuffled(count * copies, batch_size, seed)
+    draw = shuffled(count, batch_size, seed)
     steps = max(1, PREPARED // batch_size)
 
     @lru_cache(maxsize=2)
     def prepare(block: int) -> np.ndarray:
         rng = _generator(seed, block)
-        rows = np.concatenate([draw(block * steps + i)[0] for i in range(steps)]) % count
+        rows = np.concatenate([draw(block * steps + i)[0] for i in range(steps)])
         inputs, targets = puzzles.grids[rows], solutions[rows]
         own = np.count_nonzero(inputs, axis=1)
         clues = rng.integers(own, np.maximum(own, most_clues), endpoint=True)

@@ -59,6 +59,15 @@ def read_puzzles(path: str | os.PathLike[str]) -> Puzzles:
     return Puzzles(grids, solutions, lines)
 
 
+def holds_puzzles(path: str | os.PathLike[str]) -> bool:
+    """Whether most of the first lines of a file have a grid."""
+    if not Path(path).is_file():
+        return False
+    with Path(path).open(encoding="utf-8", errors="replace") as file:
+        lines = [line for line in file.read(MAX_LINE).splitlines() if re.search(r"\d", line)]
+    return 2 * sum(bool(GRID.search(line)) for line in lines) > len(lines)
+
+
 def checked_file(path: str | os.PathLike[str]) -> Path:
     """The path, if there is a file at it that is small enough to read."""
     path = Path(path)

@@ -1,0 +1,105 @@
+"""What a recurrent model gives, and how a batch goes on by one segment.
+
+A *unit* is what halts by itself: an example, or each of its tokens. Units lie along the first axes
+of the halting values, and of every leaf of the carry and the output.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fnlab.core import tree
+from fnlab.core.devices import device_of
+from fnlab.core.tree import Tree
+from fnlab.optim.base import require
+
+
+class Segment(NamedTuple):
+    """`halt` is `[*units, 1]` for a halt logit, `[*units, 2]` for the Q-values of halting and going
+    on, or `None` for a fixed depth."""
+
+    output: Tree
+    carry: Tree
+    halt: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """`segment(params, carry, batch)` gives a `Segment`, and `start(batch)` the first carry.
+
+    Units are examples, or with `per_token` the first two axes. A unit halts once its halt logit
+    gives a probability above `confidence`, or once the Q-value of halting is the higher.
+    """
+
+    segment: Callable[[Tree, Tree, Tree], Segment]
+    start: Callable[[Tree], Tree]
+    per_token: bool = False
+    confidence: float = 0.5
+
+    def __post_init__(self) -> None:
+        require(0 < self.confidence < 1, "the confidence", "between 0 and 1", self.confidence)
+
+    def __call__(self, params: Tree, carry: Tree, batch: Tree) -> Segment:
+        """One segment, with its carry detached."""
+        result = self.segment(params, carry, batch)
+        if not (isinstance(result, tuple) and len(result) in (2, 3)):
+            raise ValueError("a segment must return (output, carry) or (output, carry, halt)")
+        output, new, halt = Segment(*result)
+        units = self._units(carry)
+        if halt is not None and halt.shape not in ((*units, 1), (*units, 2)):
+            expected = f"{[*units, 1]} or {[*units, 2]}"
+            raise ValueError(f"the halting values must be {expected}, got {[*halt.shape]}")
+        # Under mixed precision, the carry is kept as it started.
+        new = tree.map(lambda x, old: x.detach().to(old.dtype), new, carry)
+        tree.check_like(new, carry, "the carry that a segment returns")
+        return Segment(output, new, halt)
+
+    def slots(self, batch: Tree) -> dict[str, Any]:
+        """A batch that has run no segment."""
+        carry = self.start(batch)
+        going = torch.ones(self._units(carry), dtype=torch.bool, device=device_of(carry))
+        depth = torch.zeros_like(going, dtype=torch.int64)
+        return {"batch": batch, "carry": carry, "going": going, "depth": depth}
+
+    def advance(
+        self, params: Tree, slots: Tree, max_segments: int | Tensor, halting: bool | Tensor = True
+    ) -> tuple[Segment, dict[str, Any]]:
+        """One segment, and the slots after it. A unit that has halted keeps its carry."""
+        result, going = self(params, slots["carry"], slots["batch"]), slots["going"]
+        carry, depth = choose(going, result.carry, slots["carry"]), slots["depth"] + going
+        going = going & (depth < max_segments)
+        if (halt := result.halt) is not None:
+            rival = (
+                halt[..., 1]
+                if halt.shape[-1] == 2
+                else math.log(self.confidence / (1 - self.confidence))
+            )
+            going = going & ~((halt[..., 0] > rival) & halting)
+        return result, slots | {"carry": carry, "going": going, "depth": depth}
+
+    def _units(self, carry: Tree) -> torch.Size:
+        return tree.leaves(carry)[0].shape[: 1 + self.per_token]
+
+
+def choose(which: Tensor, yes: Tree, no: Tree) -> Tree:
+    """`torch.where` over trees, with `which` along the first axes."""
+    return tree.map(lambda a, b: torch.where(leading(which, a), a, b), yes, no)
+
+
+def leading(x: Tensor, like: Tensor) -> Tensor:
+    """`x`, to broadcast along the first axes of `like`."""
+    if like.shape[: x.ndim] != x.shape:
+        raise ValueError(
+            f"each leaf of the batch, the carry and the output must start with the axes "
+            f"{[*x.shape]} of what halts, and one has the shape {[*like.shape]}"
+        )
+    return x.reshape(*x.shape, *[1] * (like.ndim - x.ndim))
+
+
+def per_example(x: Tensor) -> Tensor:
+    """`[batch, everything else]`."""
+    return x.reshape(len(x), -1)

@@ -1,0 +1,117 @@
+"""Nova on Sudoku: puzzles to train on, and answers from the network alone."""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fnlab.core.devices import device_of
+from fnlab.core.functional import functional
+from fnlab.core.tree import Tree
+from fnlab.data import sudoku
+from fnlab.data.sudoku import Puzzles
+from fnlab.methods.deep_supervision import Answer, Recurrence, Score, Solver, classification
+from fnlab.models.nova import SudokuNova
+from fnlab.train.console import warn
+from fnlab.train.options import TrainOptions
+from fnlab.train.reasoning.pictures import plot_accuracy, plot_filling
+
+EASY_CLUES = 36
+CPU_SLOTS, ACCELERATOR_SLOTS = 8, 512
+WORTH_COMPILING = 200  # Puzzles.
+
+
+class SudokuTask:
+    """Puzzles, split for training and validation."""
+
+    def __init__(self, options: TrainOptions) -> None:
+        puzzles = sudoku.load_puzzles(options.data)
+        if options.val_data:
+            self.train, self.val = puzzles, sudoku.load_puzzles(options.val_data)
+        else:
+            self.train, self.val = sudoku.split(puzzles)
+        self.described = {"data_digest": puzzles.digest, "val_digest": self.val.digest}
+
+
+class SudokuReasoner:
+    """A model with its settings. `cache_key` is as for `jit`."""
+
+    def __init__(
+        self,
+        model: SudokuNova,
+        max_segments: int,
+        confidence: float,
+        stablemax: bool,
+        cache_key: str | None = None,
+    ) -> None:
+        self.model, self.max_segments, self.stablemax = model, max_segments, stablemax
+        self.initial_params, apply = functional(model)
+        self.recurrence = Recurrence(apply, model.start, confidence=confidence)
+        self.solvers = {
+            (on_cpu, many): Solver(self.recurrence, slots=slots, compile=many, cache_key=cache_key)
+            for on_cpu, slots in ((True, CPU_SLOTS), (False, ACCELERATOR_SLOTS))
+            for many in (False, True)
+        }
+
+    def score(self, logits: Tensor, batch: dict[str, Tensor]) -> Score:
+        return classification(logits, batch["targets"] - 1, stablemax=self.stablemax)
+
+    def answer(
+        self, params: Tree, grids: np.ndarray, max_segments: int | None = None, halting: bool = True
+    ) -> Answer:
+        solver = self.solvers[device_of(params).type == "cpu", len(grids) >= WORTH_COMPILING]
+        return solver(params, {"inputs": grids}, max_segments or self.max_segments, halting)
+
+    def scores(
+        self, params: Tree, puzzles: Puzzles, max_segments: int | None = None
+    ) -> dict[str, float]:
+        """The loss of a blank cell, the shares of blanks and of whole grids that are right, and
+        the mean depth."""
+        return self._scores(self.answer(params, puzzles.grids, max_segments), puzzles)[0]
+
+    def final(self, params: Tree, puzzles: Puzzles, pictures: Path | None = None) -> dict[str, Any]:
+        """The scores as given, and the share solved at 36 clues."""
+        easier = sudoku.reveal(puzzles.grids, puzzles.all_solutions(), EASY_CLUES)
+        given, easy = (self.answer(params, grids) for grids in (puzzles.grids, easier))
+        (scores, solved), (_, easy_solved) = (self._scores(x, puzzles) for x in (given, easy))
+        if pictures:
+            depth, easy_depth = given.depth.cpu().numpy(), easy.depth.cpu().numpy()
+            curves = {"as given": (depth, solved), f"{EASY_CLUES} clues": (easy_depth, easy_solved)}
+            plot_accuracy(pictures / "accuracy.png", curves, self.max_segments)
+            shown = int(np.argmin(abs(depth - 8) + 1e6 * ~solved))
+            puzzle = puzzles[shown : shown + 1]
+            steps = Solver(self.recurrence).progress(
+                params, {"inputs": puzzle.grids}, self.max_segments
+            )
+            beliefs = [answer.output[0].softmax(-1).cpu().numpy() for answer in steps]
+            plot_filling(pictures / "filling.png", puzzle, beliefs)
+        return scores | {f"solved_at_{EASY_CLUES}_clues": float(easy_solved.mean())}
+
+    def _scores(self, answer: Answer, puzzles: Puzzles) -> tuple[dict[str, float], np.ndarray]:
+        targets = torch.from_numpy(puzzles.all_solutions()).long()
+        losses, correct, _ = self.score(answer.output.cpu(), {"targets": targets})
+        blank, solved = torch.from_numpy(puzzles.grids == 0), correct.all(1).numpy()
+        return {
+            "val_loss": losses[blank].mean().item(),
+            "solved": float(solved.mean()),
+            "cell_accuracy": correct[blank].float().mean().item(),
+            "mean_segments": answer.depth.float().mean().item(),
+        }, solved
+
+
+def solve_file(reasoner: SudokuReasoner, params: Tree, data: Path, out: Path | None) -> None:
+    """One line of 81 digits for each puzzle, and on standard error the answers that are wrong."""
+    puzzles, broken = sudoku.read_puzzles(data), list[int]()
+    with out.open("x", encoding="ascii") if out else nullcontext(sys.stdout) as file:
+        for first in range(0, len(puzzles), 2**14):
+            part = puzzles[first : first + 2**14]
+            answers = reasoner.answer(params, part.grids).output.argmax(-1).cpu().numpy() + 1
+            file.write(sudoku.to_lines(answers))
+            broken += part.lines[sudoku.breaks_rules(part.grids, answers)].tolist()
+    warn(f"{len(puzzles) - len(broken):,} of {len(puzzles):,} answers keep the rules.")
+    if broken:
+        warn(f"These lines of {data} got an answer that breaks them: {' '.join(map(str, broken))}")
