@@ -1,0 +1,161 @@
+"""How a panel is split in time, scaled and cut into windows, with defaults that fit the data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fnlab.data.series.clock import DAY, MONTH
+from fnlab.data.series.layout import CLOSE_NAMES
+from fnlab.data.series.panel import Panel
+from fnlab.data.series.tables import plain
+
+SPLIT = "0.7,0.15,0.15"
+CYCLES = (DAY, 7 * DAY, 12 * MONTH)
+CONTEXT, MAX_STEPS = 512, 4096
+LEAST_ROWS = 8
+
+Cuts = tuple[int, int, int]  # The last time of training, of validation and of the test.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Framing:
+    """All that training fixes about a window, so that other data can be given the same form."""
+
+    context: int
+    horizon: int
+    season: int = 1
+    """Steps after which the series is expected to repeat."""
+    returns: bool = False
+    """Values are logarithms of prices, in units of their usual change in a step."""
+    sessions: bool = False
+    """A last known-future covariate marks each session's first step."""
+    cycles: tuple[bool, ...] = (False, False, False)
+    """Whether the time of day, of the week and of the year are given."""
+    means: tuple[float, ...] = ()
+    """Of each covariate over the training rows."""
+    spreads: tuple[float, ...] = ()
+
+
+def split_times(panel: Panel, split: str = SPLIT) -> Cuts:
+    """`split` is three fractions of the data's distinct times, or three counts of them."""
+    count = len(panel.moments)
+    try:
+        sizes = np.array(split.split(","), float)
+    except ValueError:
+        sizes = np.zeros(0)
+    shares = sizes.sum() < 1 + 1e-6
+    if len(sizes) != 3 or not (sizes > 0).all() or not (shares or (sizes.round() == sizes).all()):
+        raise ValueError(
+            f"--split takes three row counts, or fractions such as {SPLIT}: not {split}"
+        )
+    ends = (sizes.cumsum() * (count if shares else 1)).round()
+    if ends[-1] > count:
+        raise ValueError(f"--split {split} needs {ends[-1]:,.0f} rows, and the data has {count:,}")
+    if ends[0] < LEAST_ROWS or (np.diff(ends) < 1).any():
+        raise ValueError(f"the data has {count:,} distinct times, too few for --split {split}")
+    train, validation, test = panel.moments[ends.astype(int) - 1].tolist()
+    return train, validation, test
+
+
+def rows_until(panel: Panel, time: int) -> list[slice]:
+    """Each series' rows up to and including a time."""
+    spans = map(panel.rows, range(len(panel.names)))
+    return [
+        slice(s.start, s.start + int(np.searchsorted(panel.utc[s], time, "right"))) for s in spans
+    ]
+
+
+def fit_framing(
+    panel: Panel,
+    cuts: Cuts,
+    context: int | None = None,
+    horizon: int | None = None,
+    returns: bool | None = None,
+) -> Framing:
+    """Whatever is not given is chosen from the training rows alone."""
+    training = [rows for rows in rows_until(panel, cuts[0]) if rows.stop > rows.start]
+    lengths = [rows.stop - rows.start for rows in training]
+    length, clock, sessions = int(np.median(lengths)), panel.clock, bool(panel.opens.any())
+    longest = training[int(np.argmax(lengths))]
+    longest = slice(max(longest.start, longest.stop - 100_000), longest.stop)
+    season = _season(panel, longest)
+    if returns is None:
+        returns = _are_prices(panel, training)
+    if horizon is None:
+        usual = {5: 10, 7: 14, 52: 13, 4: 8}.get(season, min(season, 48) if season > 1 else 12)
+        horizon = max(1, min(min(12, season // 2) if sessions else usual, length // 7))
+    if context is None:
+        wanted = max(CONTEXT, 2 * horizon, season if season <= 1440 else 0)
+        context = min(wanted, MAX_STEPS, max(2, length // 3, min(season + 1, length // 2)))
+    for name, steps in (("horizon", horizon), ("context", context)):
+        if not 0 < steps <= (most := min(MAX_STEPS, max(lengths) * 2 // 3)):
+            raise ValueError(
+                f"--{name} is {steps:,}, and {max(lengths):,} training rows allow at most {most:,}"
+            )
+    span = cuts[0] - int(panel.moments[len(panel.moments) // 100])
+    cycles = [clock.dated and clock.step < cycle <= span / 2 for cycle in CYCLES]
+    means, spreads = [], []
+    for i, name in enumerate(panel.layout.covariates, 1):
+        values = np.concatenate([panel.values[rows, i] for rows in training])
+        if np.isnan(values).all():
+            raise ValueError(f"the covariate {name} has no value in the training rows")
+        mean, spread = moments(values)
+        means, spreads = [*means, mean], [*spreads, spread]
+    return Framing(
+        context=max(2, context),
+        horizon=horizon,
+        season=season if season <= context else 1,
+        returns=returns,
+        sessions=sessions,
+        cycles=(cycles[0], cycles[1], cycles[2] and not returns),
+        means=tuple(means),
+        spreads=tuple(spreads),
+    )
+
+
+def moments(values: np.ndarray) -> tuple[float, float]:
+    """The mean and standard deviation at any magnitude. A constant's spread is its size, or 1."""
+    values = values[np.isfinite(values)]
+    size = float(abs(values).max(initial=0)) or 1.0
+    if not len(values) or values.min() == values.max():
+        return float(values[:1].sum()), size
+    return size * float(np.mean(values / size)), size * float(np.std(values / size))
+
+
+def _season(panel: Panel, rows: slice) -> int:
+    clock, wall = panel.clock, panel.wall[rows]
+    if not clock.dated:
+        return _period(panel.values[rows, 0])
+    if panel.opens[rows].sum() > 2:
+        return int(np.median(np.diff(np.flatnonzero(panel.opens[rows]))))
+    if clock.step == DAY:
+        return int((np.bincount(wall // DAY % 7) > len(wall) / 70).sum())
+    return max(1, round((DAY if clock.step < DAY else 12 * MONTH) / clock.step))
+
+
+def _period(values: np.ndarray) -> int:
+    """The lag at which the changes of an undated series repeat best, if they do."""
+    changes = np.nan_to_num(np.diff(values / moments(values)[1]))
+    power = abs(np.fft.rfft(changes - changes.mean(), 2 * len(changes))) ** 2
+    covariance = np.fft.irfft(power)[: min(CONTEXT, len(changes) // 3)]
+    if len(covariance) < 5 or covariance[0] <= 0:
+        return 1
+    peaks = np.where(np.minimum.accumulate(covariance) < 0, covariance, 0) / covariance[0]
+    return int(peaks.argmax()) if peaks.max() > 0.3 else 1
+
+
+def _are_prices(panel: Panel, training: Sequence[slice]) -> bool:
+    """Closing prices by name, or positive random walks that rest when markets do."""
+    sample = [panel.values[rows, 0][-10_000:] for rows in training[:100]]
+    if any(np.nanmin(panel.values[rows, 0]) <= 0 for rows in training):
+        return False
+    if all(plain(name) in CLOSE_NAMES for name in panel.targets):
+        return True
+    if panel.clock.week == (0, 0):
+        return False
+    walks = [np.log(values[np.isfinite(values)]) for values in sample]
+    ratios = [
+        np.var(x[10:] - x[:-10]) / (10 * np.var(np.diff(x)) + 1e-30) for x in walks if len(x) > 50
+    ]
+    return bool(ratios) and min(ratios) > 0.5 and max(ratios) < 2

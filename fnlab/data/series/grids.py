@@ -1,0 +1,96 @@
+"""One series on its grid of steps, with the steps to come."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fnlab.data.series.clock import DAY, SLACK, Clock
+from fnlab.data.series.records import Records, read_records
+from fnlab.data.series.sessions import ALWAYS, ENOUGH, Week, find_week
+from fnlab.data.series.timeline import order_records
+
+Rows = tuple[np.ndarray, np.ndarray, np.ndarray]  # Times in UTC, on the wall's clock, and values.
+
+
+class Future:
+    """A file of times to come. Rows that name no series serve them all."""
+
+    def __init__(self, path: Path | None, records: Records, clock: Clock) -> None:
+        self.path, self.alone = path, len(set(records.groups)) == 1
+        if path:
+            found = read_records(path, records.layout, ahead=True)
+            self.values, self.line = found.values, order_records(found, clock)
+
+    def after(self, group: str, history: Rows) -> Rows:
+        if not self.path:
+            return history[0][:0], history[1][:0], history[2][:0]
+        groups = self.line.rows
+        shared = len(groups) == 1 and ("" in groups or (self.alone and not group))
+        rows = next(iter(groups.values())) if shared else groups.get(group, np.zeros(0, int))
+        rows = rows[self.line.utc[rows] > history[0][-1]]
+        if not len(rows):
+            raise ValueError(f"{self.path} has no time for it after the data's end")
+        values = np.full((len(rows), history[2].shape[1]), np.nan)
+        values[:, values.shape[1] - self.values.shape[1] :] = self.values[rows]
+        return self.line.utc[rows], self.line.wall[rows], values
+
+
+def to_grid(clock: Clock, tz: Any, history: Rows, future: Rows, ahead: int) -> dict[str, Any]:
+    """A series' part of each array of a panel.
+
+    A step that no row lists has its time on one clock only: the wall's where `on_wall`, else UTC.
+    """
+    utc, wall, values = (np.concatenate(pair) for pair in zip(history, future, strict=True))
+    past, seen = len(history[0]), np.isfinite(values[:, 0])
+    week = _week(clock, wall[seen])
+    # Round the clock, an hour that comes twice is two steps. A day is a day however long it is.
+    steady = clock.step < DAY and week.open.all() and _misfit(clock, utc) <= _misfit(clock, wall)
+    times = utc if steady else wall
+    ticks, phase = clock.ticks(times)
+    astray = abs(times - clock.times(ticks, phase)) > SLACK * clock.step
+    astray[1:] |= np.diff(ticks) < 1
+    if astray.any():
+        time = clock.write(utc[astray][:1], tz)[0]
+        raise ValueError(f"{time} does not fit steps of {clock}: mend it, or resample the data")
+
+    kept = seen | week.is_open(ticks) | (np.arange(len(ticks)) >= past)
+    end, grid = ticks[past - 1], week.grid(ticks[kept])
+    grid = np.concatenate([grid, week.after(int(grid[-1]), ahead)])
+    grid = grid[: np.searchsorted(grid, end, "right") + ahead]
+    kept &= ticks <= grid[-1]
+    if len(ticks) > past and not kept[past]:
+        time = clock.write(utc[past:][:1], tz)[0]
+        raise ValueError(f"{time} is more than the horizon, {ahead:,} steps, after the data's end")
+    at = np.searchsorted(grid, ticks[kept])
+    arrays = {
+        "utc": clock.times(grid, phase),
+        "wall": clock.times(grid, phase),
+        "values": np.full((len(grid), values.shape[1]), np.nan),
+        "listed": np.zeros(len(grid), bool),
+    }
+    for array, rows in zip(arrays.values(), (utc, wall, values, kept), strict=True):
+        array[at] = rows[kept]
+    day = week.day(grid)
+    opens = (np.diff(day, prepend=day[0] - 1) > 0) & week.has_sessions
+    return arrays | {
+        "opens": opens,
+        "coming": grid > end,
+        "on_wall": np.full(len(grid), not steady),
+    }
+
+
+def _week(clock: Clock, wall: np.ndarray) -> Week:
+    """The series' own pattern if it has the rows to show one, and else that of all series."""
+    if not clock.per_day:
+        return ALWAYS
+    ticks = clock.ticks(wall)[0]
+    if len(ticks) < 5 * ENOUGH * max(1, clock.per_day // 24) or np.ptp(wall) < 7 * ENOUGH * DAY:
+        return Week.from_spans(clock.week, clock.per_day)
+    return find_week(ticks, clock.per_day)
+
+
+def _misfit(clock: Clock, times: np.ndarray) -> int:
+    return int(
+        np.count_nonzero(((np.diff(times) + clock.step // 8) % clock.step) > clock.step // 4)
+    )

@@ -1,0 +1,127 @@
+"""Which column holds what: found where that is unambiguous, or named."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from fnlab.data.series.numbers import is_flag, is_numeric
+from fnlab.data.series.tables import DATE, TIME_NAMES, plain
+
+KEY_NAMES = {
+    *("series", "symbol", "ticker", "name", "item", "store", "shop", "sku", "product", "key"),
+    *("dept", "station", "sensor", "site", "variable", "region", "country", "category"),
+}
+ID_NAMES = {"id", "uniqueid", *(f"{name}{end}" for name in KEY_NAMES for end in ("id", "nbr"))}
+VALUE_NAMES = ("target", "y", "value")
+CLOSE_NAMES = ("adjclose", "adjustedclose", "close", "closelast")
+PARTS = ("year", "month", "day", "hour", "minute")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What to read from a table. Whatever is left out is found."""
+
+    time_column: str | None = None
+    series_columns: tuple[str, ...] = ()
+    """Those that name the series of each row, in a long table."""
+    targets: tuple[str, ...] = ()
+    past_covariates: tuple[str, ...] = ()
+    future_covariates: tuple[str, ...] = ()
+    """Those that are known ahead of time."""
+    symbols: tuple[str, ...] = ()
+    """The series to keep."""
+    date_order: str | None = None
+    """`dmy` or `mdy`, for dates that do not show it."""
+    decimal: str | None = None
+    """`.` or `,`, for numbers that do not show it."""
+    timezone: str | None = None
+    """Where times with no offset were written, and where days and sessions begin."""
+
+    @property
+    def covariates(self) -> tuple[str, ...]:
+        return (*self.past_covariates, *self.future_covariates)
+
+
+def find(wanted: str, names: Iterable[str], kind: str = "column") -> str:
+    """The name as written, or else the only one that differs in case or punctuation alone."""
+    names = list(names)
+    alike = [wanted] if wanted in names else [n for n in names if plain(n) == plain(wanted)]
+    if len(alike) != 1:
+        listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
+        raise ValueError(f"there is no {kind} {wanted!r} among {listed}")
+    return alike[0]
+
+
+def time_cells(table: pd.DataFrame, layout: Layout) -> tuple[pd.Series, list[str]]:
+    """The times, joined if they are spread over several columns, and those columns."""
+    spelled = {plain(name): name for name in table.columns}
+    dates = [name for name in table.columns if _mostly(table[name], DATE.pattern)]
+    if layout.time_column:
+        found = [find(layout.time_column, table.columns)]
+    elif not dates and {"year", "month"} <= spelled.keys():
+        parts = {part: spelled[part] for part in PARTS if part in spelled}
+        default = {"day": "1", "hour": "0", "minute": "0"}
+        cells = default | {part: table[name].astype("string") for part, name in parts.items()}
+        padded = pd.DataFrame(cells).astype("string").apply(lambda part: part.str.zfill(2))
+        year, month, day, hour, minute = (padded[part] for part in PARTS)
+        joined = year + "-" + month + "-" + day + " " + hour + ":" + minute
+        return joined.rename(parts["year"]), list(parts.values())
+    else:
+        named = [name for name in dates or table.columns if plain(name) in TIME_NAMES]
+        found = named or dates
+    if len(found) > 1:
+        found = [name for name in found if not _mostly(table[name], r"\d\d?:\d\d")]
+        found = [name for name in found if plain(name) != "index"]
+    if len(found) != 1:
+        cause = f"{' and '.join(found)} may each hold the times" if found else "no column has times"
+        raise ValueError(f"{cause}: name one of {', '.join(table.columns[:12])} with --time_column")
+    times = table[found[0]]
+    hours = [name for name in table.columns if _mostly(table[name], r"\d\d?:\d\d")]
+    if len(hours) == 1 and not _mostly(times.astype("string"), r".*\d:\d\d"):
+        return (times.astype("string") + " " + table[hours[0]]).rename(found[0]), found + hours
+    return times, found + [name for name in dates if name not in found]
+
+
+def key_columns(table: pd.DataFrame, times: pd.Series, layout: Layout) -> list[str]:
+    """The columns that tell the series apart. `table` has no time or value column that is named."""
+    if layout.series_columns:
+        return [find(name, table.columns) for name in layout.series_columns]
+    keys: list[str] = []
+
+    def repeats(names: list[str]) -> int:
+        return int(pd.concat([times, table[names]], axis=1).duplicated().sum())
+
+    named = [name for name in table.columns if plain(name) in KEY_NAMES | ID_NAMES]
+    labels = [
+        name for name in table.columns if not (is_numeric(table[name]) or is_flag(table[name]))
+    ]
+    for name in dict.fromkeys(named + labels):
+        distinct, before = table[name].nunique(), repeats(keys)
+        if distinct > max(1, len(table) / 2) and times.nunique() > 1:
+            continue  # A remark, or a number for each row.
+        # A few repeated times are mistakes. Many are what a long table looks like.
+        parts = before >= len(table) / 10 and repeats([*keys, name]) < before
+        if parts or (not keys and name in named and (name in labels or plain(name) in ID_NAMES)):
+            keys.append(name)
+    return [name for name in table.columns if name in keys]
+
+
+def target_columns(table: pd.DataFrame, long: bool) -> list[str]:
+    """The closing price of bars, a long table's value, or else every column of numbers."""
+    numeric = [
+        name
+        for name in table.columns
+        if is_numeric(table[name]) and plain(name) not in ID_NAMES | {"index", "unnamed1"}
+    ]
+    if not numeric:
+        raise ValueError("no column holds numbers to forecast")
+    spelled = {plain(name): name for name in numeric}
+    preferred = (*CLOSE_NAMES, *(VALUE_NAMES if long else VALUE_NAMES[:1]))
+    return [spelled[name] for name in preferred if name in spelled][:1] or numeric
+
+
+def _mostly(cells: pd.Series, pattern: str) -> bool:
+    if cells.dtype.kind != "O":
+        return cells.dtype.kind == "M" and pattern == DATE.pattern
+    return cells.iloc[:200].str.match(f"(?:{pattern})", case=False).mean() >= 0.5

@@ -1,0 +1,113 @@
+"""A file or a folder of files, as rows of a group, a time and numbers."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fnlab.data.series.demand import demand
+from fnlab.data.series.layout import (
+    CLOSE_NAMES,
+    Layout,
+    find,
+    key_columns,
+    target_columns,
+    time_cells,
+)
+from fnlab.data.series.numbers import read_numbers
+from fnlab.data.series.tables import SUFFIXES, plain, read_table
+from fnlab.data.series.times import read_times
+
+
+@dataclass(frozen=True)
+class Records:
+    """Rows in the file's order. A group is a long table's key, a folder's file, or ""."""
+
+    groups: np.ndarray
+    times: pd.Index
+    values: np.ndarray
+    """`[rows, targets + covariates]`."""
+    targets: tuple[str, ...]
+    layout: Layout
+    """With what the cells showed of their spelling."""
+
+    def name(self, group: str, target: str) -> str:
+        return f"{group}/{target}" if group and len(self.targets) > 1 else group or target
+
+
+def data_files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise ValueError(f"{path} does not exist")
+    if not path.is_dir():
+        return [path]
+    files = [f for f in sorted(path.iterdir()) if f.is_file() and f.name[0] not in ".~"]
+    tables = [file for file in files if file.suffix.lower() in SUFFIXES]
+    # Beside other tables, a text file is a README.
+    if not (tables := [file for file in tables if file.suffix.lower() != ".txt"] or tables):
+        raise ValueError(f"{path} holds no CSV or Parquet file")
+    return tables
+
+
+def read_records(path: Path | None, layout: Layout, ahead: bool = False) -> Records:
+    """With no path, the built-in data. With `ahead`, the rows are times to come, and hold the
+    known-future covariates alone."""
+    if path is None:
+        return _records(demand().reset_index(), layout, "", False, ahead)
+    files = data_files(path)
+    stems = {plain(symbol) for symbol in layout.symbols}
+    if stems and stems <= {plain(file.stem) for file in files}:
+        files = [file for file in files if plain(file.stem) in stems]
+    parts = []
+    for file in files:
+        try:
+            parts.append(_records(read_table(file), layout, file.stem, path.is_dir(), ahead))
+        except ValueError as error:
+            raise ValueError(f"{file}: {error}") from None
+        layout = parts[-1].layout
+    first, times = parts[0], []
+    for file, part in zip(files, parts, strict=True):
+        ours, theirs = ([plain(name) for name in each.targets] for each in (part, first))
+        if ours != theirs and max(len(ours), len(theirs)) > 1:
+            raise ValueError(f"{file} has other columns than {files[0].name}: name the --targets")
+        times.append(_like(part.times, first.times, file))
+    groups = np.concatenate([part.groups for part in parts])
+    values = np.concatenate([part.values for part in parts])
+    return Records(groups, times[0].append(times[1:]), values, first.targets, layout)
+
+
+def _like(times: pd.Index, others: pd.Index, source: Path) -> pd.Index:
+    """`times` in the zone of `others`, if they are of one kind."""
+    zones = [getattr(each, "tz", None) for each in (times, others)]
+    if times.dtype.kind != others.dtype.kind or (zones[0] is None) != (zones[1] is None):
+        raise ValueError(f"{source} has times like {times[0]}, and the rest like {others[0]}")
+    return pd.DatetimeIndex(times).tz_convert(zones[1]) if zones[1] else times
+
+
+def _records(
+    table: pd.DataFrame, layout: Layout, stem: str, in_folder: bool, ahead: bool
+) -> Records:
+    cells, used = time_cells(table, layout)
+    if len(table) > 1 and plain(str(cells.iloc[-1])) in ("total", "grandtotal", "sum"):
+        table, cells = table.iloc[:-1], cells.iloc[:-1]
+    times, order = read_times(cells, layout.date_order)
+    wanted = layout.future_covariates if ahead else (*layout.targets, *layout.covariates)
+    columns = [find(name, table.columns) for name in wanted]
+    if len({*columns, *used}) < len(columns) + len(used):
+        raise ValueError("a column is named twice among the times, targets and covariates")
+    rest = table.drop(columns=[*used, *columns])
+    keys = key_columns(rest, times, layout)
+    if not (ahead or layout.targets):
+        columns = target_columns(rest.drop(columns=keys), bool(keys)) + columns
+    targets = () if ahead else tuple(columns[: len(columns) - len(layout.covariates)])
+    numbers, decimal = read_numbers(table[columns], layout.decimal)
+
+    bars = len(targets) == 1 and plain(targets[0]) in CLOSE_NAMES
+    groups = pd.Series(stem if in_folder or bars else "", table.index, "string")
+    if keys:
+        first, *others = (table[key].astype("string").fillna("") for key in keys)
+        groups = first.str.cat(others, sep="/") if others else first
+        if (first == "").any():
+            raise ValueError(f"line {(first == '').idxmax()} names no series under {keys[0]}")
+    layout = replace(layout, date_order=order, decimal=decimal)
+    return Records(groups.to_numpy(object), pd.Index(times), numbers.to_numpy(), targets, layout)

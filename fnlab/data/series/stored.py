@@ -1,0 +1,42 @@
+"""Prepared series in the cache, where arrays are memory-mapped."""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fnlab.core.cache import cached
+from fnlab.data.cache import digest
+
+T = TypeVar("T")
+
+
+def stored(key: str, build: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
+    """What `build` gave for this key: arrays, and values that JSON holds."""
+
+    def write(folder: Path) -> None:
+        rest = {}
+        for name, value in build().items():
+            if isinstance(value, np.ndarray):
+                np.save(folder / f"{name}.npy", value)
+            else:
+                rest[name] = value
+        (folder / "rest.json").write_text(json.dumps(rest))
+
+    folder = cached("series", digest(key, _source()), write)
+    arrays = {file.stem: np.asarray(np.load(file, "r")) for file in folder.glob("*.npy")}
+    return json.loads((folder / "rest.json").read_text()) | arrays
+
+
+def restored(kind: Callable[..., T], fields: Mapping[str, Any]) -> T:
+    """A frozen dataclass from its fields in JSON, where tuples have become lists."""
+    return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()})
+
+
+@cache
+def _source() -> str:
+    """What another version of this package prepared is not reused."""
+    return digest(*(file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))))

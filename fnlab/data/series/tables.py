@@ -1,0 +1,138 @@
+"""A CSV or Parquet file as a table, whatever its separator and whatever stands above its header."""
+
+import csv
+import re
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import pandas as pd
+
+from fnlab.core.extras import require
+
+PARQUET = (".parquet", ".pq")
+SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET)
+HEAD = 200  # Lines in which the header is looked for.
+SEPARATORS = "\t;|,"  # The comma is last, since decimal commas split rows evenly too.
+TIME_NAMES = {
+    *("date", "time", "datetime", "timestamp", "ds", "dt", "ts", "t", "period", "step", "epoch"),
+    *("day", "week", "month", "quarter", "year", "datum", "zeit", "fecha", "opentime", "index"),
+}
+MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+DATE = re.compile(
+    rf"\d{{4}}[-/]\d|\d{{1,4}}[-/.]\d\d?[-/.]\d\d?(?:\d\d)?(?!\d)|\d\d?/\d{{4}}|\d{{4}}[- ]?q[1-4]"
+    rf"|(?:[a-z]+,? )?(?:\d{{1,4}}[-. ]*{MONTH}|{MONTH}[-/ ]*\d)|\d{{8}}[t ]\d\d",
+    re.IGNORECASE,
+)
+NUMBER = re.compile(r"[-+]?[\d.,]*\d(?:e[-+]?\d+)?$", re.IGNORECASE)
+
+
+def plain(name: str) -> str:
+    """A column's name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    """The rows that hold anything, indexed by line. A CSV's cells are text, and "" where empty.
+
+    `attrs["separator"]` is a CSV's separator.
+    """
+    try:
+        table = _parquet(path) if path.suffix.lower() in PARQUET else _csv(path)
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text: save it as CSV in UTF-8") from None
+    except (pd.errors.ParserError, csv.Error) as error:
+        raise ValueError(str(error).split("error: ")[-1].strip()) from None
+    if table.empty:
+        raise ValueError("it has no rows of data")
+    if twice := [name for name, count in Counter(table.columns).items() if count > 1]:
+        raise ValueError(f"two columns are named {twice[0]!r}")
+    return table
+
+
+def _parquet(path: Path) -> pd.DataFrame:
+    require("pyarrow")
+    table = pd.read_parquet(path)
+    kept = any(table.index.names) or isinstance(table.index, pd.DatetimeIndex)
+    table = table.reset_index(drop=not kept).rename(columns=lambda name: str(name).strip())
+    for name, kind in table.dtypes.items():
+        if kind.kind not in "biufM":
+            table[name] = table[name].astype("string").fillna("").str.strip()
+    return table.set_axis(table.index + 1)
+
+
+def _csv(path: Path) -> pd.DataFrame:
+    with path.open(encoding="utf-8-sig") as file:
+        lines = list(islice(file, HEAD))
+    splits = {separator: _rows(lines, separator) for separator in SEPARATORS}
+    separator = max(splits, key=lambda each: _evenness(splits[each]))
+    rows = splits[separator]
+    if not _evenness(rows):
+        raise ValueError("expected a column of times and a column of values")
+    header, first = _header(rows)
+    width = max(len(row) for line, row in rows.items() if line >= first)
+    header = header or [f"column {i + 1}" for i in range(width)]
+    table = pd.read_csv(
+        path,
+        sep=separator,
+        names=range(max(width, len(header))),
+        skiprows=first,
+        dtype="string",
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+        encoding="utf-8-sig",
+    )
+    table = table.fillna("").apply(lambda cells: cells.str.strip())
+    table.index += first + 1
+    # Only a row whose first cell has no digit can be empty, a rule, a total or the header again.
+    odd = table[~table.iloc[:, 0].str.contains(r"\d") | table.iloc[:, 0].str.startswith("#")]
+    rules = odd.apply(lambda cells: cells.str.strip("-=_ ")).eq("").all(axis=1)
+    again = (odd.iloc[:, : len(header)] == header).all(axis=1)
+    remarks = odd.iloc[:, 0].str.startswith("#") & (odd.iloc[:, 1:] == "").all(axis=1)
+    table = table.drop(odd.index[rules | again | remarks])
+    used = (table != "").any().to_numpy()
+    if used[len(header) :].any():
+        line = (table.iloc[:, len(header) :] != "").any(axis=1).idxmax()
+        raise ValueError(f"line {line} has more cells than the header")
+    table = table.iloc[:, [i for i, name in enumerate(header) if name or used[i]]]
+    table.columns = pd.Index([header[i] or f"unnamed {i + 1}" for i in map(int, table.columns)])
+    table.attrs["separator"] = separator
+    return table
+
+
+def _rows(lines: list[str], separator: str) -> dict[int, list[str]]:
+    """The cells of each record that has any, by its number."""
+    records = enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    return {i: [cell.strip() for cell in row] for i, row in records if "".join(row).strip()}
+
+
+def _evenness(rows: dict[int, list[str]]) -> int:
+    """How many of the later rows, which lie below any title, were split."""
+    return sum(len(row) > 1 for row in list(rows.values())[len(rows) // 2 :])
+
+
+def _header(rows: dict[int, list[str]]) -> tuple[list[str], int]:
+    """The header's cells, if there is one, and the number of the first record of data."""
+    later = list(rows.values())[len(rows) // 2 :]
+    for pattern in (DATE, NUMBER):
+        hits = Counter(i for row in later for i, cell in enumerate(row) if pattern.match(cell))
+        if found := [i for i, count in sorted(hits.items()) if 2 * count >= len(later)]:
+            break
+    else:
+        raise ValueError("it has no rows of times and numbers")
+    cells = {line: "".join(row[found[0] : found[0] + 1]) for line, row in rows.items()}
+    named = [line for line, cell in cells.items() if plain(cell) in TIME_NAMES]
+    data = (line for line, cell in cells.items() if pattern.match(cell))
+    first = next((line for line in data if line > min(named, default=-1)), None)
+    if first is None:
+        raise ValueError("it has no rows of data")
+    above = [line for line in rows if line < first]
+    if not above:
+        return [], first
+    top = max(above, key=lambda line: (len(set(rows[line]) - {""}), line in named, line))
+    if named and any(map(NUMBER.match, rows[top])):
+        top = named[0]
+    # Units may follow the header. A row with a number is data, even if its time is mistyped.
+    mistyped = (line for line in above if line > top and any(map(NUMBER.match, rows[line])))
+    return rows[top], next(mistyped, first)

@@ -1,0 +1,126 @@
+"""Cells as times: dates in any common spelling, counts since an epoch, or plain step numbers."""
+
+import warnings
+import zoneinfo
+from datetime import timedelta, timezone, tzinfo
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fnlab.data.series.tables import MONTH, plain
+
+# Tried first, and between them they have the common rules for clock changes.
+ZONES = (
+    *("America/New_York", "Europe/Berlin", "Europe/London", "Europe/Athens", "Australia/Sydney"),
+    *("America/Chicago", "America/Denver", "America/Los_Angeles", "Pacific/Auckland"),
+)
+OFFSET = r"\d:\d\d(?::\d\d(?:\.\d+)?)? ?(?:Z|[-+]\d\d(?::?\d\d)?)$"
+YEAR_LAST = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(\D.*|)$"
+HAS_YEAR = rf"(?i)\d{{4}}|\d\d?[-. ]*{MONTH}[-, ]*\d\d"
+EPOCHS: dict[Any, float] = {"ns": 1e17, "us": 1e14, "ms": 1e11, "s": 1e8}
+
+
+def read_times(cells: pd.Series, order: str | None) -> tuple[pd.Series, str | None]:
+    """Datetimes or whole steps, and the order of day and month: `order`, unless the cells show it.
+
+    Times with offsets come in a zone that has those offsets.
+    """
+    blank = cells.isna() | (cells == "" if cells.dtype.kind == "O" else False)
+    if blank.any():
+        raise ValueError(f"line {blank.idxmax()} has no time under {cells.name}")
+    if cells.dtype.kind == "M":
+        return cells.dt.as_unit("us"), order
+    if cells.dtype.kind != "O" or cells.str.fullmatch(r"-?\d+(?:\.\d+)?").all():
+        return _counted(pd.to_numeric(cells)), order
+    distinct = cells.drop_duplicates()
+    text, order = _year_first(distinct.str.replace(r" ?(?:UTC|GMT)$", "Z", regex=True), order)
+    times = _parsed(text.where(text.str.contains(HAS_YEAR)))
+    if times.isna().any():
+        line = times.isna().idxmax()
+        raise ValueError(f"line {line}: {cells[line]!r} is not a date such as 2024-01-31 09:30")
+    zoned = text.str.contains(OFFSET)
+    if zoned.all():
+        local = _parsed(text.str.replace(r" ?(?:Z|[-+]\d\d(?::?\d\d)?)$", "", regex=True))
+        times = times.dt.tz_convert(_zone_of(times, local - times))
+    elif zoned.any():
+        line = (zoned != zoned.iloc[0]).idxmax()
+        raise ValueError(f"line {line}: some times have an offset from UTC and some have none")
+    else:
+        times = times.dt.tz_localize(None)
+    return times.iloc[pd.Index(distinct).get_indexer(pd.Index(cells))].set_axis(cells.index), order
+
+
+def require_zone(name: str) -> None:
+    if name not in zoneinfo.available_timezones():
+        raise ValueError(f"there is no time zone {name}: give one such as America/New_York")
+
+
+def _parsed(text: pd.Series) -> pd.Series:
+    """In UTC, and NaT where unreadable. Only what is not ISO 8601 takes the slow parser."""
+    times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce").dt.as_unit("us")
+    if (rest := times.isna()).any():
+        with warnings.catch_warnings(action="ignore"):
+            others = pd.to_datetime(text[rest], format="mixed", utc=True, errors="coerce")
+        times = times.fillna(others.dt.as_unit("us"))
+    return times
+
+
+def _year_first(text: pd.Series, order: str | None) -> tuple[pd.Series, str | None]:
+    """Dates such as 31/01/2024, rewritten so that no parser has to guess."""
+    chosen = text[text.str.match(YEAR_LAST)]
+    if chosen.empty:
+        return text, order
+    first, second, year, rest = (part for _, part in chosen.str.extract(YEAR_LAST).items())
+    days_first, days_second = ((part.astype(int) > 12).sum() for part in (first, second))
+    if days_first or days_second:
+        order = "dmy" if days_first >= days_second else "mdy"
+    elif order is None and chosen.str.match(r"\d+\.").all():
+        order = "dmy"  # No country writes the month first with dots.
+    elif order is None:
+        line = (first != second).idxmax()
+        raise ValueError(
+            f"line {line}: {text[line]!r} may have the day or the month first: "
+            "give --date_order dmy or --date_order mdy"
+        )
+    day, month = (first, second) if order == "dmy" else (second, first)
+    number = year.astype(int)
+    number += (number < 100) * np.where(number < 69, 2000, 1900)  # As strptime reads %y.
+    date = number.astype("string") + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
+    # A month of 13 must fail, where the slow parser would swap it with the day.
+    rewritten = (date + rest.str.lstrip(",")).where(month.astype(int) <= 12, "")
+    return text.mask(text.index.isin(chosen.index), rewritten), order
+
+
+def _counted(numbers: pd.Series) -> pd.Series:
+    name, whole = plain(str(numbers.name)), bool((numbers % 1 == 0).all())
+    spelled = {"%Y%m%d%H%M%S": 1e10, "%Y%m%d%H%M": 1e8, "%Y%m%d": 1e4, "%Y%m": 1e2, "%Y": 1}
+    for spelling, unit in spelled.items():
+        if whole and numbers.between(1700 * unit, 2200 * unit).all() and (unit > 1 or "y" in name):
+            text = numbers.astype("int64").astype("string")
+            times = pd.to_datetime(text, format=spelling, errors="coerce")
+            if times.notna().all():
+                return times.dt.as_unit("us")
+    for epoch, least in EPOCHS.items():
+        if numbers.median() >= least:
+            return pd.to_datetime(numbers, unit=epoch, utc=True).dt.as_unit("us")
+    if "date" in name and numbers.between(10_000, 80_000).all():  # A spreadsheet's count of days.
+        days = pd.to_datetime(numbers, unit="D", origin="1899-12-30")
+        return days.dt.round("s").dt.as_unit("us")
+    if not whole:
+        line = (numbers % 1 != 0).idxmax()
+        raise ValueError(f"line {line}: {numbers[line]} is neither a date nor a whole step")
+    return numbers.astype("int64")
+
+
+def _zone_of(times: pd.Series, offsets: pd.Series) -> tzinfo:
+    if offsets.nunique() == 1:
+        return timezone(timedelta(seconds=offsets.iloc[0].total_seconds()))
+    ordered = offsets.set_axis(pd.DatetimeIndex(times)).sort_index()
+    changes = ordered[(ordered != ordered.shift(1)) | (ordered != ordered.shift(-1))].iloc[:200]
+    instants = pd.DatetimeIndex(changes.index)
+    local = instants.tz_localize(None) + changes.to_numpy()
+    for name in (*ZONES, *sorted(zoneinfo.available_timezones())):
+        if instants.tz_convert(name).tz_localize(None).equals(local):
+            return zoneinfo.ZoneInfo(name)
+    return timezone(timedelta(0))

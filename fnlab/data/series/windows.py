@@ -1,0 +1,192 @@
+"""Scaled grids, an index of forecast origins, and whole batches by one gather an array."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
+
+from fnlab.data.batching import shuffled
+from fnlab.data.series.clock import DAY
+from fnlab.data.series.framing import CYCLES, Cuts, Framing, moments, rows_until
+from fnlab.data.series.panel import Panel
+from fnlab.data.series.stored import stored
+
+PARTS = ("train", "validation", "test")
+Batch = dict[str, Tensor]
+
+
+class Windows:
+    """Windows over a panel, in z-scores of each series' training rows.
+
+    An origin is a pair: the place of its first target, and the number of steps before its session,
+    split or series ends. Without `cuts`, every row trains and nothing is cached.
+
+    Attributes:
+        scalers: `[series, 3]`: the mean, the spread, and the seasonal naive error that MASE uses.
+            The last is NaN for a series with no training rows.
+    """
+
+    def __init__(
+        self,
+        panel: Panel,
+        framing: Framing,
+        cuts: Cuts | None = None,
+        spreads: Mapping[str, float] | None = None,
+    ) -> None:
+        self.panel, self.framing, self.cuts, self.spreads = panel, framing, cuts, spreads or {}
+        self.pad = max(framing.context, framing.horizon)  # Missing rows around each series.
+        self.starts = panel.starts[:-1] + self.pad * np.arange(1, len(panel.starts))
+        self.key = repr((panel.digest, framing, cuts, self.spreads))
+        arrays = stored(self.key, self._scaled) if cuts else self._scaled()
+        self.values, self.known, self.scalers = (arrays[n] for n in ("values", "known", "scalers"))
+        self._past = _windows(self.values, framing.context)
+        self._future = _windows(self.known, framing.horizon)
+        self._target = sliding_window_view(self.values[:, 0], framing.horizon)
+
+    def batch(self, origins: np.ndarray) -> Batch:
+        """`past` `[n, context, 1 + covariates]`, `future` `[n, horizon, 3 + known]` and `target`.
+
+        Missing values are NaN, as is all beyond an origin's reach. `future` begins with the phases
+        of the day, the week and the year.
+        """
+        places, reach = origins[:, 0], origins[:, 1]
+        context, horizon = self.framing.context, self.framing.horizon
+        past, future, target = (
+            self._past[places - context],
+            self._future[places],
+            self._target[places],
+        )
+        for i in np.flatnonzero(reach < horizon).tolist():
+            future[i, reach[i] :] = target[i, reach[i] :] = np.nan
+        as_tensor = torch.from_numpy
+        return {"past": as_tensor(past), "future": as_tensor(future), "target": as_tensor(target)}
+
+    def batches(self, origins: np.ndarray, size: int, seed: int = 0) -> Callable[[int], Batch]:
+        """A function from the step to a batch. Each pass visits each origin once."""
+        count = len(origins)
+        draw = shuffled(count * -(-size // count), size, seed)
+        return lambda step: self.batch(origins.take(draw(step)[0], 0, mode="wrap"))
+
+    def series(self, origins: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.starts, origins[:, 0], "right") - 1
+
+    def rows(self, origins: np.ndarray) -> np.ndarray:
+        """The panel's row of each origin's first target."""
+        return origins[:, 0] - self.pad * (self.series(origins) + 1)
+
+    def unscaled(self, series: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Z-scores `[len(series), ...]` in the data's units."""
+        mean, spread, _ = self.scalers[series].T
+        values = (scores.T * spread + mean).T
+        return np.exp(values) if self.framing.returns else values
+
+    def delivered(self, series: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Forecasts in the data's units. Those of a series that rests on 0 do not go below it."""
+        spans = (self.panel.rows(i) for i in range(series.max() + 1))
+        floors = np.array(
+            [0 if np.nanmin(self.panel.values[s, 0]) == 0 else -np.inf for s in spans]
+        )
+        return np.maximum(self.unscaled(series, scores).T, floors[series]).T
+
+    def origins(
+        self,
+        part: str,
+        *,
+        stride: int = 1,
+        max_per_session: int | None = None,
+        seed: int = 0,
+        start: int | None = None,
+        end: int | None = None,
+    ) -> np.ndarray:
+        """`[n, 2]`, for `train`, `validation` or `test`, between two times in microseconds of UTC.
+
+        Training takes targets that are cut short too. The others do only if no target is whole.
+        Data without sessions counts days for `max_per_session`.
+        """
+
+        def build() -> dict[str, np.ndarray]:
+            found = np.concatenate(list(self._candidates(PARTS.index(part))))
+            whole = found[:, 1] == self.framing.horizon
+            found = found[whole] if part != "train" and whole.any() else found
+            times = self.panel.utc[self.rows(found)]
+            low, high = -np.inf if start is None else start, np.inf if end is None else end
+            found = found[(times >= low) & (times <= high)][::stride]
+            return {"origins": self._thinned(found, max_per_session, seed)}
+
+        key = repr((self.key, part, stride, max_per_session, max_per_session and seed, start, end))
+        return stored(key, build)["origins"]
+
+    def _candidates(self, part: int) -> Iterator[np.ndarray]:
+        assert self.cuts is not None
+        panel, context, horizon = self.panel, self.framing.context, self.framing.horizon
+        for i, spans in enumerate(zip(*(rows_until(panel, cut) for cut in self.cuts), strict=True)):
+            lengths = [rows.stop - rows.start for rows in spans]
+            first = lengths[part - 1] if part else min(context, max(2, lengths[0] // 3))
+            at = np.arange(first, lengths[part] if lengths[0] > 1 else 0)
+            ends = np.append(np.flatnonzero(panel.opens[spans[part]]), lengths[part])
+            reach = np.minimum(ends[np.searchsorted(ends, at, "right")] - at, horizon)
+            seen = np.append(0, np.isfinite(panel.values[spans[part], 0]).cumsum())
+            usable = (seen[at + reach] > seen[at]) & (seen[at] > seen[(at - context).clip(0)] + 1)
+            yield np.stack([at + self.starts[i], reach], 1)[usable]
+
+    def _thinned(self, origins: np.ndarray, most: int | None, seed: int) -> np.ndarray:
+        if most is None:
+            return origins
+        panel, rows = self.panel, self.rows(origins)
+        days = panel.opens.cumsum()[rows] if self.framing.sessions else panel.wall[rows] // DAY
+        session = np.cumsum(
+            (np.diff(days, prepend=0) != 0) | (np.diff(self.series(origins), prepend=0) != 0)
+        )
+        order = np.lexsort((np.random.default_rng(seed).random(len(rows)), session))
+        rank = np.arange(len(rows)) - np.searchsorted(session, session)
+        return origins[np.sort(order[rank < most])]
+
+    def _scaled(self) -> dict[str, Any]:
+        panel, framing = self.panel, self.framing
+        size = len(panel.utc) + self.pad * len(panel.starts)
+        columns = panel.values.shape[1]
+        values = np.full((size, columns + framing.sessions), np.nan, np.float32)
+        phases, scalers = np.full((size, len(CYCLES)), np.nan, np.float32), []
+        last = self.cuts[0] if self.cuts else np.iinfo(np.int64).max
+        for i, training in enumerate(rows_until(panel, last)):
+            rows = panel.rows(i)
+            places = slice(self.starts[i], self.starts[i] + rows.stop - rows.start)
+            values[places, 0], scaler = self._scores(i, training.stop - training.start)
+            scalers.append(scaler)
+            values[places, 1:columns] = (panel.values[rows, 1:] - framing.means) / framing.spreads
+            values[places, columns:] = panel.opens[rows, None]
+            phases[places] = panel.wall[rows, None] % CYCLES / CYCLES * framing.cycles
+        known = np.hstack([phases, values[:, 1 + len(panel.layout.past_covariates) :]])
+        return {"values": values, "known": known, "scalers": np.array(scalers)}
+
+    def _scores(self, series: int, trained: int) -> tuple[np.ndarray, tuple[float, float, float]]:
+        name, rows = self.panel.names[series], self.panel.rows(series)
+        values, season = self.panel.values[rows, 0], self.framing.season
+        if self.framing.returns:
+            if (values <= 0).any():
+                time = self.panel.times(rows)[(values <= 0).argmax()]
+                raise ValueError(f"{name} is not positive at {time}: train with --returns off")
+            values = np.log(values)
+        mean, spread = moments(values[:trained])
+        if self.framing.returns:
+            spread = moments(np.diff(values[:trained][np.isfinite(values[:trained])]))[1]
+        spread = self.spreads.get(name, spread)
+        scores = (values - mean) / spread
+        lag = 1 if self.framing.returns else season
+        errors = abs(scores[:trained][lag:] - scores[:trained][:-lag])
+        errors = errors[np.isfinite(errors)]
+        return scores, (mean, spread, errors.mean() if errors.any() else np.nan)
+
+
+def sample(origins: np.ndarray, most: int) -> np.ndarray:
+    """A fixed choice of at most `most` origins. An even stride would meet one time of day only."""
+    if len(origins) <= most:
+        return origins
+    return origins[np.sort(shuffled(len(origins), most, 0)(0)[0])]
+
+
+def _windows(array: np.ndarray, length: int) -> np.ndarray:
+    return sliding_window_view(array, length, 0).transpose(0, 2, 1)

@@ -1,0 +1,157 @@
+"""Files as people save them read as the clean one does, or are refused by name."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings, strategies as st
+
+from fnlab.data.series import Layout, load_series
+from fnlab.data.series.numbers import read_numbers
+
+TIMES = pd.date_range("2024-01-10", periods=40, freq="6h", name="date")
+CLEAN = pd.DataFrame({"a": np.arange(40) * 100.25 - 900, "b": np.arange(40.0) ** 2}, TIMES)
+TEXT = CLEAN.to_csv()
+HEADER, *LINES = TEXT.splitlines()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def load(text, **layout):
+        (tmp_path / "data.csv").write_text(text, "utf-8")
+        return load_series(tmp_path / "data.csv", Layout(**layout))
+
+    return load
+
+
+def table(panel):
+    columns = {
+        name: pd.Series(panel.values[panel.rows(i), 0], panel.times(panel.rows(i)))
+        for i, name in enumerate(panel.names)
+    }
+    return pd.DataFrame(columns)
+
+
+def assert_reads_as(panel, expected):
+    found = table(panel)
+    assert list(found) == list(expected)
+    assert found.index.tolist() == expected.index.tolist()
+    np.testing.assert_allclose(found, expected)
+
+
+LONG = CLEAN.melt(ignore_index=False, var_name="site", value_name="load")
+SPELLINGS = {
+    "clean": TEXT,
+    "semicolons": CLEAN.to_csv(sep=";", decimal=",", date_format="%d.%m.%Y %H:%M"),
+    "tabs": CLEAN.to_csv(sep="\t"),
+    "bom and crlf": "\ufeff" + TEXT.replace("\n", "\r\n"),
+    "title": "Loads, in kW\nExported,2024-03-01\n\n" + TEXT,
+    "units": "\n".join([HEADER, ",kW,kW", *LINES]),
+    "empty rows": "\n".join([HEADER, "", *LINES[:9], ",,", "  ", *LINES[9:], "", ""]),
+    "total": TEXT + "Total,1,2\n",
+    "trailing separators": TEXT.replace("\n", ",\n"),
+    "unsorted": CLEAN.sample(frac=1, random_state=0).to_csv(),
+    "row numbers": CLEAN.reset_index().to_csv(),
+    "unnamed times": CLEAN.rename_axis(None).to_csv(),
+    "month first": CLEAN.to_csv(date_format="%m/%d/%y %I:%M %p"),
+    "month names": CLEAN.to_csv(date_format="%d %b %Y %H:%M"),
+    "digits": CLEAN.to_csv(date_format="%Y%m%d%H%M"),
+    "date and time": CLEAN.to_csv(date_format="%Y-%m-%d|%H:%M")
+    .replace("date", "Date|Time")
+    .replace("|", ","),
+    "thousands": CLEAN.map("{:,.2f}".format).to_csv(),
+    "currency": CLEAN.map("{:.2f} €".format).to_csv(),
+    "long": LONG.to_csv(),
+    "long, shuffled": LONG.sample(frac=1, random_state=0)
+    .reset_index()
+    .iloc[:, ::-1]
+    .to_csv(index=False),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings_read_as_the_clean_file(read, name):
+    assert_reads_as(read(SPELLINGS[name]), CLEAN)
+
+
+@pytest.mark.parametrize("frame", [CLEAN, LONG.reset_index()], ids=["wide", "long"])
+def test_parquet(tmp_path, frame):
+    pytest.importorskip("pyarrow")
+    frame.to_parquet(tmp_path / "data.parquet")
+    assert_reads_as(load_series(tmp_path / "data.parquet"), CLEAN)
+
+
+def test_a_folder_of_bars_gives_each_symbols_close(tmp_path):
+    for symbol in CLEAN:
+        CLEAN[[symbol]].set_axis(["Close"], axis=1).assign(Volume=5).to_csv(
+            tmp_path / f"{symbol}.csv"
+        )
+    (tmp_path / "README.txt").write_text("Prices.")
+    assert_reads_as(load_series(tmp_path), CLEAN)
+    assert_reads_as(load_series(tmp_path, Layout(symbols=("B",))), CLEAN[["b"]])
+
+
+def test_several_keys_name_a_series_as_written(read):
+    rows = [f"2024-01-{d:02},{s},{i},{d}" for d in range(1, 9) for s in ("01", "02") for i in "xy"]
+    panel = read("\n".join(["Date,Store,kind,sales", *rows]))
+    assert panel.names == ("01/x", "01/y", "02/x", "02/y")
+
+
+def test_a_series_may_be_called_na(read):
+    assert read(LONG.replace({"site": {"a": "NA"}}).to_csv()).names == ("NA", "b")
+
+
+@pytest.mark.parametrize(
+    ("text", "layout", "message"),
+    [
+        ("", {}, "expected a column of times"),
+        (HEADER, {}, "no rows"),
+        (TEXT + LINES[3], {}, "2024-01-10 18:00:00 comes twice"),
+        (TEXT.replace("-699.5", "12 apples"), {}, "line 4: '12 apples' under a is not a number"),
+        (TEXT.replace("-699.5", "inf"), {}, "line 4"),
+        (TEXT.replace("-699.5", "-699,5"), {}, "line 4 has more cells"),
+        (TEXT.replace("2024-01-10 00", "soon"), {}, "line 2: 'soon"),
+        (TEXT.replace("2024-01-10 12:00:00", ""), {}, "line 4 has no time"),
+        (
+            TEXT.replace("01-10 12:00:00", "01-10 12:00:00Z"),
+            {},
+            "line 4: some times have an offset",
+        ),
+        (TEXT.replace("01-10 12", "01-10 15"), {}, "15:00:00 does not fit steps of 6 hours"),
+        (TEXT.replace(",b", ",a"), {}, "two columns are named 'a'"),
+        ("date,a\n01/02/2024,1\n01/03/2024,2\n", {}, "line 2.*--date_order"),
+        ("date,a\n13/02/2024,1\n14/02/2024,2\n02/15/2024,2\n", {}, "line 4: '02/15/2024'"),
+        ("date;a\n2024-01-01;1.234\n2024-01-02;987\n", {}, "line 2.*--decimal"),
+        ("x,y\n1.5,2\n2.5,3\n", {}, "--time_column"),
+        (TEXT, {"targets": ("c",)}, "no column 'c' among date, a, b"),
+        (TEXT, {"symbols": ("c",)}, "no series 'c' among a, b"),
+        (TEXT, {"timezone": "Mars"}, "no time zone Mars"),
+    ],
+    ids=lambda x: x if isinstance(x, str) and len(x) < 50 else "",
+)
+def test_doubtful_files_are_refused(read, text, layout, message):
+    with pytest.raises(ValueError, match=message):
+        read(text, **layout)
+
+
+def test_options_settle_what_the_cells_leave_open(read):
+    text = "date;a\n01/02/2024;1.234\n01/03/2024;987\n01/04/2024;5\n"
+    monthly, daily = (
+        read(text, date_order="dmy", decimal=","),
+        read(text, date_order="mdy", decimal="."),
+    )
+    assert (str(monthly.clock), monthly.values[0, 0]) == ("1 month", 1234)
+    assert (str(daily.clock), daily.values[0, 0]) == ("1 day", 1.234)
+
+
+def test_an_edited_file_is_read_again(read):
+    assert read(TEXT).values[2, 0] == -699.5
+    assert read(TEXT.replace("-699.5", "-123.5")).values[2, 0] == -123.5
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.lists(st.integers(-(10**12), 10**12), min_size=1), st.sampled_from([",.", ".,", " ,"]))
+def test_any_amount_reads_back_in_any_convention(cents, marks):
+    cells = [f"{x / 100:,.2f}".translate(str.maketrans(",.", marks)) for x in cents]
+    numbers, decimal = read_numbers(pd.DataFrame({"a": cells}, dtype="string"), None)
+    assert numbers["a"].tolist() == [x / 100 for x in cents]
+    assert decimal == marks[1]
