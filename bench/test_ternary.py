@@ -58,7 +58,7 @@ def recipe(kind, model, lr, seed):
         return apply(view(params), rows, method="loss")
 
     if kind in ("orthogonal", "sign"):
-        rates = optim.warmup_constant_decay(lr, 10, STEPS, round(0.4 * STEPS))
+        rates = optim.warmup_constant_decay(lr, 3, STEPS, round(0.85 * STEPS), lr / 10)
         updater = ternary.updater(rates, rule=kind, is_table=model.is_table, seed=seed)
         return model.ternary_params(), *ternary.make_step(loss_fn, updater), ternary.unpack
     rule = optim.adamw(float_rates(lr), 0.9, 0.99)
@@ -96,7 +96,7 @@ def test_ternary_against_adamw(once, report, real_data):
     tuned = {lr: train(corpus, "adamw", lr) for lr in (0.003, 0.005, 0.008)}
     best = min(tuned, key=tuned.get)
     theirs = [tuned[best], *(train(corpus, "adamw", best, seed) for seed in SEEDS[1:])]
-    ours = once(lambda: [train(corpus, "orthogonal", 0.16, seed) for seed in SEEDS])
+    ours = once(lambda: [train(corpus, "orthogonal", 0.22, seed) for seed in SEEDS])
     report(f"AdamW at {best}, by seed", " ".join(f"{loss:.4f}" for loss, _ in theirs))
     report("ternary, by seed", " ".join(f"{loss:.4f}" for loss, _ in ours))
     (loss, seconds), (float_loss, float_seconds) = (
@@ -109,7 +109,7 @@ def test_ternary_against_adamw(once, report, real_data):
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "rates"),
-    [("bitnet", (0.003, 0.008)), ("muon", (0.005, 0.01)), ("sign", (0.16,))],
+    [("bitnet", (0.003, 0.008)), ("muon", (0.005, 0.01)), ("sign", (0.22,))],
     ids=["bitnet", "muon", "classic"],
 )
 def test_ternary_peers(once, report, real_data, kind, rates):
@@ -121,7 +121,7 @@ def test_ternary_peers(once, report, real_data, kind, rates):
 @pytest.mark.parametrize("parts", ["", "vq", "vq graph", "moe", "vq graph moe attention"])
 def test_ternary_parts(once, report, real_data, parts):
     corpus = load_text(real_data("tinyshakespeare.txt"))
-    loss, seconds = once(partial(train, corpus, "orthogonal", 0.16, parts=tuple(parts.split())))
+    loss, seconds = once(partial(train, corpus, "orthogonal", 0.22, parts=tuple(parts.split())))
     report(f"val_loss after {seconds:.0f} s", loss)
 
 

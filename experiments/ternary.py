@@ -19,7 +19,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "arb-small": {"width": 256, "layers": 4, "num_steps": 5000},
     "arb-100m": {"width": 1024, "layers": 8, "num_steps": 50_000},
 }
-FINETUNING = {"lr": 3e-3, "decay_share": 0.7, "warmup_steps": 20}
+FINETUNING = {"lr": 3e-3, "min_lr": 0.0, "decay_share": 0.7, "warmup_steps": 20}
 ALL_PARTS = ("vq", "graph", "moe", "attention")
 
 Backend = Literal["auto", "torch", "triton"]
@@ -43,7 +43,7 @@ class Options(TextOptions):
     """How gradients become votes. sign is the classic rule."""
     accum_threshold: int | None = None
     """The count of votes past which a trit moves. Without it 50, or 3 for the sign rule."""
-    lr: float = 0.16
+    lr: float = 0.22
     """The peak size of a vote, as a share of the threshold. In finetune, AdamW's rate."""
     scale_gain: float = 0.0125
     """How fast the scales move, as a multiple of --lr. 0 fixes them."""
@@ -53,10 +53,12 @@ class Options(TextOptions):
     """Shrinks the scales, or in finetune the adapters."""
     grad_clip: float = 1.0
     """For finetune. Votes are normalised, so they need no clipping."""
-    warmup_steps: int = 10
+    warmup_steps: int = 3
     """Steps over which the rate rises."""
-    decay_share: float = 0.4
+    decay_share: float = 0.85
     """The part of the run over which the linear schedule falls."""
+    min_lr: float = 0.022
+    """Where the schedule ends. Without it a tenth of --lr, or in finetune 0."""
     backend: Backend = "auto"
     """triton multiplies straight from the packed trits. auto uses it on CUDA for a few rows."""
     base: str | None = None
@@ -73,7 +75,8 @@ class Options(TextOptions):
 
 
 def defaults(options: Options) -> dict[str, Any]:
-    return cli.preset(PRESETS, options.config) | (FINETUNING if options.base else {})
+    rates = FINETUNING if options.base else {"min_lr": options.lr / 10}
+    return cli.preset(PRESETS, options.config) | rates
 
 
 def chosen_parts(typed: Sequence[str]) -> tuple[str, ...]:

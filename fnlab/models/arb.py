@@ -83,7 +83,7 @@ class Arb(LanguageModel):
         )
         for name, leaf in self.named_parameters():
             gain = getattr(self.get_submodule(name.rpartition(".")[0]), "gain", 1)
-            drawn = torch.rand(leaf.shape).mul_(2).sub_(1).mul_(gain * (3 / leaf.shape[1]) ** 0.5)
+            drawn = torch.rand(leaf.shape).mul_(2).sub_(1).mul_(gain * (2 / leaf.shape[1]) ** 0.5)
             params |= pack({name: drawn}, cutoff=1.3, scales=scales)
         return params
 

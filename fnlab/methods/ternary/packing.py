@@ -20,7 +20,7 @@ Packed = dict[str, Tensor]
 
 OCTAVE = 256  # Log-scale units in a factor of two.
 MAX_LOG_SCALE = 60 * OCTAVE
-EMPTY_SCALE = 0.04
+EMPTY_SCALE = 0.035
 LARGE = 2**19  # Weights from which a matrix is worth the care that saves memory.
 
 

@@ -19,11 +19,12 @@ from fnlab.optim.schedules import Rate, as_schedule
 RULES = ("orthogonal", "rms", "sign")
 BLOCK = 128  # Rows that are orthogonalised together, once a matrix has over twice as many.
 TABLE_GAIN = 0.6  # Of a table's votes, which go to few of its rows.
-SETBACK, DEPTH = 0.8, 2.5  # In thresholds. The classic rule has 0 and 1.
+SETBACK, DEPTH = 0.9, 2.5  # In thresholds. The classic rule has 0 and 1.
+STEPS_BACK, LEAST_SETBACK = 4, 0.2
 
 
 def updater(
-    lr: Rate = 0.16,
+    lr: Rate = 0.22,
     *,
     rule: str = "orthogonal",
     threshold: int | None = None,
@@ -37,8 +38,8 @@ def updater(
 
     Each step adds `-lr * threshold * u`, rounded at random, to the counters, where `u` is the
     gradient at a root mean square of 1. A counter past the threshold moves its trit, and is set
-    back to just short of the opposite threshold. Where the trit can go no further, the counter
-    keeps up to 2.5 thresholds of votes.
+    back to `max(0.2, 0.9 - 4 * lr)` of the opposite threshold, so that one noisy step cannot undo
+    the move. Where the trit can go no further, the counter keeps up to 2.5 thresholds of votes.
 
     Args:
         rule: `"orthogonal"` first orthogonalises the gradient, as Muon does, and `"rms"` does not.
@@ -58,7 +59,6 @@ def updater(
         require(value >= 0, name, "at least 0", value)
     limits = {
         "threshold": threshold,
-        "setback": 0 if classic else round(SETBACK * threshold),
         "depth": threshold if classic else min(127, round(DEPTH * threshold)),
     }
 
@@ -97,6 +97,8 @@ def updater(
         rate = progress ** numbers["loss_steering"] * schedule.formula(
             state["count"], **numbers["rate"]
         )
+        setback = numbers["threshold"] * (SETBACK - STEPS_BACK * rate).clamp_min(LEAST_SETBACK)
+        numbers = numbers | {"setback": setback.round() * (not classic)}
         chosen = [i for i, table in enumerate(tables) if rule == "orthogonal" and not table]
         directions = tree.replace(
             gradients, chosen, _orthogonalized([gradients[i] for i in chosen])
