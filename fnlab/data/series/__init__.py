@@ -9,6 +9,17 @@ from fnlab.data.series.records import read_records
 from fnlab.data.series.windows import Batch, Windows, sample
 
 __all__ = [
-    *("Batch", "Clock", "Framing", "Layout", "Panel", "Windows", "demand"),
-    *("fit_framing", "load_series", "read_records", "sample", "split_times", "to_panel"),
+    "Batch",
+    "Clock",
+    "Framing",
+    "Layout",
+    "Panel",
+    "Windows",
+    "demand",
+    "fit_framing",
+    "load_series",
+    "read_records",
+    "sample",
+    "split_times",
+    "to_panel",
 ]

@@ -1,13 +1,14 @@
 """How a panel is split in time, scaled and cut into windows, with defaults that fit the data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from fnlab.data.series.clock import DAY, MONTH
 from fnlab.data.series.layout import CLOSE_NAMES
 from fnlab.data.series.panel import Panel
+from fnlab.data.series.profile import fit_profile
 from fnlab.data.series.tables import plain
 
 SPLIT = "0.7,0.15,0.15"
@@ -29,12 +30,18 @@ class Framing:
     returns: bool = False
     """Values are logarithms of prices, in units of their usual change in a step."""
     sessions: bool = False
-    """A last known-future covariate marks each session's first step."""
     cycles: tuple[bool, ...] = (False, False, False)
     """Whether the time of day, of the week and of the year are given."""
     means: tuple[float, ...] = ()
     """Of each covariate over the training rows."""
     spreads: tuple[float, ...] = ()
+    profile: tuple[float, ...] = field(default=(), repr=False)
+    """For returns, the log of the usual variance in each of `day_bins`."""
+
+    @property
+    def marked(self) -> bool:
+        """Whether there is a last known covariate: the profile, or else where sessions open."""
+        return self.returns or self.sessions
 
 
 def split_times(panel: Panel, split: str = SPLIT) -> Cuts:
@@ -95,13 +102,12 @@ def fit_framing(
             )
     span = cuts[0] - int(panel.moments[len(panel.moments) // 100])
     cycles = [clock.dated and clock.step < cycle <= span / 2 for cycle in CYCLES]
-    means, spreads = [], []
+    scalers = []
     for i, name in enumerate(panel.layout.covariates, 1):
         values = np.concatenate([panel.values[rows, i] for rows in training])
         if np.isnan(values).all():
             raise ValueError(f"the covariate {name} has no value in the training rows")
-        mean, spread = moments(values)
-        means, spreads = [*means, mean], [*spreads, spread]
+        scalers.append(moments(values))
     return Framing(
         context=max(2, context),
         horizon=horizon,
@@ -109,8 +115,9 @@ def fit_framing(
         returns=returns,
         sessions=sessions,
         cycles=(cycles[0], cycles[1], cycles[2] and not returns),
-        means=tuple(means),
-        spreads=tuple(spreads),
+        means=tuple(mean for mean, _ in scalers),
+        spreads=tuple(spread for _, spread in scalers),
+        profile=tuple(np.log(fit_profile(panel, training)).round(3).tolist()) if returns else (),
     )
 
 
@@ -158,4 +165,4 @@ def _are_prices(panel: Panel, training: Sequence[slice]) -> bool:
     ratios = [
         np.var(x[10:] - x[:-10]) / (10 * np.var(np.diff(x)) + 1e-30) for x in walks if len(x) > 50
     ]
-    return bool(ratios) and min(ratios) > 0.5 and max(ratios) < 2
+    return bool(ratios and min(ratios) > 0.5 and max(ratios) < 2)

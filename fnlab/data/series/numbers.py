@@ -47,7 +47,7 @@ def read_numbers(table: pd.DataFrame, decimal: str | None) -> tuple[pd.DataFrame
             mark = marks[0] if len(marks) == 1 else decimal or _only_point(cells, table.attrs)
             column = cells.str.replace("." if mark == "," else ",", "").str.replace(",", ".")
         numbers[name] = column.astype("float64").reindex(table.index)
-        if (endless := np.isinf(numbers[name])).any():
+        if (endless := numbers[name].abs() == np.inf).any():
             raise ValueError(f"line {endless.idxmax()}: the value under {name} is infinite")
     return pd.DataFrame(numbers, index=table.index), decimal
 
@@ -68,7 +68,7 @@ def _only_point(cells: pd.Series, attrs: dict) -> str:
     """The mark of cells that both marks fit. Semicolons hint that a point may part thousands."""
     doubtful = cells.str.contains("[.,]" if attrs.get("separator") == ";" else ",")
     if doubtful.any():
-        line = doubtful.idxmax()
+        line = doubtful.index[doubtful][0]
         raise ValueError(
             f"line {line}: {cells[line]!r} under {cells.name} may have decimals or thousands: "
             "give --decimal . or --decimal ,"

@@ -1,6 +1,7 @@
 """A file or a folder of files, as rows of a group, a time and numbers."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -106,7 +107,7 @@ def _records(
     groups = pd.Series(stem if in_folder or bars else "", table.index, "string")
     if keys:
         first, *others = (table[key].astype("string").fillna("") for key in keys)
-        groups = first.str.cat(others, sep="/") if others else first
+        groups = reduce(lambda a, b: a + "/" + b, others, first)
         if (first == "").any():
             raise ValueError(f"line {(first == '').idxmax()} names no series under {keys[0]}")
     layout = replace(layout, date_order=order, decimal=decimal)

@@ -37,7 +37,7 @@ def read_times(cells: pd.Series, order: str | None) -> tuple[pd.Series, str | No
     text, order = _year_first(distinct.str.replace(r" ?(?:UTC|GMT)$", "Z", regex=True), order)
     times = _parsed(text.where(text.str.contains(HAS_YEAR)))
     if times.isna().any():
-        line = times.isna().idxmax()
+        line = times.index[times.isna()][0]
         raise ValueError(f"line {line}: {cells[line]!r} is not a date such as 2024-01-31 09:30")
     zoned = text.str.contains(OFFSET)
     if zoned.all():
@@ -78,7 +78,7 @@ def _year_first(text: pd.Series, order: str | None) -> tuple[pd.Series, str | No
     elif order is None and chosen.str.match(r"\d+\.").all():
         order = "dmy"  # No country writes the month first with dots.
     elif order is None:
-        line = (first != second).idxmax()
+        line: Any = (first != second).idxmax()
         raise ValueError(
             f"line {line}: {text[line]!r} may have the day or the month first: "
             "give --date_order dmy or --date_order mdy"
@@ -108,7 +108,7 @@ def _counted(numbers: pd.Series) -> pd.Series:
         days = pd.to_datetime(numbers, unit="D", origin="1899-12-30")
         return days.dt.round("s").dt.as_unit("us")
     if not whole:
-        line = (numbers % 1 != 0).idxmax()
+        line = numbers.index[numbers % 1 != 0][0]
         raise ValueError(f"line {line}: {numbers[line]} is neither a date nor a whole step")
     return numbers.astype("int64")
 
@@ -119,7 +119,7 @@ def _zone_of(times: pd.Series, offsets: pd.Series) -> tzinfo:
     ordered = offsets.set_axis(pd.DatetimeIndex(times)).sort_index()
     changes = ordered[(ordered != ordered.shift(1)) | (ordered != ordered.shift(-1))].iloc[:200]
     instants = pd.DatetimeIndex(changes.index)
-    local = instants.tz_localize(None) + changes.to_numpy()
+    local: pd.Index = instants.tz_localize(None) + changes.to_numpy()
     for name in (*ZONES, *sorted(zoneinfo.available_timezones())):
         if instants.tz_convert(name).tz_localize(None).equals(local):
             return zoneinfo.ZoneInfo(name)

@@ -12,6 +12,7 @@ from fnlab.data.batching import shuffled
 from fnlab.data.series.clock import DAY
 from fnlab.data.series.framing import CYCLES, Cuts, Framing, moments, rows_until
 from fnlab.data.series.panel import Panel
+from fnlab.data.series.profile import day_bins
 from fnlab.data.series.stored import stored
 
 PARTS = ("train", "validation", "test")
@@ -39,7 +40,7 @@ class Windows:
         self.panel, self.framing, self.cuts, self.spreads = panel, framing, cuts, spreads or {}
         self.pad = max(framing.context, framing.horizon)  # Missing rows around each series.
         self.starts = panel.starts[:-1] + self.pad * np.arange(1, len(panel.starts))
-        self.key = repr((panel.digest, framing, cuts, self.spreads))
+        self.key = repr((panel.digest, vars(framing), cuts, self.spreads))
         arrays = stored(self.key, self._scaled) if cuts else self._scaled()
         self.values, self.known, self.scalers = (arrays[n] for n in ("values", "known", "scalers"))
         self._past = _windows(self.values, framing.context)
@@ -148,7 +149,7 @@ class Windows:
         panel, framing = self.panel, self.framing
         size = len(panel.utc) + self.pad * len(panel.starts)
         columns = panel.values.shape[1]
-        values = np.full((size, columns + framing.sessions), np.nan, np.float32)
+        values = np.full((size, columns + framing.marked), np.nan, np.float32)
         phases, scalers = np.full((size, len(CYCLES)), np.nan, np.float32), []
         last = self.cuts[0] if self.cuts else np.iinfo(np.int64).max
         for i, training in enumerate(rows_until(panel, last)):
@@ -157,7 +158,12 @@ class Windows:
             values[places, 0], scaler = self._scores(i, training.stop - training.start)
             scalers.append(scaler)
             values[places, 1:columns] = (panel.values[rows, 1:] - framing.means) / framing.spreads
-            values[places, columns:] = panel.opens[rows, None]
+            marks = (
+                np.take(framing.profile, day_bins(panel, rows))
+                if framing.returns
+                else panel.opens[rows]
+            )
+            values[places, columns:] = marks[:, None]
             phases[places] = panel.wall[rows, None] % CYCLES / CYCLES * framing.cycles
         known = np.hstack([phases, values[:, 1 + len(panel.layout.past_covariates) :]])
         return {"values": values, "known": known, "scalers": np.array(scalers)}
@@ -167,7 +173,7 @@ class Windows:
         values, season = self.panel.values[rows, 0], self.framing.season
         if self.framing.returns:
             if (values <= 0).any():
-                time = self.panel.times(rows)[(values <= 0).argmax()]
+                time = self.panel.times(rows)[values <= 0][0]
                 raise ValueError(f"{name} is not positive at {time}: train with --returns off")
             values = np.log(values)
         mean, spread = moments(values[:trained])

@@ -1,0 +1,92 @@
+"""Simple forecasts with fitted intervals, which show when the model adds nothing."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from fnlab.data.series import Batch, Windows
+from fnlab.data.series.framing import rows_until
+from fnlab.data.series.profile import day_bins, fit_profile
+from fnlab.methods.forecasting import Linear, StudentT
+from fnlab.methods.forecasting.history import FLOOR, history
+from fnlab.methods.forecasting.ridge import fit_spread
+from fnlab.train.forecasting.calibration import Chunks, Forecast, Validation
+
+Guess = Callable[[np.ndarray, Batch], tuple[Tensor, Tensor]]  # A mean, and its spread's unit.
+
+HALF_LIVES = (6, 24, 100, 400)  # Of the volatility baseline's memory, in returns.
+
+
+def baselines(
+    windows: Windows, linear: Linear, fitting: Chunks, validation: Validation
+) -> dict[str, Forecast]:
+    """`fitting` sets the intervals, and `validation` calibrates them and chooses among variants."""
+    framing = windows.framing
+
+    def repeating(season: int) -> Guess:
+        def guess(origins: np.ndarray, batch: Batch) -> tuple[Tensor, Tensor]:
+            seen = history(batch["past"], framing.returns)
+            steps = torch.arange(framing.horizon) % season - season
+            return seen.filled[:, steps], linear.unit(seen, batch["future"])
+
+        return guess
+
+    found = {
+        "naive": _with_intervals(repeating(1), fitting),
+        "seasonal_naive": _with_intervals(repeating(framing.season), fitting),
+        "linear": lambda origins, batch: linear(batch["past"], batch["future"]),
+    }
+    if framing.returns:
+        variants = (_with_intervals(guess, fitting) for guess in _volatilities(windows))
+        found["volatility"] = min(
+            variants, key=lambda forecast: validation.crps(validation.forecasts(forecast))
+        )
+    return {name: validation.calibrated(forecast) for name, forecast in found.items()}
+
+
+def _with_intervals(guess: Guess, chunks: Chunks) -> Forecast:
+    guesses = [(batch["target"], *guess(origins, batch)) for origins, batch in chunks]
+    spread, df = fit_spread(torch.cat([(y - mean) / unit for y, mean, unit in guesses]))
+
+    def forecast(origins: np.ndarray, batch: Batch) -> StudentT:
+        mean, unit = guess(origins, batch)
+        return StudentT(mean, unit * spread, torch.full_like(mean, df))
+
+    return forecast
+
+
+def _volatilities(windows: Windows) -> Iterator[Guess]:
+    """No change in price, with a spread from the time of day and from recent returns: by one
+    half-life, or by the mean of a shorter and a longer one."""
+    panel, values = windows.panel, windows.values[:, 0]
+    total, latest = np.zeros(len(values)), np.zeros(len(values), int)
+    recent = np.ones((len(HALF_LIVES), len(values)), np.float32)
+    assert windows.cuts is not None
+    training = rows_until(panel, windows.cuts[0])
+    for i, start in enumerate(windows.starts):
+        rows = panel.rows(i)
+        places = np.arange(start, start + rows.stop - rows.start)
+        seen = np.flatnonzero(np.isfinite(values[places]))
+        sizes = abs(np.diff(values[places[seen]]))
+        total[places] = fit_profile(panel, [training[i]])[day_bins(panel, rows)].cumsum()
+        latest[places] = places[seen[np.searchsorted(seen, places - start, "right") - 1]]
+        standard = pd.Series(sizes / np.diff(total[places[seen]]) ** 0.5, seen[1:])
+        for row, life in zip(recent, HALF_LIVES, strict=True):
+            row[places] = standard.ewm(halflife=life).mean().reindex(places - start).ffill()
+
+    def remembering(short: int, long: int) -> Guess:
+        def guess(origins: np.ndarray, batch: Batch) -> tuple[Tensor, Tensor]:
+            last = latest[origins[:, :1] - 1]
+            ahead = origins[:, :1] + np.minimum(
+                np.arange(windows.framing.horizon), origins[:, 1:] - 1
+            )
+            level = (recent[short][last] + recent[long][last]) / 2 + FLOOR
+            unit = torch.tensor(level * np.sqrt(total[ahead] - total[last]), dtype=torch.float32)
+            return torch.tensor(values[last]).expand_as(unit), unit
+
+        return guess
+
+    return (remembering(a, b) for b in range(len(HALF_LIVES)) for a in range(b + 1))

@@ -1,0 +1,84 @@
+"""A trained run as a forecaster. It needs nothing but the run's folder."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fnlab import optim
+from fnlab.core import tree
+from fnlab.core.devices import find_device
+from fnlab.core.functional import functional
+from fnlab.data.series import Batch, Clock, Framing, Layout, Windows, read_records, to_panel
+from fnlab.data.series.stored import restored
+from fnlab.methods.forecasting import StudentT
+from fnlab.models.mrpt import Mrpt, MrptConfig
+from fnlab.train.console import warn
+from fnlab.train.experiment import stored_config
+from fnlab.train.forecasting.calibration import Calibration
+from fnlab.train.forecasting.prediction import QUANTILES, predict
+from fnlab.train.run import SUMMARY, Run
+
+PARTS = ("start", "forward")  # The linear path, and the whole model.
+
+
+class Forecaster:
+    """The averaged weights of a run's best checkpoint, with the run's calibration."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        device: str = "auto",
+        calibration: Calibration | None = None,
+    ) -> None:
+        run, self.device = Run(folder), find_device(device)
+        self.config = config = stored_config(run.folder, "forecast")
+        self.framing = restored(Framing, config["framing"])
+        self.layout, self.clock = (
+            restored(Layout, config["layout"]),
+            restored(Clock, config["clock"]),
+        )
+        self.apply = functional(Mrpt(MrptConfig(**config["model"])).eval())[1]
+        self.params = tree.to(optim.ema_params(run.load(best=True)["opt_state"]), self.device)
+        if calibration is None and (run.folder / SUMMARY).exists():
+            summary = run.summary()
+            calibration = Calibration(**{name: summary[name] for name in asdict(Calibration())})
+        elif calibration is None:
+            warn(f"{folder} has not finished, so its intervals are not calibrated")
+        self.calibration = calibration or Calibration()
+
+    def __call__(self, origins: np.ndarray, batch: Batch) -> StudentT:
+        return self.calibration(*(self.raw(part, origins, batch) for part in PARTS))
+
+    @torch.no_grad()
+    def raw(self, part: str, origins: np.ndarray, batch: Batch) -> StudentT:
+        """The forecast of one of `PARTS`, before calibration."""
+        past, future = (batch[name].to(self.device) for name in ("past", "future"))
+        return StudentT(*(x.cpu() for x in self.apply(self.params, past, future, method=part)))
+
+    def predict(
+        self,
+        data: str | os.PathLike[str] | None,
+        future: str | os.PathLike[str] | None = None,
+        quantiles: Sequence[float] = QUANTILES,
+        **layout: Any,
+    ) -> pd.DataFrame:
+        """`series`, `time`, `mean` and quantiles, for the steps after the data's end.
+
+        `data` of `None` is the built-in data. `layout` replaces fields of the run's `Layout`.
+        """
+        if self.layout.future_covariates and future is None:
+            names = ", ".join(self.layout.future_covariates)
+            raise ValueError(
+                f"this run needs the coming values of {names}: give them with --future"
+            )
+        source, coming = (None if path is None else Path(path) for path in (data, future))
+        records = read_records(source, replace(self.layout, **layout))
+        panel = to_panel(records, self.clock, self.framing.horizon, coming)
+        windows = Windows(panel, self.framing, spreads=self.config["spreads"])
+        return predict(windows, self, quantiles)

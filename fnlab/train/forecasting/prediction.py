@@ -1,0 +1,67 @@
+"""Forecasts for the steps after the data's end, at real times and in the data's units."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from fnlab.data.batching import in_order
+from fnlab.data.series import Windows
+from fnlab.train.console import warn
+from fnlab.train.forecasting.calibration import Forecast
+
+QUANTILES = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95)
+
+
+def predict(windows: Windows, forecast: Forecast, levels: Sequence[float]) -> pd.DataFrame:
+    """The panel's coming rows, or of a series that lists some, those alone.
+
+    A forecast ends with its session, and the next session gets one of its own. That one takes the
+    earlier forecast as its past, unless it is of a price, whose spread then grows over the gap.
+    """
+    if not all(0 < level < 1 for level in levels):
+        raise ValueError(f"quantiles lie between 0 and 1, got {' '.join(map(str, levels))}")
+    panel, levels = windows.panel, sorted(set(levels))
+    rows = np.flatnonzero(panel.coming)
+    series = np.searchsorted(panel.starts, rows, "right") - 1
+    places = rows + windows.starts[series] - panel.starts[series]
+    firsts = np.flatnonzero((np.diff(series, prepend=-1) > 0) | panel.opens[rows])
+    origins = np.stack([places[firsts], np.diff(firsts, append=len(rows))], 1)
+    turns = np.arange(len(firsts)) - np.searchsorted(series[firsts], series[firsts])
+    _check_history(windows, origins[turns == 0])
+    listed = panel.listed[rows]
+    for i, name in enumerate(panel.layout.future_covariates, 1 + len(panel.layout.past_covariates)):
+        if (unknown := listed & np.isnan(panel.values[rows, i])).any():
+            raise ValueError(f"--future has no {name} at {panel.times(rows[unknown])[0]}")
+
+    scores = np.zeros((len(rows), 1 + len(levels)))
+    for turn in range(turns.max() + 1):
+        waiting = origins[turns == turn]
+        for chosen in (waiting[part] for part in in_order(len(waiting), 1024)):
+            t = forecast(chosen, windows.batch(chosen))
+            steps = np.arange(windows.framing.horizon)
+            reached = steps < chosen[:, 1:]
+            written = (chosen[:, :1] + steps)[reached]
+            found = np.dstack([t.loc.numpy(), t.quantiles(levels).numpy()])[reached]
+            scores[np.searchsorted(places, written)] = found
+            if not windows.framing.returns:
+                windows.values[written, 0] = found[:, 0]
+
+    table = pd.DataFrame(
+        windows.delivered(series, scores), columns=["mean", *(f"q{q}" for q in levels)]
+    )
+    table.insert(0, "time", panel.times(rows))
+    table.insert(0, "series", np.array(panel.names, object)[series])
+    return table[listed].reset_index(drop=True) if listed.any() else table
+
+
+def _check_history(windows: Windows, origins: np.ndarray) -> None:
+    context, names = windows.framing.context, windows.panel.names
+    counts = np.array(
+        [np.isfinite(windows.values[at - context : at, 0]).sum() for at in origins[:, 0]]
+    )
+    if counts.min() < 2:
+        warn(f"{names[counts.argmin()]} has under 2 recent values, so its interval means nothing")
+    elif (rows := origins[:, 0] - windows.starts).min() < context:
+        name = names[rows.argmin()]
+        warn(f"{name} has {rows.min():,} steps, and the model reads {context:,}: more would help")
