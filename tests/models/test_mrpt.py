@@ -53,9 +53,11 @@ def test_constant_and_empty_windows_give_finite_gradients():
     assert [n for n, g in grads.items() if g.any()] == [n for n in grads if not Mrpt.is_fitted(n)]
 
 
-@pytest.mark.parametrize("loss", ["student_t", "quantile", "mse"])
-def test_a_vmapped_step_is_the_looped_one(loss):
-    members, data = [made(dropout=0.1) for _ in range(2)], batch()
+@pytest.mark.parametrize(
+    ("loss", "returns"), [("student_t", False), ("quantile", True), ("mse", False)]
+)
+def test_a_vmapped_step_is_the_looped_one(loss, returns):
+    members, data = [made(dropout=0.1, returns=returns) for _ in range(2)], batch()
     init, step = fnlab.make_step(forecast_loss(members[0][1], loss), optim.sgd(0.01))
     states = [(params, init(params, random.key(i))) for i, (params, _) in enumerate(members)]
     together = torch.func.vmap(step, in_dims=(0, 0, None))(*fnlab.tree.stack(states), data)

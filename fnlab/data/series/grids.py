@@ -22,12 +22,13 @@ class Future:
             found = read_records(path, records.layout, ahead=True)
             self.values, self.line = found.values, order_records(found, clock)
 
-    def after(self, group: str, history: Rows) -> Rows:
+    def after(self, name: str, group: str, history: Rows) -> Rows:
         if not self.path:
             return history[0][:0], history[1][:0], history[2][:0]
         groups = self.line.rows
         shared = len(groups) == 1 and ("" in groups or (self.alone and not group))
-        rows = next(iter(groups.values())) if shared else groups.get(group, np.zeros(0, int))
+        key = next(iter(groups)) if shared else name if name in groups else group
+        rows = groups.get(key, np.zeros(0, int))
         rows = rows[self.line.utc[rows] > history[0][-1]]
         if not len(rows):
             raise ValueError(f"{self.path} has no time for it after the data's end")

@@ -96,7 +96,9 @@ def to_panel(
                 values = records.values[own_rows][:, [i, *range(count, records.values.shape[1])]]
                 history = line.utc[own_rows], line.wall[own_rows], values
                 try:
-                    grids.append(to_grid(clock, tz, history, coming.after(group, history), ahead))
+                    grids.append(
+                        to_grid(clock, tz, history, coming.after(name, group, history), ahead)
+                    )
                 except ValueError as error:
                     raise ValueError(f"{name}: {error}") from None
                 names.append(name)
@@ -126,5 +128,8 @@ def _chosen(records: Records, line: Timeline) -> set[str]:
     """The names of the series that the layout's symbols pick, by their group or their own name."""
     groups = {records.name(g, target): g for g in line.rows for target in records.targets}
     known = [name for name in dict.fromkeys([*line.rows, *groups]) if name]
-    picked = {find(symbol, known, "series") for symbol in records.layout.symbols}
+    try:
+        picked = {find(symbol, known, "series") for symbol in records.layout.symbols}
+    except ValueError as error:
+        raise ValueError(f"{error}: choose with --symbols, which with no name keeps all") from None
     return {name for name, group in groups.items() if not picked or {name, group} & picked}

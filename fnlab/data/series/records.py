@@ -97,7 +97,8 @@ def _records(
     if len({*columns, *used}) < len(columns) + len(used):
         raise ValueError("a column is named twice among the times, targets and covariates")
     rest = table.drop(columns=[*used, *columns])
-    keys = key_columns(rest, times, layout)
+    shared = ahead and rest.columns.empty  # Times alone serve every series.
+    keys = [] if shared else key_columns(rest, times, layout)
     if not (ahead or layout.targets):
         columns = target_columns(rest.drop(columns=keys), bool(keys)) + columns
     targets = () if ahead else tuple(columns[: len(columns) - len(layout.covariates)])
@@ -106,9 +107,14 @@ def _records(
     bars = len(targets) == 1 and plain(targets[0]) in CLOSE_NAMES
     groups = pd.Series(stem if in_folder or bars else "", table.index, "string")
     if keys:
-        first, *others = (table[key].astype("string").fillna("") for key in keys)
+        first, *others = (_label(table[key]) for key in keys)
         groups = reduce(lambda a, b: a + "/" + b, others, first)
         if (first == "").any():
             raise ValueError(f"line {(first == '').idxmax()} names no series under {keys[0]}")
     layout = replace(layout, date_order=order, decimal=decimal)
     return Records(groups.to_numpy(object), pd.Index(times), numbers.to_numpy(), targets, layout)
+
+
+def _label(cells: pd.Series) -> pd.Series:
+    """Names that look the same are the same."""
+    return cells.astype("string").fillna("").str.normalize("NFC").str.replace("\u00a0", " ")

@@ -67,8 +67,6 @@ def _csv(path: Path) -> pd.DataFrame:
     splits = {separator: _rows(lines, separator) for separator in SEPARATORS}
     separator = max(splits, key=lambda each: _evenness(splits[each]))
     rows = splits[separator]
-    if not _evenness(rows):
-        raise ValueError("expected a column of times and a column of values")
     header, first = _header(rows)
     width = max(len(row) for line, row in rows.items() if line >= first)
     header = header or [f"column {i + 1}" for i in range(width)]

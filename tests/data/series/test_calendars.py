@@ -97,9 +97,11 @@ def test_holidays_and_early_closes_are_not_missing_but_a_lost_bar_is(write):
     assert panel.times(panel.opens).tolist() == times[times.indexer_at_time("09:30")].tolist()
 
 
-def test_listed_times_step_over_a_holiday(write):
+@pytest.mark.parametrize("columns", [{}, {"series": "v"}])
+def test_listed_times_step_over_a_holiday(write, tmp_path, columns):
     days = pd.bdate_range("2024-09-02", "2024-12-31").drop(pd.Timestamp("2024-12-25"))
-    assert coming(write(days[:-5]), 4, write(days, "future.csv")) == days[-5:-1].tolist()
+    pd.DataFrame({"time": days, **columns}).to_csv(tmp_path / "future.csv", index=False)
+    assert coming(write(days[:-5]), 4, tmp_path / "future.csv") == days[-5:-1].tolist()
 
 
 def test_each_series_keeps_its_own_week(write, tmp_path):

@@ -61,6 +61,7 @@ SPELLINGS = {
     "thousands": CLEAN.map("{:,.2f}".format).to_csv(),
     "currency": CLEAN.map("{:.2f} €".format).to_csv(),
     "long": LONG.to_csv(),
+    "long, with a hard space": LONG.to_csv().replace(",a,", ",a\u00a0,", 1),
     "long, shuffled": LONG.sample(frac=1, random_state=0)
     .reset_index()
     .iloc[:, ::-1]
@@ -103,7 +104,8 @@ def test_a_series_may_be_called_na(read):
 @pytest.mark.parametrize(
     ("text", "layout", "message"),
     [
-        ("", {}, "expected a column of times"),
+        ("", {}, "no rows"),
+        (CLEAN[[]].to_csv(), {}, "no column holds numbers"),
         (HEADER, {}, "no rows"),
         (TEXT + LINES[3], {}, "2024-01-10 18:00:00 comes twice"),
         (TEXT.replace("-699.5", "12 apples"), {}, "line 4: '12 apples' under a is not a number"),
