@@ -4,9 +4,10 @@ from fnlab.data.series.clock import Clock
 from fnlab.data.series.demand import demand
 from fnlab.data.series.framing import Framing, fit_framing, split_times
 from fnlab.data.series.layout import Layout
+from fnlab.data.series.order import sample
 from fnlab.data.series.panel import Panel, load_series, to_panel
 from fnlab.data.series.records import read_records
-from fnlab.data.series.windows import Batch, Windows, sample
+from fnlab.data.series.windows import Batch, Windows
 
 __all__ = [
     "Batch",

@@ -8,9 +8,9 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from fnlab.data.batching import shuffled
 from fnlab.data.series.clock import DAY
 from fnlab.data.series.framing import CYCLES, Cuts, Framing, moments, rows_until
+from fnlab.data.series.order import spread_out
 from fnlab.data.series.panel import Panel
 from fnlab.data.series.profile import day_bins
 from fnlab.data.series.stored import stored
@@ -67,9 +67,8 @@ class Windows:
 
     def batches(self, origins: np.ndarray, size: int, seed: int = 0) -> Callable[[int], Batch]:
         """A function from the step to a batch. Each pass visits each origin once."""
-        count = len(origins)
-        draw = shuffled(count * -(-size // count), size, seed)
-        return lambda step: self.batch(origins.take(draw(step)[0], 0, mode="wrap"))
+        draw = spread_out(len(origins), size, seed)
+        return lambda step: self.batch(origins.take(draw(step), 0))
 
     def series(self, origins: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, origins[:, 0], "right") - 1
@@ -185,13 +184,6 @@ class Windows:
         errors = abs(scores[:trained][lag:] - scores[:trained][:-lag])
         errors = errors[np.isfinite(errors)]
         return scores, (mean, spread, errors.mean() if errors.any() else np.nan)
-
-
-def sample(origins: np.ndarray, most: int) -> np.ndarray:
-    """A fixed choice of at most `most` origins. An even stride would meet one time of day only."""
-    if len(origins) <= most:
-        return origins
-    return origins[np.sort(shuffled(len(origins), most, 0)(0)[0])]
 
 
 def _windows(array: np.ndarray, length: int) -> np.ndarray:

@@ -4,8 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hypothesis import given, settings, strategies as st
 
 from fnlab.data.series import Layout, Windows, demand, fit_framing, load_series, split_times
+from fnlab.data.series.order import spread_out
 
 PARTS = ("train", "validation", "test")
 
@@ -85,6 +87,14 @@ def test_batches_depend_on_the_seed_and_step_alone(windows_of):
         *(batch["past"].sort(0).values for batch in (one(0), windows.batch(origins)))
     )
     assert len(windows.batches(origins[:3], 8)(5)["target"]) == 8
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(st.integers(1, 60), st.integers(1, 20), st.integers(0, 2**62))
+def test_each_pass_draws_each_origin_once(count, size, seed):
+    draw = spread_out(count, size, seed)
+    passes = np.concatenate([draw(step) for step in range(count)]).reshape(size, count)
+    assert (np.sort(passes) == np.arange(count)).all()
 
 
 @pytest.mark.parametrize(("factor", "offset"), [(1e200, 0), (1e-200, 0), (1, 1e9)])
