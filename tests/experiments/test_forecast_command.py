@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import sys
@@ -118,18 +117,23 @@ def test_prices_are_predicted_across_a_weekend(train, predict):
     np.testing.assert_allclose(widths, 2 * 1.28 * 0.002 * np.sqrt(np.arange(1, 7)), rtol=0.3)
 
 
-def test_awkward_series_get_sensible_forecasts(train, predict):
-    months, rng = (
-        pd.date_range("2000-01-01", periods=240, freq="MS", name="month"),
-        np.random.default_rng(0),
-    )
-    columns = {"flat": 7.0, "line": 1e12 * np.arange(240), "rare": 1e-9 * (rng.random(240) < 0.1)}
-    summary = train(pd.DataFrame(columns, months))
-    assert None not in json.loads(json.dumps(summary)).values()
+MONTHS = pd.date_range("2000-01-01", periods=240, freq="MS", name="month")
+
+
+def test_a_constant_and_a_line_are_continued(train, predict):
+    summary = train(pd.DataFrame({"flat": 7.0, "line": 1e12 * np.arange(240)}, MONTHS))
+    assert None not in summary.values()
     found = predict().set_index("series")
     np.testing.assert_allclose(found.loc["flat", "mean"], 7)
-    np.testing.assert_allclose(found.loc["line", "mean"], 1e12 * np.arange(240, 252), rtol=0.05)
-    assert found.loc["rare", "q0.05"].min() == 0
+    np.testing.assert_allclose(found.loc["line", "mean"], 1e12 * np.arange(240, 252), rtol=1e-3)
+
+
+def test_rare_events_get_their_rate_and_nothing_below_zero(train, predict):
+    events = 1e-9 * (np.random.default_rng(0).random((240, 9)) < 0.1)
+    train(pd.DataFrame(events, MONTHS))
+    found = predict()
+    assert found["mean"].mean() == pytest.approx(events[-48:].mean(), rel=0.2, abs=0)
+    assert found["q0.05"].min() == 0
 
 
 def test_an_input_is_never_overwritten(train, command):
