@@ -94,7 +94,7 @@ def optimizer(options: Options, group: Any) -> "fnlab.optim.Transform":
     return fnlab.train.optimizer(options, lambda name, p: group(name, p) == "muon", rest)
 
 
-def train(options: Options) -> "fnlab.train.Result":
+def train(options: Options) -> "fnlab.Job":
     fnlab.train.start(options)
     task = fnlab.train.TextTask(options, options.context)
     vocab_size, memory = task.tokenizer.vocab_size, (min(1, options.layers - 1),) * options.engram
@@ -125,7 +125,7 @@ def train(options: Options) -> "fnlab.train.Result":
         fnlab.train.show_sample(task.tokenizer, partial(apply, method="decode"), best)
         return task.final(losses, best) | {f"{part}_params": n for part, n in counts.items()}
 
-    return fnlab.train.run_experiment(
+    return fnlab.train.job(
         "agent",
         options,
         init,

@@ -95,7 +95,7 @@ def load_data(options: Any, encoders: "fnlab.data.Encoders", device: Any) -> Any
     )
 
 
-def train(options: Options) -> "fnlab.train.Result":
+def train(options: Options) -> "fnlab.Job":
     device = fnlab.train.start(options)
     named = options.given("vae", "text_encoder", "image_size")
     examples, val, encoders = load_data(options, fnlab.data.Encoders(**named), device)
@@ -143,7 +143,7 @@ def train(options: Options) -> "fnlab.train.Result":
         return scores(pipeline, fnlab.optim.ema_params(result.opt_state), val, options.data is None)
 
     described = {"model": asdict(model), "encoders": asdict(encoders)}
-    return fnlab.train.run_experiment(
+    return fnlab.train.job(
         "iris",
         options,
         init,

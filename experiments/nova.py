@@ -123,12 +123,12 @@ def build(options: Options, config: dict[str, Any]) -> Any:
     return reasoning.TextReasoner(text.eval(), *settings)
 
 
-def train(options: Options) -> "fnlab.train.Result":
+def train(options: Options) -> "fnlab.Job":
     fnlab.train.start(options)
     return train_sudoku(options) if options.task == "sudoku" else train_text(options)
 
 
-def train_text(options: Options) -> "fnlab.train.Result":
+def train_text(options: Options) -> "fnlab.Job":
     task = fnlab.train.TextTask(options, options.context)
     options = with_epochs(task.sized(options, 12, 1200, 4), len(task.train) // options.context)
     described = task.described | {"model": options.given("context")}
@@ -146,7 +146,7 @@ def train_text(options: Options) -> "fnlab.train.Result":
     )
 
 
-def train_sudoku(options: Options) -> "fnlab.train.Result":
+def train_sudoku(options: Options) -> "fnlab.Job":
     task = fnlab.train.reasoning.SudokuTask(options)
     steps = options.num_steps or (10_000 if options.data else 2000)
     options = replace(options, batch_size=options.batch_for(16, len(task.train)), num_steps=steps)
@@ -179,7 +179,7 @@ def fit(options: Options, reasoner: Any, data: Any, described: Any, check: Any, 
         example=data(0),
         **options.given("max_segments", "exploration", "accum", "precision"),
     )
-    return fnlab.train.run_experiment(
+    return fnlab.train.job(
         *("nova", options, init, step, reasoner.initial_params, data, described),
         evaluate=lambda params, state: check(used(options, {"params": params, "opt_state": state})),
         finish=finish,

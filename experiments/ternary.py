@@ -88,7 +88,7 @@ def build(model: dict[str, Any]) -> Any:
     return fnlab.functional(fnlab.models.Arb.without_weights(fnlab.models.ArbConfig(**model)))[1]
 
 
-def train(options: Options) -> "fnlab.train.Result":
+def train(options: Options) -> "fnlab.Job":
     fnlab.train.start(options)
     ternary = fnlab.methods.ternary
     if options.base:
@@ -112,14 +112,14 @@ def train(options: Options) -> "fnlab.train.Result":
         **options.given("backend", "precision"),
     )
     audit = ternary.audit(params, init(params, fnlab.random.key(0)))
-    print(audit)
+    fnlab.train.say(audit)
     sizes = {"ternary_weights": audit.ternary_weights, "state_bytes": audit.state_bytes}
     return fit(
         options, task, apply, init, step, params, sizes | {"num_params": audit.ternary_weights}
     )
 
 
-def finetune(options: Options, base: Path) -> "fnlab.train.Result":
+def finetune(options: Options, base: Path) -> "fnlab.Job":
     config, saved = fnlab.train.open_trained(base, "ternary")
     if stored(saved).keys() != {"params"}:
         raise ValueError(f"{base} has adapters already: finetune the ternary run that it came from")
@@ -163,7 +163,7 @@ def fit(
         return best["scores"] | sizes
 
     described = {"model": asdict(apply.module.config)} | task.described
-    return fnlab.train.run_experiment(
+    return fnlab.train.job(
         *("ternary", options, init, step, params, task.batches(options), described),
         num_params=sizes.get("num_params"),
         evaluate=validate,

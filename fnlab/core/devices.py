@@ -1,5 +1,7 @@
 """Choosing a device, through torch's device-neutral API."""
 
+import os
+
 import torch
 from torch import Tensor
 
@@ -7,8 +9,13 @@ from fnlab.core import tree
 
 
 def find_device(name: str | torch.device = "auto") -> torch.device:
-    """The named device if it is present. `"auto"` is the accelerator, or else the CPU."""
+    """The named device if it is present. `"auto"` is the accelerator, or else the CPU.
+
+    Under `torchrun`, each rank gets its own accelerator.
+    """
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator and name in ("auto", accelerator.type) and accelerator.type != "mps":
+        name = f"{accelerator.type}:{os.environ.get('LOCAL_RANK', 0)}"
     if name == "auto":
         return accelerator or torch.device("cpu")
     count = torch.accelerator.device_count() if accelerator else 0

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fnlab.core import tree
+from fnlab.core import private, tree
 from fnlab.core.grad import is_differentiating
 from fnlab.core.keyed import Keyed
 
@@ -84,7 +84,8 @@ class Apply:
         elif state is None:
             self._require_statistics()
         tensors = {**self._frozen, **params, **buffers}
-        with _in_modes(modes), Keyed(key) if train or key is not None else nullcontext():
+        scoped = train or key is not None or private.is_tracing() or private.transforms()
+        with _in_modes(modes), Keyed(key) if scoped else nullcontext():
             output = self._call(tensors, getattr(self.module, method), *args, **kwargs)
         return output if state is None else (output, {n: tensors[n].detach() for n in state})
 

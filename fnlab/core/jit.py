@@ -58,23 +58,21 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if private.is_tracing() or private.transforms() or is_differentiating() or scope.active():
             return self.fn(*args, **kwargs)
-        leaves = tree.leaves((args, kwargs))
-        tensors = [x for x in leaves if isinstance(x, Tensor)]
+        tensors, signature = describe((args, kwargs))
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             _say_once("jit runs eagerly while an argument requires grad; use fnlab.grad inside it")
             return self.fn(*args, **kwargs)
-        described = [
-            (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else _constant(x, (args, kwargs))
-            for x in leaves
-        ]
-        signature = (tree.ordered_structure((args, kwargs)), *described)
+        variant = self.variant(args, kwargs, signature)
+        with repeatably(tensors):
+            return self.fn(*args, **kwargs) if variant is None else variant(tensors)
+
+    def variant(self, args: Any, kwargs: Any, signature: Hashable = None) -> "_Variant | None":
+        """The compiled function for such arguments, or `None` if they are run eagerly."""
+        signature = signature or describe((args, kwargs))[1]
         variant = self._variants.get(signature)
         if variant is None and signature not in self._variants:
             variant = self._prepare(signature, args, kwargs)
-        with (
-            private.deterministic() if all(x.is_cpu for x in tensors) else contextlib.nullcontext()
-        ):
-            return self.fn(*args, **kwargs) if variant is None else variant(tensors)
+        return variant
 
     def _prepare(self, signature: Hashable, args: Any, kwargs: Any) -> "_Variant | None":
         mode = os.environ.get("FNLAB_JIT", "on")
@@ -113,7 +111,7 @@ class Jitted:
                         _constant(leaf, result)
                 outputs, rebuild = tree.split_tensors(result)
                 rebuilds.append(rebuild)
-                return _reuse([inputs[i] for i in donated], outputs)
+                return overwrite([inputs[i] for i in donated], outputs)
 
             with torch.no_grad():
                 traced = private.trace(flat, tensors)
@@ -150,7 +148,23 @@ class _Variant:
         return self.rebuild(self.run(tensors))
 
 
-def _reuse(donated: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+def describe(values: Any) -> tuple[list[Tensor], Hashable]:
+    """The tensors, and all else that a trace depends on."""
+    leaves = tree.leaves(values)
+    described = [
+        (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else _constant(x, values)
+        for x in leaves
+    ]
+    tensors = [x for x in leaves if isinstance(x, Tensor)]
+    return tensors, (tree.ordered_structure(values), *described)
+
+
+def repeatably(tensors: list[Tensor]) -> Any:
+    """A context for deterministic kernels, on the CPU."""
+    return private.deterministic() if all(x.is_cpu for x in tensors) else contextlib.nullcontext()
+
+
+def overwrite(donated: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
     """Write each output over the first free donated tensor of its shape and dtype."""
     free: dict[Hashable, list[Tensor]] = {}
     for x in reversed(donated):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fnlab.core import private, random
+from fnlab.core.knobs import knob
 from fnlab.core.scope import Scope
 
 _SELU_FLOOR = -1.7580993408473766
@@ -18,6 +19,18 @@ _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _NOISE = {torch.rand: random.uniform, torch.randn: random.normal}
 _NOISE_LIKE = {torch.rand_like: random.uniform, torch.randn_like: random.normal}
 _multi_head_attention = private.without_dispatch(F.multi_head_attention_forward)
+
+
+MAX_PLAIN_SCORES = 2**17
+
+
+def fused_attention_suits(q: Tensor, scores: int) -> bool:
+    """The fused kernel has no rule for vmap. On a CPU, compiled matmuls beat it at short lengths.
+
+    `scores` counts those of one head.
+    """
+    short = q.is_cpu and private.is_tracing() and scores <= MAX_PLAIN_SCORES
+    return not (short or private.transforms())
 
 
 class Keyed(Scope):
@@ -68,7 +81,10 @@ class Keyed(Scope):
     ) -> Tensor:
         if self.key is None or not training or p == 0:
             return input
-        return input * self._kept(input, p, shared) * (1 / (1 - p) if p < 1 else 0)
+        if p == 1:
+            return input * 0
+        p = knob("dropout", p)
+        return input * self._kept(input, p, shared) * (1 / (1 - p))
 
     def _alpha_dropout(
         self, shared: int | None, input: Tensor, p: float, training: bool, **_: Any
@@ -88,21 +104,24 @@ class Keyed(Scope):
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
-        if self.key is None or dropout_p == 0:
+        scores = query.shape[-2] * key.shape[-2]
+        if (self.key is None or dropout_p == 0) and fused_attention_suits(query, scores):
             return F.scaled_dot_product_attention(
                 query, key, value, attn_mask, is_causal=is_causal, **options
             )
         if options.get("enable_gqa"):
             groups = query.shape[-3] // key.shape[-3]
             key, value = (x.repeat_interleave(groups, -3) for x in (key, value))
-        scores = query @ key.mT * (options.get("scale") or query.shape[-1] ** -0.5)
+        logits = query @ key.mT * (options.get("scale") or query.shape[-1] ** -0.5)
         if is_causal:
-            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=key.device).tril()
-        if attn_mask is not None:
-            boolean = attn_mask.dtype == torch.bool
-            scores = scores.where(attn_mask, -math.inf) if boolean else scores + attn_mask
-        sees_any = scores.amax(-1, keepdim=True) != -math.inf
-        weights = scores.where(sees_any, 0).softmax(-1) * sees_any
+            rows, columns = (torch.arange(n, device=key.device) for n in logits.shape[-2:])
+            logits = logits.where(rows[:, None] >= columns, -math.inf)
+        if attn_mask is None:
+            return self._dropout(0, logits.softmax(-1), dropout_p) @ value
+        boolean = attn_mask.dtype == torch.bool
+        logits = logits.where(attn_mask, -math.inf) if boolean else logits + attn_mask
+        sees_any = logits.amax(-1, keepdim=True) != -math.inf
+        weights = logits.where(sees_any, 0).softmax(-1) * sees_any
         return self._dropout(0, weights, dropout_p) @ value
 
     def _recurrent(self, fn: Any, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:

@@ -13,6 +13,7 @@ import torch
 import torch.fx.config
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 
@@ -37,6 +38,28 @@ def is_tracing() -> bool:
 
 def function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
+
+
+def intercepting(handler: Callable[..., Any]) -> Any:
+    """A context in which `handler(op, *args, **kwargs)` runs each ATen operator, backward too."""
+    return _Intercepting(handler)
+
+
+class _Intercepting(TorchDispatchMode):
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        super().__init__()
+        self.handler = handler
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it.
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(op, *args, **(kwargs or {}))
+
+
+def mutates(op: Any) -> bool:
+    return op._schema.is_mutable
 
 
 def without_dispatch(fn: Any) -> Callable[..., Any]:

@@ -102,6 +102,9 @@ def assemble(traced: fx.GraphModule, compiler: Compiler) -> Program:
     """
     _select_rows(traced.graph)
     _protect_moves(traced.graph)
+    for node in traced.graph.find_nodes(op="call_function", target=aten.copy_.default)[:-1]:
+        if node.args[0].op == "placeholder":  # The caller has it, so no kernel need return it.
+            traced.graph.output_node().replace_input_with(node, node.args[0])
     traced.graph.eliminate_dead_code(lambda x: x.is_impure() or x.target in (scan.BEGIN, scan.END))
     literals, captured = Slots(), Slots()
     for node in traced.graph.find_nodes(op="get_attr"):

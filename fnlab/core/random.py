@@ -9,12 +9,16 @@ torch.Size([2, 3])
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 Shape = Sequence[int]
+
+_part = ContextVar[int | Tensor]("part", default=0)
 
 
 def _signed(value: int) -> int:
@@ -31,7 +35,7 @@ def key(seed: int, device: torch.device | str | None = None) -> Tensor:
 
 def split(key: Tensor, num: int = 2) -> Tensor:
     """`num` independent keys along the first axis."""
-    return _with_seeds(key, bits(key, (num,)))
+    return fold_in(key, torch.arange(num, device=_checked(key).device))
 
 
 def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
@@ -42,7 +46,20 @@ def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
 def bits(key: Tensor, shape: Shape = ()) -> Tensor:
     """64 random bits an element, as int64."""
     positions = torch.arange(math.prod(shape), device=_checked(key).device)
-    return _draw(key, positions).reshape(tuple(shape))
+    return _draw(key, positions + _part.get() * len(positions)).reshape(tuple(shape))
+
+
+@contextmanager
+def part(index: int | Tensor, count: int) -> Iterator[None]:
+    """Inside, each draw is part `index` of a draw with `count` times as many rows.
+
+    So a micro-batch or a rank gets the noise that its rows would get in the whole batch.
+    """
+    token = _part.set(_part.get() * count + index)
+    try:
+        yield
+    finally:
+        _part.reset(token)
 
 
 def uniform(key: Tensor, shape: Shape = ()) -> Tensor:

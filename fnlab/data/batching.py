@@ -32,7 +32,13 @@ def in_order(count: int, batch_size: int) -> Iterator[np.ndarray]:
 
 def take(arrays: Tree, rows: np.ndarray) -> Tree:
     """Some rows of each array, as tensors."""
-    return tree.map(lambda x: torch.as_tensor(x[rows]), arrays)
+    index = torch.from_numpy(rows)
+
+    def taken(x: Any) -> torch.Tensor:
+        is_tensor = isinstance(x, torch.Tensor)
+        return x.index_select(0, index.to(x.device)) if is_tensor else torch.as_tensor(x[rows])
+
+    return tree.map(taken, arrays)
 
 
 def shuffled(count: int, batch_size: int, seed: int) -> Callable[[int], tuple[Any, Any]]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fnlab.core import random, tree
+from fnlab.core.knobs import knob
 from fnlab.core.tree import Tree
 
 Velocity = Callable[..., Tensor]
@@ -42,12 +43,11 @@ def flow_matching_loss(
     def loss_fn(params: Tree, batch: Tree, key: Tensor) -> tuple[Tensor, dict[str, Any]]:
         data, count = batch["x"], len(batch["x"])
         time_key, noise_key, drop_key, model_key = random.split(key, 4)
-        if times == "uniform":
-            t = shift_times(random.uniform(time_key, (count,)), shift)
-        else:
-            t = shift_times(random.normal(time_key, (count,)).sigmoid(), shift)
+        uniform = times == "uniform"
+        t = random.uniform(time_key, (count,)) if uniform else random.normal(time_key, (count,))
+        t = shift_times(t if uniform else t.sigmoid(), knob("time_shift", shift))
         target = random.normal(noise_key, data.shape) - data
-        kept = ~random.bernoulli(drop_key, condition_dropout, (count,))
+        kept = ~random.bernoulli(drop_key, knob("condition_dropout", condition_dropout), (count,))
         condition = tree.map(lambda c: c * _spread(kept, c), batch.get("condition"))
         predicted = velocity(params, data + _spread(t, data) * target, t, condition, key=model_key)
         return (predicted - target).square().mean(), {}

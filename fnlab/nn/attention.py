@@ -1,4 +1,4 @@
-"""The one attention, and the one place that chooses how it is computed."""
+"""The one attention."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnlab.core import private
+from fnlab.core.keyed import fused_attention_suits
 
 HIDDEN = -1e30  # A masked score. Unlike minus infinity, it leaves a row with no keys finite.
-MAX_PLAIN_SCORES = 2**17
 
 
 def attention(
@@ -21,9 +20,7 @@ def attention(
     `[batch or 1, 1, queries or 1, all keys]`, and true where a query looks.
     """
     groups, lengths = q.shape[1] // keys[0].shape[1], [k.shape[2] for k in keys]
-    # The fused kernel has no rule for vmap. On a CPU, compiled matmuls beat it at short lengths.
-    short = q.is_cpu and private.is_tracing() and q.shape[2] * sum(lengths) <= MAX_PLAIN_SCORES
-    if not (short or private.transforms()):
+    if fused_attention_suits(q, q.shape[2] * sum(lengths)):
         k, v = _joined(keys, 2), _joined(values, 2)
         if not q.is_cpu:  # There, the kernel that takes a mask takes no groups.
             k, v = (x.repeat_interleave(groups, 1) for x in (k, v))

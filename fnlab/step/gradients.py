@@ -39,24 +39,16 @@ def accumulate(num: int, inner: Gradient = backprop) -> Gradient:
     if num < 1:
         raise ValueError(f"there must be at least 1 micro-batch, got {num}")
 
-    def cut(name: str, x: Tensor) -> Tensor:
-        if x.ndim == 0 or len(x) % num:
-            raise ValueError(f"cannot cut batch/{name}, {list(x.shape)}, into {num} equal parts")
-        return x.unflatten(0, (num, -1))
-
     def gradient(
         objective: Objective, params: Tree, batch: Tree, key: Tensor, state: Tree
     ) -> tuple[Tree, Metrics, Tree]:
-        _, with_tensors = tree.split_tensors(batch)
-        parts = [cut(n, x) for n, x in tree.named_leaves(batch).items() if isinstance(x, Tensor)]
-
-        own = {PER_EXAMPLE: state[PER_EXAMPLE]} if has_per_example(state) else {}
-        shared = {name: x for name, x in state.items() if name not in own} if own else state
+        parts, rebuild, shared = parted(batch, state, num, "micro-batches")
 
         def body(shared: Tree, part: Any) -> tuple[Tree, Tree]:
-            tensors, key, own = part
-            state = shared | own if own else shared
-            grads, metrics, state = inner(objective, params, with_tensors(tensors), key, state)
+            index, (tensors, own) = part
+            with random.part(index, num):
+                state = with_own(shared, own)
+                grads, metrics, state = inner(objective, params, rebuild(tensors), key, state)
             if not all(g.is_floating_point() for g in tree.leaves(grads)):
                 raise ValueError(
                     "only dense gradients add up: write touched_rows(rows, accumulate(n))"
@@ -65,17 +57,37 @@ def accumulate(num: int, inner: Gradient = backprop) -> Gradient:
             own = {name: state.pop(name) for name in own}
             return state, (Sum((weighted((grads, metrics), weight), weight)), own)
 
-        xs = (parts, random.split(key, num), tree.map_named(cut, own))
-        state, ((totals, weight), own) = scan(body, shared, xs)
-        state = state | tree.map(lambda x: x.flatten(0, 1), own) if own else state
+        indices = torch.arange(num, device=key.device)
+        shared, ((totals, weight), own) = scan(body, shared, (indices, parts))
         grads, metrics = tree.map(lambda x: x / weight.where(weight > 0, 1), totals)
+        state = with_own(shared, tree.map(lambda x: x.flatten(0, 1), own))
         return grads, metrics | {"weight": weight}, state
 
     return gradient if num > 1 else inner
 
 
-def has_per_example(state: Tree) -> bool:
-    return isinstance(state, dict) and PER_EXAMPLE in state
+def parted(batch: Tree, state: Tree, num: int, what: str) -> tuple[Tree, Any, Tree]:
+    """The batch's tensors and the state's `PER_EXAMPLE` part, each as `[num, rows, ...]`; the way
+    from such tensors to a batch; and the rest of the state."""
+
+    def cut(name: str, x: Tensor) -> Tensor:
+        if x.ndim == 0 or len(x) % num:
+            raise ValueError(
+                f"cannot cut batch/{name}, {list(x.shape)}, into {num} equal parts, as {what} need"
+            )
+        return x.unflatten(0, (num, -1))
+
+    tensors = [cut(n, x) for n, x in tree.named_leaves(batch).items() if isinstance(x, Tensor)]
+    own = {}
+    if isinstance(state, dict) and PER_EXAMPLE in state:
+        state = dict(state)
+        own = tree.map_named(cut, {PER_EXAMPLE: state.pop(PER_EXAMPLE)})
+    return (tensors, own), tree.split_tensors(batch)[1], state
+
+
+def with_own(shared: Tree, own: dict[str, Tree]) -> Tree:
+    """The state that `parted` took apart."""
+    return shared | own if own else shared
 
 
 def weighted(values: Tree, weight: Tensor) -> Tree:

@@ -15,6 +15,7 @@ from fnlab.optim.base import Transform, apply_updates, counter, find
 from fnlab.optim.transforms import global_norm
 from fnlab.step import loss_scale
 from fnlab.step.gradients import Gradient, Metrics, backprop
+from fnlab.step.spreading import across_ranks
 
 Init = Callable[[Tree, Tensor], Tree]
 Step = Callable[[Tree, Tree, Tree], tuple[Tree, Tree, Metrics]]
@@ -42,7 +43,7 @@ def make_step(
         gradient: How a batch's gradient is computed, such as `accumulate(4)`.
         precision: `"fp32"`, `"bf16"`, `"fp16"` with loss scaling, or `"auto"` by the device.
     """
-    init_optimizer, update = optimizer
+    (init_optimizer, update), gradient = optimizer, across_ranks(gradient)
     compute_dtype(precision, torch.device("cpu"))  # Refuse an unknown name now.
 
     def init(params: Tree, key: Tensor) -> Tree:

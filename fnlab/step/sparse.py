@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fnlab.core import ranks
 from fnlab.core.scope import Scope
 from fnlab.core.tree import Tree
 from fnlab.optim.rows import Rows
@@ -24,7 +25,10 @@ def touched_rows(
     def gradient(
         objective: Objective, params: Tree, batch: Tree, key: Tensor, state: Tree
     ) -> tuple[Tree, Metrics, Tree]:
-        indices = {name: ids.flatten().sort().values for name, ids in rows(batch).items()}
+        # With all ranks' rows in each rank's index, their gradients add up as dense ones do.
+        indices = {
+            name: ranks.joined(ids.flatten()).sort().values for name, ids in rows(batch).items()
+        }
         tables = {name: params[name] for name in indices}
 
         def on_compact(compact: Tree, *rest: Any) -> Any:

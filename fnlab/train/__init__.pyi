@@ -1,6 +1,8 @@
 from . import forecasting as forecasting, reasoning as reasoning
+from .console import say as say
 from .experiment import (
     best_params as best_params,
+    job as job,
     optimizer as optimizer,
     report as report,
     require_same_data as require_same_data,
@@ -11,9 +13,9 @@ from .experiment import (
     trace_key as trace_key,
 )
 from .exports import export_weights as export_weights, open_trained as open_trained
+from .jobs import DivergedError as DivergedError, Result as Result
 from .metrics import average as average
 from .plots import plot_samples as plot_samples
-from .record import DivergedError as DivergedError, Result as Result
 from .text_task import (
     TextTask as TextTask,
     evaluate_text as evaluate_text,

@@ -3,27 +3,30 @@
 import dataclasses
 import inspect
 import itertools
+import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tyro
 
 import fnlab
-from fnlab.train.options import TrainOptions
+from fnlab.train import grid
+from fnlab.train.options import TrainOptions, launch_name
 
 T = TypeVar("T", bound=TrainOptions)
+Defaults = Callable[[Any], Mapping[str, Any]]
 
 
 def main(
     name: str,
-    train: Callable[[T], object],
-    defaults: Callable[[T], Mapping[str, Any]],
+    train: Callable[[T], "fnlab.Job"],
+    defaults: Defaults,
     *commands: Callable[[Any], object],
     argv: Sequence[str] | None = None,
 ) -> None:
-    """Run `train`, or the command that the first argument names.
+    """Run the job that `train` makes, or the command that the first argument names.
 
     Each function takes one dataclass of options. `defaults` says what the options that were not
     typed should be, given those that were, such as the preset.
@@ -33,9 +36,10 @@ def main(
     try:
         if args and args[0] in named:
             command = named[args[0]]
-            command(_parse(_options_of(command), f"fnlab {name} {args[0]}", args[1:]))
+            kind = _options_of(command)
+            command(kind(**vars(_parse(kind, f"fnlab {name} {args[0]}", args[1:]))))
         else:
-            train(_training_options(name, _options_of(train), defaults, args))
+            _train(name, train, defaults, args)
     except KeyboardInterrupt:
         sys.exit(130)
     except (ValueError, OSError, MemoryError, RuntimeError) as error:
@@ -65,16 +69,64 @@ def _options_of(command: Callable[[Any], object]) -> Any:
 
 
 def _parse(kind: Any, program: str, args: list[str], **default: Any) -> Any:
-    # Building the dataclass is left until after tyro, so that its checks give one plain line.
+    """The options, unchecked: their defaults may yet change, and a check gives one plain line."""
     unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda self: None})
     unchecked.__doc__ = kind.__doc__
     start = {"default": unchecked(**default)} if default else {}
-    return kind(**vars(tyro.cli(unchecked, prog=program, args=args, use_underscores=True, **start)))
+    return tyro.cli(unchecked, prog=program, args=args, use_underscores=True, **start)
 
 
-def _training_options(
-    name: str, kind: type[T], defaults: Callable[[T], Mapping[str, Any]], args: list[str]
-) -> T:
+def _train(name: str, train: Callable[[T], Any], defaults: Defaults, args: list[str]) -> None:
+    kind = _options_of(train)
+    typed = _parse(kind, f"fnlab {name}", args)
+    resumes = typed.resume == () and typed.output_dir and fnlab.Run(typed.output_dir).exists()
+    stored = fnlab.Run(typed.output_dir).config() if resumes else {}
+    if not (typed.sweep or "sweep" in stored):
+        return fnlab.train.run_experiment(train, _training_options(name, kind, defaults, args))
+    if typed.resume:
+        raise ValueError("a sweep resumes from its folder: give --resume no checkpoint")
+    if stored and (stored.get("system") != name or "sweep" not in stored):
+        raise ValueError(f"{typed.output_dir} does not hold a sweep of {name}")
+    args = [word for word in (*stored.get("arguments", []), *args) if word != "--resume"]
+    typed, folder = _parse(kind, f"fnlab {name}", args), typed.output_dir or _new_folder(name)
+    for option, value in typed.given("data", "val_data").items():
+        args += [f"--{option}", os.path.abspath(value)] * Path(value).exists()  # noqa: PTH100
+    values, members = grid.parse(typed.sweep), {}
+    for member, own in grid.members(values).items():
+        resume = ["--resume"] * (fnlab.Run(folder / member).exists() and bool(resumes))
+        words = [*args, *_as_arguments(typed, own), "--output_dir", str(folder / member), *resume]
+        members[member] = _training_options(name, kind, defaults, words)
+    fnlab.sweep(
+        lambda **own: train(members[grid.name(own)]),
+        values,
+        output_dir=folder,
+        resume=bool(resumes),
+        chunk=typed.chunk,
+        config={"system": name, "arguments": args},
+    )
+    fnlab.train.say(f"Results are in {folder}.")
+
+
+def _as_arguments(typed: TrainOptions, values: Mapping[str, str]) -> Iterator[str]:
+    """A member's values as a user would type them."""
+    for option, value in values.items():
+        if option in ("output_dir", "resume", "sweep", "chunk") or option not in vars(typed):
+            raise ValueError(f"--sweep cannot vary {option}: --help lists the options")
+        if not isinstance(getattr(typed, option), bool):
+            yield from [f"--{option}", *([value] if option.endswith("data") else value.split())]
+        elif value.lower() in ("1", "true", "0", "false"):
+            yield f"--{option}" if value.lower() in ("1", "true") else f"--no_{option}"
+        else:
+            raise ValueError(f"--sweep {option} takes true or false, got {value}")
+
+
+def _new_folder(name: str) -> Path:
+    numbered = (Path(f"runs/{name}-{i}") for i in itertools.count(1))
+    launch = launch_name()
+    return Path(f"runs/{name}-{launch}") if launch else next(p for p in numbered if not p.exists())
+
+
+def _training_options(name: str, kind: type[T], defaults: Defaults, args: list[str]) -> T:
     program = f"fnlab {name}"
     typed = _parse(kind, program, args)
     folder, values = typed.output_dir, dict(defaults(typed))
@@ -85,13 +137,11 @@ def _training_options(
         if typed.resume and not typed.resume[0].is_file():
             raise ValueError(f"{typed.resume[0]} is not a checkpoint file")
         # With nothing else typed, an absent run is a mistyped folder, not a start cut short.
-        bare = typed == kind(output_dir=folder, resume=typed.resume)  # type: ignore[call-arg]
+        bare = vars(typed) == vars(_parse(kind, program, [])) | typed.given("output_dir", "resume")
         if fnlab.Run(origin).exists() or bare:
             values = vars(stored_options(kind, fnlab.train.stored_config(origin, name)))
             folder = folder or origin
-    options = _parse(kind, program, args, **values)
-    if folder is None:
-        folder = next(p for i in itertools.count(1) if not (p := Path(f"runs/{name}-{i}")).exists())
-    elif typed.resume is None:
+    options = kind(**vars(_parse(kind, program, args, **values)))
+    if folder and typed.resume is None and not launch_name():
         fnlab.Run(folder).require_new()
-    return dataclasses.replace(options, output_dir=folder)
+    return dataclasses.replace(options, output_dir=folder or _new_folder(name))

@@ -1,19 +1,44 @@
 """What a run shows in the terminal. Nothing is read as markup, so users' text stays text."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+
+_quiet = ContextVar("quiet", default=False)
 
 
-def _console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False)
+def _console(width: int | None = None) -> Console:
+    return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
-def say(text: str) -> None:
-    print(text, flush=True)
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Inside, only warnings are shown."""
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
+def say(text: object) -> None:
+    if not _quiet.get():
+        print(text, flush=True)
+
+
+def table(rows: Sequence[Mapping[str, object]]) -> None:
+    """Rows under their keys, with no cell cut short."""
+    shown = Table(*{name: None for row in rows for name in row}, box=None, pad_edge=False)
+    for row in rows:
+        shown.add_row(*(figure(row.get(str(column.header), "")) for column in shown.columns))
+    with (console := _console(width=1000)).capture() as captured:
+        console.print(shown)
+    say("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def warn(text: str) -> None:
@@ -44,7 +69,7 @@ def progress(total: int) -> Iterator[Callable[[int, Mapping[str, object] | None]
     text = TextColumn("{task.fields[text]}", markup=False)
     columns = (*Progress.get_default_columns()[1:], MofNCompleteColumn(), text)
     with Progress(
-        *columns, console=console, disable=not console.is_terminal, transient=True
+        *columns, console=console, disable=_quiet.get() or not console.is_terminal, transient=True
     ) as bar:
         task = bar.add_task("", total=total, text="")
 

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,17 @@ import torch
 from torch import Tensor
 
 from fnlab import optim
-from fnlab.core import compiler, tree
+from fnlab.core import compiler, ranks, tree
 from fnlab.core.devices import find_device
 from fnlab.core.files import to_json
 from fnlab.core.precision import compute_dtype
 from fnlab.core.tree import Tree
 from fnlab.step.make_step import Init, Step
-from fnlab.train.console import duration, figures, say
-from fnlab.train.loop import fit
+from fnlab.train import grid
+from fnlab.train.console import duration, figures, quiet, say
+from fnlab.train.jobs import Job
+from fnlab.train.loop import run
 from fnlab.train.options import MAY_CHANGE, TrainOptions
-from fnlab.train.record import Result
 from fnlab.train.run import Row, Run
 from fnlab.train.sources import Data
 
@@ -65,7 +67,7 @@ def _muon(options: TrainOptions) -> dict[str, Any]:
     return {"momentum": options.muon_momentum, "quick": find_device(options.device).type == "cpu"}
 
 
-def run_experiment(
+def job(
     system: str,
     options: TrainOptions,
     init: Init,
@@ -75,42 +77,42 @@ def run_experiment(
     described: Mapping[str, Any],
     num_params: int | None = None,
     **hooks: Any,
-) -> Result:
-    """`fit` as the options say. `described` holds the model's config and the data's digest."""
+) -> Job:
+    """The job that the options ask for. `described` has the model and the data's digest."""
     assert options.num_steps
     device = find_device(options.device)
     config = {"system": system, **dataclasses.asdict(options), **described}
-    del config["output_dir"], config["resume"]
+    del config["output_dir"], config["resume"], config["sweep"], config["chunk"]
     for name in ("data", "val_data"):
         if config[name] and Path(config[name]).exists():
             config[name] = os.path.abspath(config[name])  # noqa: PTH100  (Links stay as typed.)
     dtype = str(compute_dtype(options.precision, device)).removeprefix("torch.")
     count = num_params or tree.size(params)
     say(f"{system}: {count:,} parameters, {dtype} on {device}, in {options.output_dir}")
-    result = fit(
+    return Job(
         init,
         step,
-        tree.to(params, device),
+        params,
         data,
-        num_steps=options.num_steps,
-        output_dir=options.output_dir,
+        **options.given("num_steps", "output_dir", "seed", "keep", "tensorboard", "shard"),
+        **options.given("log_every", "eval_every", "save_every"),
         resume=options.resume[0] if options.resume else options.resume is not None,
-        seed=options.seed,
-        log_every=options.log_every,
-        eval_every=options.eval_every,
-        save_every=options.save_every,
-        keep=options.keep,
-        tensorboard=options.tensorboard,
+        device=device,
         config=config,
         may_change=MAY_CHANGE,
         cache_key=trace_key(options, config),
         **hooks,
     )
-    summary = dict(result.summary)
-    trained, compiled = (duration(summary.pop(f"{part}_seconds")) for part in ("train", "compile"))
-    say(f"Trained for {trained}, and compiled for {compiled}. Results are in {options.output_dir}.")
-    say("\n".join(figures({name: x}) for name, x in summary.items() if x is not None))
-    return result
+
+
+def run_experiment(train: Callable[[Any], Job], options: TrainOptions) -> None:
+    """Make the job, run it, and show its summary."""
+    with ranks.spread(), quiet() if ranks.index() else nullcontext():
+        summary = dict(run(train(options)).summary)
+        trained, compiled = (duration(summary.pop(f"{x}_seconds")) for x in ("train", "compile"))
+        say(f"Trained for {trained}, and compiled for {compiled}.")
+        say(f"Results are in {options.output_dir}.")
+        say("\n".join(figures({name: x}) for name, x in summary.items() if x is not None))
 
 
 def trace_key(options: object, config: Mapping[str, Any]) -> str:
@@ -126,6 +128,9 @@ def trace_key(options: object, config: Mapping[str, Any]) -> str:
 def stored_config(folder: Path, system: str) -> Row:
     """The config of a run of this system."""
     config = Run(folder).config()
+    if "sweep" in config:
+        first = next(iter(grid.members(config["sweep"])))
+        raise ValueError(f"{folder} is a sweep: name one of its members, such as {folder / first}")
     if config.get("system") != system:
         raise ValueError(f"{folder} is a run of {config.get('system', 'fit')}, not of {system}")
     return config

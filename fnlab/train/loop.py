@@ -1,160 +1,118 @@
 """The one training loop."""
 
-import os
 import time
-from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 
-from fnlab.core import random, tree
-from fnlab.core.devices import device_of
-from fnlab.core.jit import jit
+from fnlab.core import ranks
 from fnlab.core.tree import Tree
 from fnlab.step.make_step import Init, Step
-from fnlab.train.console import duration, progress, say, warn
-from fnlab.train.record import DivergedError, Evaluate, Record, Result
-from fnlab.train.run import Run
+from fnlab.train.console import duration, progress, quiet, say, warn
+from fnlab.train.jobs import DivergedError, Job, Result
+from fnlab.train.lanes import Alone, Lanes, State
+from fnlab.train.record import Record
 from fnlab.train.signals import deferred_signals
-from fnlab.train.sources import Data, Source
-
-MAX_SKIPPED = 25  # In a row. fp16 may skip 16 while its loss scale comes down.
-READ_EVERY = 10  # Steps between reads of the metrics.
+from fnlab.train.sources import Data
 
 
-def fit(
-    init: Init,
-    step: Step,
-    params: Tree,
-    data: Data,
-    *,
-    num_steps: int,
-    output_dir: str | os.PathLike[str] | None = None,
-    resume: bool | str | os.PathLike[str] = False,
-    seed: int = 0,
-    evaluate: Evaluate | None = None,
-    finish: Callable[[Result], Mapping[str, Any]] | None = None,
-    log_every: int = 100,
-    eval_every: int = 500,
-    save_every: int = 500,
-    keep: int = 3,
-    tensorboard: bool = False,
-    config: Mapping[str, Any] | None = None,
-    may_change: Collection[str] = (),
-    cache_key: str | None = None,
-) -> Result:
-    """Compile `step` and train a copy of `params`, on the device where they are.
+def fit(init: Init, step: Step, params: Tree, data: Data, **options: Any) -> Result:
+    """Compile `step` and train a copy of `params`. The options are those of `Job`.
 
-    Args:
-        data: A function from the step number to a batch, or an iterable such as a `DataLoader`.
-        output_dir: Takes the config, log, checkpoints, loss plot and summary.
-        resume: `True` goes on from the folder's newest good checkpoint, and a path from that one.
-        evaluate: `(params, opt_state) -> scores`. The lowest `"val_loss"` is kept as best.
-        finish: `(result) -> scores` for the summary, called once training has ended.
-        keep: How many of the latest checkpoints stay.
-        config: JSON that describes the run. Resuming with another is refused, except for the keys
-            in `may_change`.
-        cache_key: As for `jit`.
+    Under `torchrun`, the ranks share each batch, and rank 0 writes the folder.
     """
-    counts = {"num_steps": num_steps, "log_every": log_every, "eval_every": eval_every}
-    for name, value in (counts | {"save_every": save_every, "keep": keep}).items():
-        if value < 1:
-            raise ValueError(f"{name} must be at least 1, got {value}")
-    if output_dir is None and (resume or tensorboard):
-        raise ValueError("resume and tensorboard need an output_dir")
-    params, device = tree.map(lambda x: x.detach().clone(), params), device_of(params)
-    # The step overwrites its state, which may hold the caller's own tensors.
-    opt_state = tree.map(torch.clone, init(params, random.key(seed, device)))
-    run = None if output_dir is None else Run(output_dir)
-    record = Record(params, opt_state, Source(data, seed, device), run, keep)
-    fast = jit(step, donate=(0, 1), cache_key=cache_key)
-    del params, opt_state
+    return run(Job(init, step, params, data, **options))
 
+
+def run(job: Job) -> Result:
+    """`fit`, for a job that has been made."""
+    with ranks.spread(), quiet() if ranks.index() else nullcontext():
+        (record,) = train([job], lambda states: Alone(job, states[0]))
+        if record.failure:
+            raise record.failure
+        assert record.result
+        record.result.summary = ranks.from_first(record.result.summary)
+        return record.result
+
+
+def train(
+    jobs: Sequence[Job], lanes: Callable[[list[State]], Lanes], names: Sequence[str] = ("",)
+) -> list[Record]:
+    """Take runs to their ends side by side. Each keeps its own step, books and failure."""
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        if run:
-            stack.enter_context(run.writing())
-            described = {**(config or {}), "seed": seed, "num_steps": num_steps}
-            origin = resume if isinstance(resume, bool) else Path(resume)
-            record.open(described, {"num_steps", *may_change}, origin)
-        if tensorboard:
-            record.open_board()
-            stack.callback(record.board.close)
-        if record.step < num_steps:
-            _train(record, fast, evaluate, num_steps, log_every, eval_every, save_every)
-        elif not (run and run.path(num_steps).exists()):
-            record.save()
-        return record.close(finish)
+        records = [stack.enter_context(Record.opened(*x)) for x in zip(jobs, names, strict=True)]
+        if not all(record.ended for record in records):
+            _Loop(records, lanes).run()
+        for record in records:
+            record.close()
+        return records
 
 
-def _train(
-    record: Record,
-    fast: Step,
-    evaluate: Evaluate | None,
-    num_steps: int,
-    log_every: int,
-    eval_every: int,
-    save_every: int,
-) -> None:
-    def advance(batch: Tree) -> Any:
-        record.params, record.opt_state, metrics = fast(record.params, record.opt_state, batch)
-        record.step += 1
-        return metrics
+class _Loop:
+    def __init__(self, records: list[Record], lanes: Callable[[list[State]], Lanes]) -> None:
+        self.records, self.going = records, [r for r in records if not r.ended]
+        say(f"Compiling the step for {records[0].source.device}.")
+        self.going[0].try_evaluating()
+        self.lanes = lanes([record.state for record in records])
+        for record in self.going:
+            record.release()
 
-    # Compiling comes before signals are deferred: it is slow, and there is nothing to save yet.
-    say(f"Compiling the step for {device_of(record.params)}.")
-    if evaluate:
-        evaluate(record.params, record.opt_state)
-    pending = [advance(record.source(record.step))]
-    timed_from: tuple[int, float] | None = (record.step, time.perf_counter())
-
-    with deferred_signals() as received, progress(num_steps) as show:
-        while True:
-            step = record.step
-            evaluates = evaluate if step % eval_every == 0 or step == num_steps else None
-            logs = evaluates or step % log_every == 0 or step == num_steps
-            saves = step % save_every == 0 or step == num_steps
-            if logs or saves or step % READ_EVERY == 0:
-                record.history.add(pending)
-                pending = []
+    def run(self) -> None:
+        # Compiling comes before signals are deferred: it is slow, and there is nothing to save yet.
+        self.advance(1, [])
+        total = max(record.job.num_steps for record in self.going)
+        timed_from: tuple[int, float] | None = (self.going[0].step, time.perf_counter())
+        with deferred_signals() as received, progress(total) as show:
+            while self.keep_books(show):
+                step = self.going[0].step
                 if timed_from and (elapsed := time.perf_counter() - timed_from[1]) > 1:
-                    left = elapsed / max(1, step - timed_from[0]) * (num_steps - step)
-                    say(f"{num_steps:,} steps, with about {duration(left)} to go.")
+                    left = elapsed / max(1, step - timed_from[0]) * (total - step)
+                    say(f"{total:,} steps, with about {duration(left)} to go.")
                     timed_from = None
-                show(step, record.log(evaluates) if logs else None)
-                _stop_if_diverged(record, step == num_steps)
-                if saves:
-                    record.save()
-            if step == num_steps:
-                return
-            if received:
-                break
+                if any(ranks.from_all(bool(received))):
+                    return self.stop()
+                steps = min(record.steps_to_next_entry() for record in self.going)
+                self.advance(steps, received if ranks.size() == 1 else [])
+
+    def advance(self, steps: int, received: list[int]) -> None:
+        """Run some steps, and then read their metrics at once, since that makes a GPU wait."""
+        pending, going = list[Any](), self.going
+        # A lane whose run has ended takes any batch.
+        places = [going.index(r) if r in going else 0 for r in self.records]
+        while len(pending) < steps and not received:
             try:
-                batch = record.source(step)
+                batches = [record.source(record.step + len(pending)) for record in going]
             except Exception:
                 if received:  # Ctrl-C has ended a DataLoader's workers too.
                     break
                 raise
-            pending.append(advance(batch))
-        record.history.add(pending)
-        record.save()
-        if record.run:
-            warn(f"Stopped and saved at step {step:,}. Resume to go on.")
+            pending.append(self.lanes([batches[place] for place in places]))
+        self.moved = bool(pending)
+        columns = {name: torch.stack([x[name] for x in pending]) for name in (pending or [()])[0]}
+        stacked = bool(columns) and columns["loss"].ndim > 1
+        for record in going if pending else ():
+            lane = self.records.index(record)
+            record.add({name: x[:, lane] for name, x in columns.items()} if stacked else columns)
 
+    def keep_books(self, show: Callable[..., None]) -> bool:
+        """Whether any run goes on."""
+        for record in self.going if self.moved else ():
+            try:
+                show(record.step, record.enter(lambda r=record: self.state(r)))  # type: ignore[misc]
+            except DivergedError as error:
+                record.failure = error
+        self.going = [record for record in self.going if not record.ended]
+        return bool(self.going)
 
-def _stop_if_diverged(record: Record, last: bool) -> None:
-    streak = record.history.state["streak"]
-    if streak >= MAX_SKIPPED or (last and streak > record.step / 2):
-        record.save()
-        path = record.last_checkpoint()
-        raise DivergedError(
-            f"the {streak} steps up to step {record.step:,} were not finite: check the data, or "
-            "start a new run at a lower learning rate"
-            + (
-                f". The state before them is in {path}, beside the earlier checkpoints"
-                if path
-                else ""
-            )
-        )
+    def stop(self) -> None:
+        for record in self.going:
+            record.state = self.state(record)
+            record.save()
+        if self.going[0].run:
+            warn(f"Stopped and saved at step {self.going[0].step:,}. Resume to go on.")
+
+    def state(self, record: Record) -> State:
+        return self.lanes.state(self.records.index(record))

@@ -1,10 +1,9 @@
 """Means of the metrics that steps and evaluations report."""
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 ENDS = 100  # Steps in the summary's first and last mean loss.
@@ -30,9 +29,8 @@ class History:
     def __init__(self, state: dict[str, Any] | None = None) -> None:
         self.state = state or {"window": [], "first": [], "last": [], "skipped": 0, "streak": 0}
 
-    def add(self, steps: Sequence[Mapping[str, Tensor]]) -> None:
-        """Take several steps' metrics at once, since reading one makes a GPU wait."""
-        columns = {name: torch.stack([step[name] for step in steps]) for name in (steps or [{}])[0]}
+    def add(self, columns: Mapping[str, Tensor]) -> None:
+        """Take the metrics of several steps, each stacked."""
         for name, column in columns.items():
             if column.ndim != 1:
                 shape = list(column.shape[1:])

@@ -1,6 +1,7 @@
 """The options that every trainer takes. This module loads without torch, for a quick `--help`."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,8 +11,14 @@ import tyro
 # These say how a run is watched or where it happens, not what it learns, so a resume may differ.
 MAY_CHANGE = (
     *("data", "val_data", "num_steps", "device", "num_threads", "num_workers"),
-    *("log_every", "eval_every", "save_every", "keep", "tensorboard", "base"),
+    *("log_every", "eval_every", "save_every", "keep", "tensorboard", "base", "shard"),
 )
+
+
+def launch_name() -> str | None:
+    """Under `torchrun`, a name that a machine's ranks share, and that their restarts keep."""
+    run_id = os.environ.get("TORCHELASTIC_RUN_ID")
+    return run_id and (f"pid{os.getppid()}" if run_id == "none" else f"{run_id[:8]}-{os.getppid()}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,9 +114,15 @@ class TrainOptions(Checked):
     """Latest checkpoints to keep, besides the best."""
     tensorboard: bool = False
     """Also log to the folder tensorboard/ of the run."""
+    sweep: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME=VALUE,VALUE ...")] = ()
+    """Train every combination of these options, each in a folder of its own, and rank them."""
+    chunk: int | None = None
+    """Members of a sweep in one vmapped step, where 1 loops. Without it, what suits their size."""
+    shard: bool = False
+    """Under torchrun, each rank keeps only a part of the parameters and optimizer state."""
 
     def __post_init__(self) -> None:
-        self.at_least(1, "num_steps", "batch_size", "accum", "num_threads")
+        self.at_least(1, "num_steps", "batch_size", "accum", "num_threads", "chunk")
         self.at_least(1, "log_every", "eval_every", "save_every", "keep")
         self.at_least(0, "weight_decay", "warmup_steps", "min_lr", "grad_clip", "seed")
         self.positive("lr", "muon_gain")
@@ -134,4 +147,5 @@ class TrainOptions(Checked):
 
     def batch_for(self, preferred: int, examples: int) -> int:
         """The chosen batch size, or else the nearest to `preferred` that the data allows."""
-        return self.batch_size or max(1, min(preferred, examples) // self.accum) * self.accum
+        parts = self.accum * (1 if self.sweep else int(os.environ.get("WORLD_SIZE", 1)))
+        return self.batch_size or max(1, min(preferred, examples) // parts) * parts

@@ -14,8 +14,10 @@ from fnlab.core.files import PARTIAL, to_json, write_text
 from fnlab.core.tree import Tree
 from fnlab.train import checkpoint
 from fnlab.train.console import warn
+from fnlab.train.options import launch_name
 
 CONFIG, METRICS, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
+LAUNCH = ".launch"
 
 Row = dict[str, Any]
 
@@ -78,6 +80,15 @@ class Run:
         stillborn = log.exists() and not (log.stat().st_size or self.best.parent.exists())
         if self.exists() and not stillborn:
             raise ValueError(f"{self.folder} already holds a run: resume it, or use another folder")
+
+    def note_launch(self) -> None:
+        if launch := launch_name():
+            write_text(self.folder / LAUNCH, launch)
+
+    def was_restarted(self) -> bool:
+        """Whether `torchrun` began this folder, and has now started its processes again."""
+        again, path = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0", self.folder / LAUNCH
+        return again and path.exists() and path.read_text() == launch_name()
 
     def require_same(self, config: Row, may_change: Collection[str]) -> None:
         """Refuse a config that differs from the stored one, and name the differences."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fnlab.core import tree
 from fnlab.core.devices import device_of
+from fnlab.core.knobs import knob
 from fnlab.core.tree import Tree
 from fnlab.optim.base import require
 
@@ -73,11 +74,8 @@ class Recurrence:
         carry, depth = choose(going, result.carry, slots["carry"]), slots["depth"] + going
         going = going & (depth < max_segments)
         if (halt := result.halt) is not None:
-            rival = (
-                halt[..., 1]
-                if halt.shape[-1] == 2
-                else math.log(self.confidence / (1 - self.confidence))
-            )
+            sure = knob("confidence", math.log(self.confidence / (1 - self.confidence)))
+            rival = halt[..., 1] if halt.shape[-1] == 2 else sure
             going = going & ~((halt[..., 0] > rival) & halting)
         return result, slots | {"carry": carry, "going": going, "depth": depth}
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fnlab.core import random, tree
 from fnlab.core.keyed import Keyed
+from fnlab.core.knobs import knob
 from fnlab.core.scan import Sum, scan
 from fnlab.core.tree import Tree
 from fnlab.methods.deep_supervision.scores import Score, Scorer
@@ -56,7 +57,10 @@ def make_step(
         slots = model.slots(batch)
         explores, depth = random.split(key)
         least = random.randint(depth, 2, max(3, max_segments + 1), slots["going"].shape[:1])
-        return slots | {"least": least * random.bernoulli(explores, exploration, least.shape)}
+        return slots | {
+            "least": least
+            * random.bernoulli(explores, knob("exploration", exploration), least.shape)
+        }
 
     def loss_fn(
         params: Tree, batch: Tree, key: Tensor, state: Tree
@@ -80,7 +84,7 @@ def make_step(
                 targets.append(_value_of_going_on(model, params, after, max_segments))
             misses = F.softplus(halt.float()) - halt * torch.stack(targets, -1)
             metrics |= {"task_loss": loss, "halt_loss": mean(misses.sum(-1))}
-            loss = loss + halt_weight * metrics["halt_loss"]
+            loss = loss + knob("halt_weight", halt_weight) * metrics["halt_loss"]
         explores = depth < leading(slots["least"].clamp_max(max_segments), depth)
         going = (after["going"] | explores) & (counts > 0)
         return loss, metrics, {PER_EXAMPLE: after | {"going": going}}

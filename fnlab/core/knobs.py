@@ -1,0 +1,33 @@
+"""Numbers inside a step that the members of one compiled sweep may differ in."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+
+Reader = Callable[[str, float], Tensor]
+
+_reader = ContextVar[Reader | None]("reader", default=None)
+
+
+def knob(name: str, value: float) -> Any:
+    """`value`, or in a sweep a tensor with no axes that holds each member's own.
+
+    Call it inside the loss. An optimizer's numbers need none, since they are in its state.
+
+    >>> knob("smoothing", 0.1)
+    0.1
+    """
+    reader = _reader.get()
+    return value if reader is None else reader(name, value)
+
+
+@contextmanager
+def reading(reader: Reader) -> Iterator[None]:
+    token = _reader.set(reader)
+    try:
+        yield
+    finally:
+        _reader.reset(token)

@@ -1,0 +1,89 @@
+"""How a sweep ends: its members in order, as a table, a summary and a plot."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from fnlab.core import tree
+from fnlab.core.tree import Tree
+from fnlab.train.console import table
+from fnlab.train.plots import figure
+from fnlab.train.record import Record
+from fnlab.train.run import SUMMARY, Row, Run
+
+NAMED_CURVES = 10
+BOOKKEEPING = ("step", "seconds", "params", "_100_loss", "bytes", "weights", "val_loss", "windows")
+
+
+@dataclass(frozen=True)
+class Member:
+    """One run of a sweep. One that diverged has an `error`, and an empty `summary`."""
+
+    name: str
+    values: dict[str, Any]
+    folder: Any
+    summary: Row = field(default_factory=dict)
+    error: str | None = None
+    _state: Tree = field(default=None, repr=False)
+
+    def load(self) -> Tree:
+        """Its last `params` and `opt_state`, under those keys."""
+        return self._state if self.folder is None else Run(self.folder).load()
+
+    def ended(self, record: Record) -> "Member":
+        state = dict(zip(("params", "opt_state"), record.state, strict=True))
+        return dataclasses.replace(
+            self,
+            summary=record.result.summary if record.result else {},
+            error=str(record.failure) if record.failure else None,
+            _state=None if self.folder else tree.to(state, "cpu"),
+        )
+
+
+def report(members: list[Member], run: Run | None) -> list[Member]:
+    """Rank by `val_loss`, or without one by the last training losses."""
+    validated = any(x.summary.get("val_loss") is not None for x in members)
+    score = "val_loss" if validated else "last_100_loss"
+
+    def order(member: Member) -> tuple[float, str]:
+        value = member.summary.get(score)
+        return value if value is not None and math.isfinite(value) else math.inf, member.name
+
+    members = sorted(members, key=order)
+    others = (n for n, x in members[0].summary.items() if isinstance(x, float))
+    columns = [score, *[name for name in others if not name.endswith(BOOKKEEPING)][:3]]
+    rows = [
+        {"rank": place, "member": x.name}
+        | {name: "diverged" if x.error else x.summary.get(name) for name in columns}
+        for place, x in enumerate(members, 1)
+    ]
+    table(rows)
+    if run:
+        entries = [
+            {"name": x.name, "values": x.values, "error": x.error, **x.summary} for x in members
+        ]
+        _plot(run, members, "val_loss" if validated else "loss")
+        run.write(SUMMARY, {"ranked_by": score, "members": entries})
+    return members
+
+
+def _plot(run: Run, members: list[Member], score: str) -> None:
+    with figure(run.folder / "sweep.png", 8.4, 4.2) as drawn:
+        axes = drawn.subplots()
+        for place, member in reversed(list(enumerate(members))):
+            rows = [row for row in Run(member.folder).metrics() if row.get(score) is not None]
+            named = {
+                "label": member.name + " (diverged)" * bool(member.error),
+                "color": f"C{place}",
+            }
+            style = named if place < NAMED_CURVES else {"color": "0.8"}
+            axes.plot([x["step"] for x in rows], [x[score] for x in rows], ".-", **style)
+        # A member that has exploded must not flatten the others.
+        ends = sorted(line.get_ydata()[0] for line in axes.lines if len(line.get_ydata()))
+        low = min((min(line.get_ydata(), default=math.inf) for line in axes.lines), default=0)
+        if ends and axes.get_ylim()[1] > (top := low + 4 * (ends[len(ends) // 2] - low)) > low:
+            axes.set_ylim(low - 0.05 * (top - low), top)
+        axes.set(xlabel="step", ylabel=score)
+        axes.grid(alpha=0.3)
+        drawn.legend(loc="outside right upper", fontsize=8, reverse=True)

@@ -1,0 +1,154 @@
+"""A grid of runs, of which those that share a step train as one vmapped, compiled step."""
+
+import dataclasses
+import itertools
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnlab.core import knobs, ranks
+from fnlab.core.jit import Jitted
+from fnlab.core.stepper import compiled
+from fnlab.core.tree import Tree
+from fnlab.train import loop
+from fnlab.train.console import quiet, say
+from fnlab.train.grid import Grid, members
+from fnlab.train.jobs import Job
+from fnlab.train.lanes import Alone, Together
+from fnlab.train.probe import Probe
+from fnlab.train.ranking import Member, report
+from fnlab.train.run import CONFIG, Run
+
+# On a CPU, vmap gains while operators are so small that calling them costs more than their work.
+CPU_BYTES_AN_OPERATOR = 2**18
+MAX_WIDTH = 64
+
+
+def sweep(
+    make: Callable[..., Job],
+    grid: Grid,
+    *,
+    output_dir: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    chunk: int | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> list[Member]:
+    """Train `make(**values)` for every combination in `grid`, and give the members, best first.
+
+    Each member is an ordinary run, in a folder of its own under `output_dir`. torch's generator is
+    seeded before each `make`, by the member's `seed` or else by 0. Under `torchrun`, the ranks
+    share out the members.
+
+    Args:
+        chunk: Members in one vmapped step, where 1 loops. By default, what suits their size.
+        config: More JSON for the folder's `config.json`.
+    """
+    named, run = members(grid), None if output_dir is None else Run(output_dir)
+    if chunk is not None and chunk < 1:
+        raise ValueError(f"chunk must be at least 1, got {chunk}")
+    if resume and run is None:
+        raise ValueError("resume needs an output_dir")
+    with ranks.spread():
+        rank, count = ranks.index(), ranks.size()
+        with (
+            run.writing() if run and not rank else nullcontext(),
+            quiet() if rank else nullcontext(),
+        ):
+            if run and not rank:
+                _open(run, resume, {"sweep": dict(grid), **(config or {})})
+            ranks.from_first(None)
+            with ranks.spread(False), torch.random.fork_rng(devices=[]):
+                own = dict(list(named.items())[rank::count])
+                ended = _train_all(make, own, run, resume, chunk)
+            everyone = itertools.chain(*ranks.from_all(ended))
+            return report(list(everyone), None if rank else run)
+
+
+def _open(run: Run, resume: bool, config: dict[str, Any]) -> None:
+    if not (resume or run.was_restarted()):
+        run.require_new()
+    if run.exists() and "sweep" not in run.config():
+        raise ValueError(f"{run.folder} holds a single run, not a sweep")
+    run.note_launch()
+    run.write(CONFIG, config)
+
+
+def _train_all(
+    make: Callable[..., Job],
+    named: dict[str, Any],
+    run: Run | None,
+    resume: bool,
+    chunk: int | None,
+) -> list[Member]:
+    """Members are made in turn, and trained as soon as they fill a chunk."""
+    groups: dict[object, _Group] = {}
+    ended = []
+    for place, (name, values) in enumerate(named.items()):
+        torch.manual_seed(int(values.get("seed", 0)))
+        with quiet():
+            job = make(**values)
+        folder, seed = run.folder / name if run else None, int(values.get("seed", job.seed))
+        job = dataclasses.replace(job, output_dir=folder, resume=resume, seed=seed)
+        probe = Probe(job)
+        if (key := probe.signature or name) not in groups:
+            groups[key] = _Group(job, probe, chunk or suitable_width(probe, len(named) - place))
+        group = groups[key]
+        group.waiting.append((Member(name, values, job.output_dir), job, probe.values()))
+        if len(group.waiting) == group.width:
+            ended += group.train()
+    for group in groups.values():
+        ended += group.train() if group.waiting else []
+    return ended
+
+
+def suitable_width(probe: Probe, members: int) -> int:
+    """Nothing here is timed, so a sweep that resumes is cut into the same chunks."""
+    if not (probe.signature and probe.stacks):
+        return 1
+    if probe.device.type == "cpu":
+        most = CPU_BYTES_AN_OPERATOR * probe.operators // probe.produced
+        most = min(most, 2**32 // probe.produced)
+        most = most if most >= 8 else 1
+    else:
+        most = torch.accelerator.get_memory_info(probe.device)[1] // probe.produced
+    return math.ceil(members / math.ceil(members / max(1, min(most, MAX_WIDTH))))
+
+
+@dataclass
+class _Group:
+    """Members whose steps are one function."""
+
+    first: Job
+    probe: Probe
+    width: int
+    waiting: list[tuple[Member, Job, Tensor]] = field(default_factory=list)
+    step: Jitted | None = None
+
+    def train(self) -> list[Member]:
+        (chunk, jobs, values), self.waiting = zip(*self.waiting, strict=True), []
+        if self.step is None:
+            self.width, self.step = len(jobs), self._compiled(len(jobs))
+        names = [member.name for member in chunk]
+        say(f"Training {' '.join(names)}" + " together" * (len(names) > 1))
+        lanes: Any = partial(Together, self.step, self.width, knobs=values)
+        if self.probe.signature is None:
+            lanes = lambda states: Alone(jobs[0], states[0])  # noqa: E731
+        records = loop.train(jobs, lanes, names)
+        return [member.ended(record) for member, record in zip(chunk, records, strict=True)]
+
+    def _compiled(self, width: int) -> Jitted:
+        step, key, places = self.first.step, self.first.cache_key, list(self.probe.knobs)
+
+        def member(params: Tree, opt_state: Tree, inputs: Sequence[Any]) -> Any:
+            batch, values = inputs
+            with knobs.reading(lambda *knob: values[places.index(knob)]):
+                return step(params, opt_state, batch)
+
+        return compiled(torch.func.vmap(member) if width > 1 else member, key and f"{key} sweep")

@@ -1,0 +1,89 @@
+"""Jobs that one process and several must train alike. `torchrun` runs this file."""
+
+import os
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import fnlab
+from fnlab import optim, random
+from fnlab.methods import deep_supervision as ds, mean_loss, ternary, token_losses
+from fnlab.train.loop import run
+
+
+def batch(step):
+    """Padded so unevenly that at times a rank has no target."""
+    x = random.randint(random.key(step), 0, 21, (12, 5))
+    return {"x": x, "y": (x % 3).where(torch.arange(12)[:, None] < 3 + 2 * (step % 5), -1)}
+
+
+def job(kind="adamw", seed=0, **options):
+    torch.manual_seed(seed)
+    layers = nn.Embedding(21, 17), nn.Dropout(0.2), nn.Linear(17, 31), nn.Tanh(), nn.Linear(31, 3)
+    params, apply = fnlab.functional(nn.Sequential(*layers))
+
+    def loss_fn(params, batch, key):
+        return mean_loss(token_losses(apply(params, batch["x"], key=key), batch["y"]), batch["y"])
+
+    def segment(params, carry, batch):
+        logits = carry + apply(params, batch["x"], train=False)
+        return logits, logits, logits[:, 0, :1]
+
+    rules = {"muon": optim.muon(0.02, quick=True), "rest": optim.adamw(0.01)}
+    adamw = optim.chain(optim.clip_by_global_norm(0.5), rules["rest"], optim.track_ema(0.9))
+    if kind == "ternary":
+        params, pair = ternary.pack(params), ternary.make_step(loss_fn, ternary.updater())
+    elif kind == "slots":
+        model = ds.Recurrence(segment, lambda batch: torch.zeros(*batch["x"].shape, 3))
+        pair = ds.make_step(
+            *(model, lambda logits, batch: ds.classification(logits, batch["y"]), adamw),
+            **{"max_segments": 3, "schedule": "per_segment", "example": batch(0)},
+            exploration=0.5,
+        )
+    elif kind == "rows":
+        rules["table"] = optim.on_rows(rules["rest"])
+        groups = {"0.weight": "table", "2.weight": "muon"}
+        pair = fnlab.make_step(
+            loss_fn,
+            optim.partition(rules, lambda name, p: groups.get(name, "rest")),
+            gradient=fnlab.touched_rows(lambda b: {"0.weight": b["x"]}, fnlab.accumulate(2)),
+        )
+    else:
+        pair = fnlab.make_step(loss_fn, adamw)
+    return fnlab.Job(*pair, params, batch, **{"num_steps": 6, "log_every": 1} | options, seed=seed)
+
+
+KINDS = ("adamw", "rows", "slots", "ternary")
+
+
+def compare(out):
+    for kind in KINDS:
+        for shard in (False, True):
+            result = run(job(kind, output_dir=out / f"{kind}-{shard}", shard=shard, save_every=3))
+            fnlab.save(out / f"{kind}-{shard}-{os.environ['RANK']}.msgpack", vars(result))
+    fnlab.sweep(job, {"seed": [0, 1, 2]}, output_dir=out / "sweep")
+    for bad in (
+        replace(job(), step=lambda p, s, b: (p, s, {"loss": torch.zeros(())})),
+        replace(job(), data=lambda step: batch(int(os.environ["RANK"]))),
+    ):
+        try:
+            run(bad)
+        except ValueError as error:
+            print(error)
+
+
+def killed(out):
+    def data(step):
+        if (step, os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == (5, "1", "0"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return batch(step)
+
+    run(replace(job(output_dir=out, save_every=2), data=data))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]))
