@@ -59,7 +59,9 @@ def recipe(kind, model, lr, seed):
 
     if kind in ("orthogonal", "sign"):
         rates = optim.warmup_constant_decay(lr, 3, STEPS, round(0.85 * STEPS), lr / 10)
-        updater = ternary.updater(rates, rule=kind, is_table=model.is_table, seed=seed)
+        updater = ternary.updater(
+            rates, rule=kind, is_table=model.is_table, scale_gain=0.0125, seed=seed
+        )
         return model.ternary_params(), *ternary.make_step(loss_fn, updater), ternary.unpack
     rule = optim.adamw(float_rates(lr), 0.9, 0.99)
     if kind == "muon":
@@ -118,8 +120,16 @@ def test_ternary_peers(once, report, real_data, kind, rates):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("parts", ["", "vq", "vq graph", "moe", "vq graph moe attention"])
-def test_ternary_parts(once, report, real_data, parts):
+@pytest.mark.parametrize(
+    ("parts", "steps"),
+    [
+        *((x, STEPS) for x in ("", "vq", "vq graph", "moe", "vq graph moe attention")),
+        ("attention", STEPS),
+        ("attention", 1000),
+    ],
+)
+def test_ternary_parts(once, report, real_data, monkeypatch, parts, steps):
+    monkeypatch.setitem(globals(), "STEPS", steps)
     corpus = load_text(real_data("tinyshakespeare.txt"))
     loss, seconds = once(partial(train, corpus, "orthogonal", 0.22, parts=tuple(parts.split())))
     report(f"val_loss after {seconds:.0f} s", loss)

@@ -15,7 +15,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "nano": {"lr": 0.015, "muon_momentum": 0.85, "weight_decay": 0.0, "engram": True},
     "micro": {},
     "mini": {"lr": 0.005, "muon_gain": 2.5, "weight_decay": 0.15, "dropout": 0.1},
-    **dict.fromkeys(["S", "M", "L", "XL"], ON_A_GPU),
+    **dict.fromkeys(["XS", "S", "M", "L", "XL"], ON_A_GPU),
 }
 # The batch, the steps, and the most passes over a small corpus.
 LENGTHS = {"nano": (12, 350, 4), "micro": (12, 1500, 4), "mini": (8, 4400, 10)}
@@ -27,7 +27,7 @@ class Options(TextOptions):
     """Train the agent. `evaluate DIR` scores a run, and `sample DIR --prompt TEXT` writes."""
 
     config: str = "micro"
-    """nano, micro or mini for a CPU; S, M, L or XL for a GPU."""
+    """nano, micro, mini or XS for a CPU; S, M, L or XL for a GPU."""
     lr: float = 0.01
     """The head's peak learning rate. The tables' is --table_gain times this."""
     muon_gain: float = 2.0
@@ -94,31 +94,38 @@ def optimizer(options: Options, group: Any) -> "fnlab.optim.Transform":
     return fnlab.train.optimizer(options, lambda name, p: group(name, p) == "muon", rest)
 
 
-def train(options: Options) -> "fnlab.Job":
-    fnlab.train.start(options)
-    task = fnlab.train.TextTask(options, options.context)
-    vocab_size, memory = task.tokenizer.vocab_size, (min(1, options.layers - 1),) * options.engram
-    config = fnlab.models.AgentConfig(
+def model_config(options: Options, vocab_size: int, separator: int | None) -> Any:
+    memory = (min(1, options.layers - 1),) * options.engram
+    return fnlab.models.AgentConfig(
         vocab_size=vocab_size,
-        separator=task.tokenizer.separator,
+        separator=separator,
         engram_layers=memory if options.engram_layers is None else options.engram_layers,
         engram_rows=options.engram_rows or 16 * vocab_size,
         **options.given("width", "layers", "heads", "kv_heads", "context", "swa_window"),
         **options.given("dropout", "remat"),
     )
-    model = fnlab.models.Agent(config).eval()
-    counts = model.param_counts()
-    enough = max(1, TOKENS_A_PARAMETER * counts["backbone"] // (16 * options.context))
-    options = task.sized(options, *LENGTHS.get(options.config, (16, enough, 4)))
-    params, apply = fnlab.functional(model)
-    losses = partial(apply, method="losses")
 
-    init, step = fnlab.make_step(
+
+def training_step(options: Options, model: Any, apply: Any) -> tuple[Any, Any]:
+    return fnlab.make_step(
         lambda params, rows, key: apply(params, rows, key=key, method="loss"),
         optimizer(options, model.group),
         gradient=fnlab.touched_rows(model.engram_rows, fnlab.accumulate(options.accum)),
         precision=options.precision,
     )
+
+
+def train(options: Options) -> "fnlab.Job":
+    fnlab.train.start(options)
+    task = fnlab.train.TextTask(options, options.context)
+    config = model_config(options, task.tokenizer.vocab_size, task.tokenizer.separator)
+    model = fnlab.models.Agent(config).eval()
+    counts = model.param_counts()
+    enough = max(1, TOKENS_A_PARAMETER * counts["backbone"] // (16 * options.context))
+    options = task.sized(options, *LENGTHS.get(options.config, (16, enough, 4)))
+    params, apply = fnlab.functional(model)
+    init, step = training_step(options, model, apply)
+    losses = partial(apply, method="losses")
 
     def finish(result: "fnlab.train.Result") -> dict[str, Any]:
         best = fnlab.train.best_params(options.output_dir, options.device)
@@ -135,6 +142,7 @@ def train(options: Options) -> "fnlab.Job":
         {"model": asdict(config)} | task.described,
         evaluate=lambda params, opt_state: task.check(losses, params),
         finish=finish,
+        predict=lambda params, rows: apply(params, rows[:, :-1], method="decode"),
     )
 
 

@@ -131,7 +131,7 @@ def train(options: Options) -> "fnlab.Job":
 
     def validate(params: Any, opt_state: Any) -> dict[str, float]:
         weights, count = fnlab.optim.ema_params(opt_state), int(opt_state["step"])
-        if captions and count:
+        if captions:
             pixels = pipeline.sample(
                 weights, [c for c in captions for _ in range(GRID[1])], steps=6
             )
@@ -153,6 +153,7 @@ def train(options: Options) -> "fnlab.Job":
         described | {"data_digest": examples.digest, "val_digest": val.digest},
         evaluate=validate,
         finish=finish,
+        predict=lambda params, batch: list(pipeline.latents(params, batch["condition"])),
     )
 
 

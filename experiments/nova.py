@@ -183,6 +183,7 @@ def fit(options: Options, reasoner: Any, data: Any, described: Any, check: Any, 
         *("nova", options, init, step, reasoner.initial_params, data, described),
         evaluate=lambda params, state: check(used(options, {"params": params, "opt_state": state})),
         finish=finish,
+        predict=reasoner.predict,
     )
 
 

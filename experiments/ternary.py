@@ -10,6 +10,7 @@ from typing import Any, Literal
 from tyro.conf import Suppress
 
 import fnlab
+from fnlab.core.files import to_json
 from fnlab.train import cli, text_options
 from fnlab.train.options import RunOptions
 from fnlab.train.text_options import TextOptions
@@ -20,7 +21,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "arb-100m": {"width": 1024, "layers": 8, "num_steps": 50_000},
 }
 FINETUNING = {"lr": 3e-3, "min_lr": 0.0, "decay_share": 0.7, "warmup_steps": 20}
-ALL_PARTS = ("vq", "graph", "moe", "attention")
+OF_THE_BASE = (
+    "tokenizer",
+    "vocab_size",
+    "rule",
+    "accum_threshold",
+    "scale_gain",
+    "loss_steering",
+    "backend",
+)
 
 Backend = Literal["auto", "torch", "triton"]
 
@@ -81,7 +90,9 @@ def defaults(options: Options) -> dict[str, Any]:
 
 def chosen_parts(typed: Sequence[str]) -> tuple[str, ...]:
     names = {name for word in typed for name in word.lower().replace(",", " ").split()}
-    return tuple(sorted((names | set(ALL_PARTS if "all" in names else ())) - {"all", "none"}))
+    return tuple(
+        sorted((names | set(fnlab.models.Arb.PARTS if "all" in names else ())) - {"all", "none"})
+    )
 
 
 def build(model: dict[str, Any]) -> Any:
@@ -120,12 +131,16 @@ def train(options: Options) -> "fnlab.Job":
 
 
 def finetune(options: Options, base: Path) -> "fnlab.Job":
-    config, saved = fnlab.train.open_trained(base, "ternary")
-    if stored(saved).keys() != {"params"}:
+    resumes = options.origin and fnlab.Run(options.origin).checkpoints()
+    config, saved = fnlab.train.open_trained(options.origin if resumes else base, "ternary")  # type: ignore[arg-type]
+    if not resumes and "adapters" in stored(saved):
         raise ValueError(f"{base} has adapters already: finetune the ternary run that it came from")
-    model, frozen = config["model"], saved["params"]
+    model, frozen = config["model"], stored(saved)["params"]
     task = fnlab.train.TextTask(options, model["context"], fnlab.train.saved_tokenizer(config))
     shape = {name: model[name] for name in ("width", "layers", "parts")} | {"ctx": model["context"]}
+    for name, value in options.given(*shape, *OF_THE_BASE).items():
+        if value != getattr(Options, name) and to_json(value) != to_json(shape.get(name)):
+            raise ValueError(f"finetune keeps the base as it is, so it takes no --{name}")
     options = task.sized(replace(options, base=str(base.absolute()), **shape), 12, 400, 4)
     apply, weights = build(model), fnlab.methods.ternary.unpack(frozen)
     adapters = fnlab.methods.lora_adapters(
@@ -142,7 +157,8 @@ def finetune(options: Options, base: Path) -> "fnlab.Job":
         gradient=fnlab.accumulate(options.accum),
         precision=options.precision,
     )
-    return fit(options, task, apply, init, step, adapters, {})
+    sizes = {"ternary_weights": fnlab.methods.ternary.count(frozen)}
+    return fit(options, task, apply, init, step, adapters, sizes)
 
 
 def fit(
@@ -152,7 +168,7 @@ def fit(
 
     def validate(params: Any, opt_state: Any) -> dict[str, float]:
         weights = floats(stored({"params": params, "opt_state": opt_state}), sparing=True)
-        return task.final(losses, weights) if opt_state["step"] else task.check(losses, weights)
+        return task.final(losses, weights)
 
     def finish(result: "fnlab.train.Result") -> dict[str, Any]:
         best = fnlab.Run(options.output_dir or "").load(
@@ -168,6 +184,9 @@ def fit(
         num_params=sizes.get("num_params"),
         evaluate=validate,
         finish=finish,
+        predict=None
+        if options.base
+        else lambda p, rows: decode(floats({"params": p}), rows[:, :-1]),
     )
 
 
@@ -241,7 +260,10 @@ def export(options: ExportOptions) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     args = list(sys.argv[1:] if argv is None else argv)
     if args[:1] == ["finetune"]:
-        args = args[1:] if args[1:] in (["-h"], ["--help"]) else ["--base", *args[1:]]
+        names_base = args[1:] and not args[1].startswith("-")
+        if not (names_base or {"-h", "--help", "--resume"} & {*args}):
+            sys.exit("error: finetune takes a run's folder or an export first, and then options")
+        args = ["--base", *args[1:]] if names_base else args[1:]
     cli.main("ternary", train, defaults, evaluate, sample, export, argv=args)
 
 

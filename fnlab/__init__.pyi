@@ -4,6 +4,7 @@ from . import (
     models as models,
     nn as nn,
     optim as optim,
+    perf as perf,
     train as train,
 )
 from .core import random as random, tree as tree

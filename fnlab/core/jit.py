@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnlab.core import compiler, private, scope, tree
+from fnlab.core import compiler, knobs, private, ranks, scope, tree
 from fnlab.core.cache import cached
 from fnlab.core.cuda_graphs import Graphed
 from fnlab.core.grad import is_differentiating
@@ -56,7 +56,8 @@ class Jitted:
         self._variants: dict[Hashable, _Variant | None] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if private.is_tracing() or private.transforms() or is_differentiating() or scope.active():
+        transformed = private.is_tracing() or private.transforms() or is_differentiating()
+        if transformed or scope.active() or knobs.are_read():
             return self.fn(*args, **kwargs)
         tensors, signature = describe((args, kwargs))
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
@@ -68,7 +69,7 @@ class Jitted:
 
     def variant(self, args: Any, kwargs: Any, signature: Hashable = None) -> "_Variant | None":
         """The compiled function for such arguments, or `None` if they are run eagerly."""
-        signature = signature or describe((args, kwargs))[1]
+        signature = (signature or describe((args, kwargs))[1], ranks.size())
         variant = self._variants.get(signature)
         if variant is None and signature not in self._variants:
             variant = self._prepare(signature, args, kwargs)
@@ -130,10 +131,14 @@ class _Variant:
         self, program: Program, rebuild: Rebuild, donated: list[int], like: list[Tensor]
     ) -> None:
         constants = [*program.literals.values(), *program.captured.values()]
-        on_cuda = like and all(x.is_cuda for x in (*like, *constants))
-        self.run = Graphed(program, donated) if on_cuda else program
-        self.rebuild, self.donated = rebuild, donated
+        self.on_cuda = like and all(x.is_cuda for x in (*like, *constants))
+        self.program, self.rebuild, self.donated = program, rebuild, donated
+        self.run = self.runner()
         self.captured = {x.untyped_storage().data_ptr() for x in program.captured.values()}
+
+    def runner(self) -> Callable[[list[Tensor]], list[Tensor]]:
+        """The program, with CUDA graphs of its own, which hold on to the donated tensors."""
+        return Graphed(self.program, self.donated) if self.on_cuda else self.program
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         if self.donated:

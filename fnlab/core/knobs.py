@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-Reader = Callable[[str, float], Tensor]
+Reader = Callable[[str, float], Tensor | float]
 
 _reader = ContextVar[Reader | None]("reader", default=None)
 
@@ -17,11 +17,15 @@ def knob(name: str, value: float) -> Any:
 
     Call it inside the loss. An optimizer's numbers need none, since they are in its state.
 
-    >>> knob("smoothing", 0.1)
+    >>> knob("penalty", 0.1)
     0.1
     """
     reader = _reader.get()
     return value if reader is None else reader(name, value)
+
+
+def are_read() -> bool:
+    return _reader.get() is not None
 
 
 @contextmanager

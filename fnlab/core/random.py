@@ -9,16 +9,15 @@ torch.Size([2, 3])
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 Shape = Sequence[int]
 
-_part = ContextVar[int | Tensor]("part", default=0)
+_INCREMENT = 0x9E3779B97F4A7C15
+_PART = 2**20 - 1  # These bits of a key's increment also hold its `part`.
 
 
 def _signed(value: int) -> int:
@@ -30,7 +29,7 @@ def key(seed: int, device: torch.device | str | None = None) -> Tensor:
 
     As a constant, the increment would let a C++ compiler prove that a loop overflows, and drop it.
     """
-    return torch.tensor([_signed(seed), _signed(0x9E3779B97F4A7C15)], device=device)
+    return torch.tensor([_signed(seed), _signed(_INCREMENT)], device=device)
 
 
 def split(key: Tensor, num: int = 2) -> Tensor:
@@ -46,20 +45,17 @@ def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
 def bits(key: Tensor, shape: Shape = ()) -> Tensor:
     """64 random bits an element, as int64."""
     positions = torch.arange(math.prod(shape), device=_checked(key).device)
-    return _draw(key, positions + _part.get() * len(positions)).reshape(tuple(shape))
+    return _draw(key, positions + _part_of(key) * len(positions)).reshape(tuple(shape))
 
 
-@contextmanager
-def part(index: int | Tensor, count: int) -> Iterator[None]:
-    """Inside, each draw is part `index` of a draw with `count` times as many rows.
+def part(key: Tensor, index: int | Tensor, count: int) -> Tensor:
+    """A key whose every draw is part `index` of what `key` gives for `count` times the rows.
 
-    So a micro-batch or a rank gets the noise that its rows would get in the whole batch.
+    So a micro-batch or a rank gets the noise that its rows would get in the whole batch. Keys that
+    are split from it do the same.
     """
-    token = _part.set(_part.get() * count + index)
-    try:
-        yield
-    finally:
-        _part.reset(token)
+    change = _part_of(key) ^ (_part_of(key) * count + index)
+    return key ^ (change * torch.arange(2, device=key.device))
 
 
 def uniform(key: Tensor, shape: Shape = ()) -> Tensor:
@@ -109,7 +105,12 @@ def _checked(key: Tensor) -> Tensor:
 
 
 def _draw(key: Tensor, position: int | Tensor) -> Tensor:
-    return mix(key[0] + key[1] * (position + 1))
+    increment = (key[1] & ~_PART) | (_INCREMENT & _PART)
+    return mix(key[0] + increment * (position + 1))
+
+
+def _part_of(key: Tensor) -> Tensor:
+    return (key[1] & _PART) ^ (_INCREMENT & _PART)
 
 
 def _with_seeds(key: Tensor, seeds: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ No rank's number is traced into a graph, so all ranks run the same kernels in th
 
 import atexit
 import datetime
+import importlib
 import math
 import os
 from collections.abc import Iterator
@@ -31,8 +32,13 @@ def join() -> None:
     """Under `torchrun`, meet the other ranks, unless the program has done so."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
         return
-    backend, device = "gloo", find_device()
-    if device.type not in ("cpu", "mps"):
+    # Imported later, it would keep the group's threads alive, and they would abort the exit.
+    importlib.import_module("torch.distributed.nn")
+    backend, local = "gloo", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if torch.accelerator.device_count() >= local and (device := find_device()).type not in (
+        "cpu",
+        "mps",
+    ):
         torch.accelerator.set_device_index(device)
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     store, rank, world = next(dist.rendezvous("env://", timeout=PATIENCE))
@@ -76,6 +82,16 @@ def from_all(value: Any) -> list[Any]:
     if size() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def require_same(values: Tree, message: str) -> None:
+    """Refuse tensors whose sums differ between the ranks."""
+    if size() > 1:
+        sums = torch.tensor(
+            [x.detach().cpu().double().nansum() for x in tree.split_tensors(values)[0]]
+        )
+        if not all(torch.allclose(x, sums, 1e-4, 1e-6, True) for x in from_all(sums)):
+            raise ValueError(message)
 
 
 def summed(values: Tree) -> Tree:

@@ -1,5 +1,6 @@
 """Rules that change how torch's functions run inside a block, such as keyed dropout."""
 
+import contextvars
 import copy
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -25,13 +26,16 @@ def active() -> list[Scope]:
 
 
 def replaying(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` under the scopes as they stand now, whenever it is called."""
-    scopes = [copy.copy(scope) for scope in active()]
+    """`fn` under the scopes as they stand now, whenever it is called.
+
+    That may be on another thread, as CUDA's backward pass is, so context variables come along.
+    """
+    scopes, context = [copy.copy(scope) for scope in active()], contextvars.copy_context()
 
     def replayed(*args: Any) -> Any:
         with ExitStack() as stack:
             for scope in scopes:
                 stack.enter_context(copy.copy(scope))
-            return fn(*args)
+            return context.copy().run(fn, *args)
 
     return replayed

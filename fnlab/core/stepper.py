@@ -32,9 +32,11 @@ class Stepper:
     def __call__(self, batch: Tree) -> dict[str, Tensor]:
         tensors, signature = describe(batch)
         if signature not in self.variants:
-            self.variants[signature] = self.step.variant((*self.state, batch), {})
+            variant = self.step.variant((*self.state, batch), {})
+            self.variants[signature] = variant and (variant.runner(), variant.rebuild)
         with repeatably(self.tensors[:1]):
-            if variant := self.variants[signature]:
-                return variant.rebuild(variant.run(self.tensors + tensors))[-1]
+            if self.variants[signature]:
+                run, rebuild = self.variants[signature]
+                return rebuild(run(self.tensors + tensors))[-1]
             results, rebuild = tree.split_tensors(self.step.fn(*self.state, batch))
             return rebuild(overwrite(self.tensors, [x.detach() for x in results]))[-1]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fnlab.core.remat import remat
+from fnlab.nn.layers import one_hot
 
 MAX_LOGITS = 2**23  # Held at once on a CPU, and eight times as many on an accelerator.
 
@@ -19,7 +20,7 @@ def soft_cap(logits: Tensor, cap: float) -> Tensor:
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
     """Each position's cross-entropy, and 0 at padding."""
-    chosen = torch.arange(logits.shape[-1], device=logits.device) == targets[..., None]
+    chosen = one_hot(targets, logits.shape[-1])
     return (logits.logsumexp(-1) - logits.where(chosen, 0).sum(-1)) * (targets >= 0)
 
 

@@ -35,7 +35,7 @@ class AgentConfig(TransformerConfig):
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> Self:
-        """One of `nano`, `micro`, `mini`, `S`, `M`, `L` and `XL`."""
+        """One of `nano`, `micro`, `mini`, `XS`, `S`, `M`, `L` and `XL`."""
         if name not in SHAPES:
             raise ValueError(f"there is no preset {name}: there are {', '.join(SHAPES)}")
         return cls(**SHAPES[name] | changes)

@@ -14,6 +14,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "nano": _shape(64, 2, 2, 1, 64, 256),
     "micro": _shape(96, 3, 2, 1, 128, 256),
     "mini": _shape(192, 4, 3, 1, 256, 256),
+    "XS": _shape(320, 8, 5, 1, 512, 4096),
     "S": _shape(512, 12, 8),
     "M": _shape(640, 16, 10),
     "L": _shape(768, 18, 12),

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fnlab.core.tree import Tree
 from fnlab.methods.ternary import pack
 from fnlab.models.language_model import LanguageModel
-from fnlab.nn.layers import MLP, linear, rms_norm
+from fnlab.nn.layers import MLP, linear, one_hot, rms_norm
 from fnlab.nn.transformer import Transformer, TransformerConfig
 
 PARTS = ("vq", "graph", "moe", "attention")
@@ -37,6 +37,8 @@ class ArbConfig:
 
 class Arb(LanguageModel):
     """The plain stack is MLPs on the sum of the last three bytes' embeddings."""
+
+    PARTS = PARTS
 
     def __init__(self, config: ArbConfig) -> None:
         super().__init__(config.width, config.vocab_size, config.separator)
@@ -107,7 +109,7 @@ class Codes(nn.Module):
 
     def forward(self, h: Tensor, starts: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         query, book = rms_norm(self.query(h)), rms_norm(self.book)
-        chosen = _one_hot(F.linear(query, book).argmax(-1), CODES)
+        chosen = one_hot(F.linear(query, book).argmax(-1), CODES).float()
         entry, used = chosen @ book, chosen.mean((0, 1))
         pull = (entry - query.detach()).square() + 0.25 * (query - entry.detach()).square()
         metrics = {"vq_loss": 0.1 * pull.mean(), "codes_used": (-used.xlogy(used).sum()).exp()}
@@ -118,7 +120,7 @@ class Codes(nn.Module):
             misses = -(following[:, :-1] * chosen[:, 1:]).sum(-1) * (
                 starts[:, 1:] == starts[:, :-1]
             )
-            metrics["graph_loss"] = 0.1 * misses.mean()
+            metrics["graph_loss"] = 0.1 * misses.sum() / max(1, misses.numel())
         return h, metrics
 
 
@@ -147,7 +149,3 @@ class Experts(nn.Module):
             going = going * (more + 1).sigmoid()
             going = going * (going > 0.1)
         return rms_norm(h), {"moe_loss": 0.01 * balance / PASSES, "moe_passes": passes}
-
-
-def _one_hot(ids: Tensor, count: int) -> Tensor:
-    return (ids[..., None] == torch.arange(count, device=ids.device)).float()

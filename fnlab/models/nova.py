@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fnlab.methods.deep_supervision import Segment
-from fnlab.nn.layers import linear, rms_norm
+from fnlab.nn.layers import linear, one_hot, rms_norm
 from fnlab.nn.mixers import MIXERS, GridStack
 from fnlab.nn.transformer import Transformer, TransformerConfig
 from fnlab.nn.windowed import document_starts
@@ -36,6 +36,8 @@ class NovaConfig:
         for name in ("width", "layers", "h_cycles", "l_cycles"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, got {getattr(self, name)}")
+        if self.mixer == "attention" and self.width % self.heads:
+            raise ValueError(f"the width, {self.width}, must be a multiple of {self.heads} heads")
 
     @property
     def heads(self) -> int:
@@ -95,11 +97,11 @@ class SudokuNova(Nova):
         return self.zeros(len(cells), 729 if self.by_digit else 81, device=cells.device)
 
     def forward(self, carry: dict[str, Tensor], batch: dict[str, Tensor]) -> Segment:
-        cells = batch["inputs"][..., None]
-        given = cells == torch.arange(1, 10, device=cells.device)
+        cells = batch["inputs"].long()
+        given = one_hot(cells - 1, 9)
         # Of a digit: the cell is blank, holds another digit, or holds this one.
-        kinds = ((cells > 0).long() + given).flatten(1)[..., None] if self.by_digit else cells
-        x = (kinds == torch.arange(len(self.embed), device=cells.device)).float() @ self.embed
+        kinds = ((cells > 0).long()[..., None] + given).flatten(1) if self.by_digit else cells
+        x = one_hot(kinds, len(self.embed)).float() @ self.embed
         carry = self.cycles(carry, x if self.places is None else x + self.places)
         logits = self.head(carry["z_H"]).reshape(given.shape) * 4
         # One doubtful position is enough to go on.

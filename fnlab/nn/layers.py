@@ -11,6 +11,11 @@ def rms_norm(x: Tensor) -> Tensor:
     return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
 
 
+def one_hot(ids: Tensor, count: int) -> Tensor:
+    """Booleans, and none for an id out of range. Unlike a scatter, it fuses with what reads it."""
+    return ids[..., None] == torch.arange(count, device=ids.device)
+
+
 def linear(inputs: int, outputs: int, *, gain: float = 1.0, bias: bool = False) -> nn.Linear:
     """A linear layer that scales its input's spread by `gain`. A gain of 0 starts it at zero."""
     layer = nn.Linear(inputs, outputs, bias=bias)

@@ -46,9 +46,8 @@ def accumulate(num: int, inner: Gradient = backprop) -> Gradient:
 
         def body(shared: Tree, part: Any) -> tuple[Tree, Tree]:
             index, (tensors, own) = part
-            with random.part(index, num):
-                state = with_own(shared, own)
-                grads, metrics, state = inner(objective, params, rebuild(tensors), key, state)
+            own_key, state = random.part(key, index, num), with_own(shared, own)
+            grads, metrics, state = inner(objective, params, rebuild(tensors), own_key, state)
             if not all(g.is_floating_point() for g in tree.leaves(grads)):
                 raise ValueError(
                     "only dense gradients add up: write touched_rows(rows, accumulate(n))"
@@ -74,6 +73,7 @@ def parted(batch: Tree, state: Tree, num: int, what: str) -> tuple[Tree, Any, Tr
         if x.ndim == 0 or len(x) % num:
             raise ValueError(
                 f"cannot cut batch/{name}, {list(x.shape)}, into {num} equal parts, as {what} need"
+                "; a DataLoader's last batch may want drop_last=True"
             )
         return x.unflatten(0, (num, -1))
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fnlab.core import random, ranks, shards, tree
-from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree
 from fnlab.step.gradients import Gradient, Metrics, Objective, parted, weighted, with_own
 
@@ -23,13 +22,16 @@ def across_ranks(inner: Gradient) -> Gradient:
         if (count := ranks.size()) == 1:
             return inner(objective, params, batch, key, state)
         _reduced.set(True)
+
+        def local(*args: Any) -> Any:
+            with ranks.spread(False):  # A step inside the loss, as in MAML, is the rank's own.
+                return objective(*args)
+
         with shards.differing():
             parts, rebuild, shared = parted(batch, state, count, "ranks")
             tensors, own = tree.map(lambda x: ranks.OWN(x).view(x.shape[1:]), parts)
-            with random.part(ranks.OWN(torch.arange(count, device=device_of(params)))[0], count):
-                grads, metrics, new = inner(
-                    objective, params, rebuild(tensors), key, with_own(shared, own)
-                )
+            key = random.part(key, ranks.OWN(torch.arange(count, device=key.device))[0], count)
+            grads, metrics, new = inner(local, params, rebuild(tensors), key, with_own(shared, own))
             own = {name: tree.map(ranks.joined, new.pop(name)) for name in own}
             weight = metrics.pop("weight", torch.ones_like(metrics["loss"])).float()
             # What is not a float, such as the index of `Rows`, is the same on every rank.

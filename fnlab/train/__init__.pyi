@@ -1,5 +1,5 @@
 from . import forecasting as forecasting, reasoning as reasoning
-from .console import say as say
+from .console import say as say, table as table
 from .experiment import (
     best_params as best_params,
     job as job,

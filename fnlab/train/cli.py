@@ -6,12 +6,14 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tyro
 
 import fnlab
+from fnlab.core.extras import is_out_of_memory
 from fnlab.train import grid
 from fnlab.train.options import TrainOptions, launch_name
 
@@ -33,21 +35,35 @@ def main(
     """
     args = list(sys.argv[1:] if argv is None else argv)
     named = {command.__name__: command for command in commands}
-    try:
+    with _plain_errors():
         if args and args[0] in named:
-            command = named[args[0]]
-            kind = _options_of(command)
-            command(kind(**vars(_parse(kind, f"fnlab {name} {args[0]}", args[1:]))))
+            single(f"{name} {args[0]}", named[args[0]], args[1:])
         else:
             _train(name, train, defaults, args)
+
+
+def single(name: str, command: Callable[[Any], object], argv: Sequence[str] | None) -> None:
+    """Run a function that takes one dataclass of options."""
+    kind, args = _options_of(command), list(sys.argv[1:] if argv is None else argv)
+    with _plain_errors():
+        command(kind(**vars(_parse(kind, f"fnlab {name}", args))))
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
     except KeyboardInterrupt:
         sys.exit(130)
     except (ValueError, OSError, MemoryError, RuntimeError) as error:
-        memory = isinstance(error, MemoryError) or "memory" in str(error).lower()
-        if sys.flags.dev_mode or (isinstance(error, RuntimeError) and not memory):
+        if sys.flags.dev_mode or not (
+            isinstance(error, ValueError | OSError) or is_out_of_memory(error)
+        ):
             raise
-        if memory and not isinstance(error, ValueError):
+        if is_out_of_memory(error):
             sys.exit("error: out of memory: try a smaller batch or model, or a larger --accum")
+        if isinstance(error, OSError) and error.strerror and error.filename:
+            sys.exit(f"error: {error.filename}: {error.strerror}")
         sys.exit(f"error: {error}")
 
 
@@ -82,7 +98,7 @@ def _train(name: str, train: Callable[[T], Any], defaults: Defaults, args: list[
     resumes = typed.resume == () and typed.output_dir and fnlab.Run(typed.output_dir).exists()
     stored = fnlab.Run(typed.output_dir).config() if resumes else {}
     if not (typed.sweep or "sweep" in stored):
-        return fnlab.train.run_experiment(train, _training_options(name, kind, defaults, args))
+        return fnlab.train.run_experiment(train, training_options(name, kind, defaults, args))
     if typed.resume:
         raise ValueError("a sweep resumes from its folder: give --resume no checkpoint")
     if stored and (stored.get("system") != name or "sweep" not in stored):
@@ -95,7 +111,7 @@ def _train(name: str, train: Callable[[T], Any], defaults: Defaults, args: list[
     for member, own in grid.members(values).items():
         resume = ["--resume"] * (fnlab.Run(folder / member).exists() and bool(resumes))
         words = [*args, *_as_arguments(typed, own), "--output_dir", str(folder / member), *resume]
-        members[member] = _training_options(name, kind, defaults, words)
+        members[member] = training_options(name, kind, defaults, words)
     fnlab.sweep(
         lambda **own: train(members[grid.name(own)]),
         values,
@@ -110,7 +126,14 @@ def _train(name: str, train: Callable[[T], Any], defaults: Defaults, args: list[
 def _as_arguments(typed: TrainOptions, values: Mapping[str, str]) -> Iterator[str]:
     """A member's values as a user would type them."""
     for option, value in values.items():
-        if option in ("output_dir", "resume", "sweep", "chunk") or option not in vars(typed):
+        if option in (
+            "output_dir",
+            "resume",
+            "sweep",
+            "chunk",
+            "shard",
+            "num_threads",
+        ) or option not in vars(typed):
             raise ValueError(f"--sweep cannot vary {option}: --help lists the options")
         if not isinstance(getattr(typed, option), bool):
             yield from [f"--{option}", *([value] if option.endswith("data") else value.split())]
@@ -126,7 +149,7 @@ def _new_folder(name: str) -> Path:
     return Path(f"runs/{name}-{launch}") if launch else next(p for p in numbered if not p.exists())
 
 
-def _training_options(name: str, kind: type[T], defaults: Defaults, args: list[str]) -> T:
+def training_options(name: str, kind: type[T], defaults: Defaults, args: list[str]) -> T:
     program = f"fnlab {name}"
     typed = _parse(kind, program, args)
     folder, values = typed.output_dir, dict(defaults(typed))

@@ -98,6 +98,8 @@ def job(
         **options.given("log_every", "eval_every", "save_every"),
         resume=options.resume[0] if options.resume else options.resume is not None,
         device=device,
+        rehearse=False,
+        num_params=count,
         config=config,
         may_change=MAY_CHANGE,
         cache_key=trace_key(options, config),

@@ -30,6 +30,19 @@ def members(grid: Grid) -> dict[str, dict[str, Any]]:
     return {name(values): values for values in combinations}
 
 
+def plain(value: Any) -> Any:
+    """A value for JSON, which names a member as the value itself does."""
+    return (
+        value
+        if type(value) in (int, bool) or (type(value) is float and math.isfinite(value))
+        else str(value)
+    )
+
+
+def described(grid: Grid) -> dict[str, list[Any]]:
+    return {key: [plain(value) for value in values] for key, values in grid.items()}
+
+
 def name(values: Mapping[str, Any]) -> str:
     return ",".join(f"{key}={quote(str(value), safe='+')}" for key, value in values.items())
 

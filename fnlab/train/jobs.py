@@ -38,7 +38,10 @@ class Job:
         resume: `True` goes on from the folder's newest good checkpoint, and a path from that one.
         device: By default, where `params` are.
         evaluate: `(params, opt_state) -> scores`. The lowest `"val_loss"` is kept as best.
+        rehearse: Call `evaluate` once before training, so that a mistake in it shows early.
         finish: `(result) -> scores` for the summary, called once training has ended.
+        predict: `(params, batch) -> anything`, whose latency `fnlab.perf.profile` measures.
+        num_params: For the summary, where it is not the size of `params`.
         keep: How many of the latest checkpoints stay.
         config: JSON that describes the run. Resuming with another is refused, except for the keys
             in `may_change`.
@@ -57,7 +60,10 @@ class Job:
     seed: int = 0
     device: torch.device | str | None = None
     evaluate: Callable[[Tree, Tree], Mapping[str, Any]] | None = None
+    rehearse: bool = True
     finish: Callable[[Result], Mapping[str, Any]] | None = None
+    predict: Callable[[Tree, Tree], object] | None = None
+    num_params: int | None = None
     log_every: int = 100
     eval_every: int = 500
     save_every: int = 500

@@ -31,7 +31,7 @@ class Alone:
     def __init__(self, job: Job, state: State) -> None:
         step, key, self.layout = job.step, job.cache_key, None
         if ranks.size() > 1:
-            step, key = required(step), key and f"{key} {ranks.size()} {job.shard}"
+            step, key = required(step), key and f"{key} {job.shard}"
         if ranks.size() > 1 and job.shard:
             self.layout, whole = shards.Layout(state), _bytes(state)
             step, state = self.layout.on_parts(step), self.layout.split(state)
@@ -41,7 +41,8 @@ class Alone:
 
     def __call__(self, batches: Sequence[Tree]) -> dict[str, Tensor]:
         if ranks.size() > 1 and not self.stepper.variants:
-            _require_same(batches[0])
+            advice = "give each the whole batch, of which it takes its part"
+            ranks.require_same(batches[0], f"the ranks got different batches: {advice}")
         return self.stepper(batches[0])
 
     def state(self, lane: int) -> State:
@@ -72,15 +73,14 @@ class Together:
 
     @staticmethod
     def _stacked(width: int, trees: Sequence[Tree]) -> Tree:
-        return trees[0] if width == 1 else tree.stack([*trees, *trees[:1] * (width - len(trees))])
-
-
-def _require_same(batch: Tree) -> None:
-    sums = [x.double().nansum().item() for x in tree.split_tensors(batch)[0]]
-    if any(other != sums for other in ranks.from_all(sums)):
-        raise ValueError(
-            "the ranks got different batches: give each the whole batch, of which it takes its part"
-        )
+        try:
+            return (
+                trees[0] if width == 1 else tree.stack([*trees, *trees[:1] * (width - len(trees))])
+            )
+        except RuntimeError as error:
+            if "equal size" not in str(error):
+                raise
+            raise ValueError("the members' batches differ in shape: sweep with chunk=1") from None
 
 
 def _bytes(state: Tree) -> int:

@@ -1,8 +1,10 @@
 """The one training loop."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,14 +74,17 @@ class _Loop:
                     left = elapsed / max(1, step - timed_from[0]) * (total - step)
                     say(f"{total:,} steps, with about {duration(left)} to go.")
                     timed_from = None
-                if any(ranks.from_all(bool(received))):
+                # Ranks stop together, so they ask each other about once a second.
+                pace = math.ceil((self.steps + 1) / (time.perf_counter() - self.began))
+                stops, paces = zip(*ranks.from_all((bool(received), pace)), strict=True)
+                if any(stops):
                     return self.stop()
-                steps = min(record.steps_to_next_entry() for record in self.going)
+                steps = min(*paces, *(record.steps_to_next_entry() for record in self.going))
                 self.advance(steps, received if ranks.size() == 1 else [])
 
     def advance(self, steps: int, received: list[int]) -> None:
         """Run some steps, and then read their metrics at once, since that makes a GPU wait."""
-        pending, going = list[Any](), self.going
+        pending, going, self.began = list[Any](), self.going, time.perf_counter()
         # A lane whose run has ended takes any batch.
         places = [going.index(r) if r in going else 0 for r in self.records]
         while len(pending) < steps and not received:
@@ -90,7 +95,7 @@ class _Loop:
                     break
                 raise
             pending.append(self.lanes([batches[place] for place in places]))
-        self.moved = bool(pending)
+        self.steps = len(pending)
         columns = {name: torch.stack([x[name] for x in pending]) for name in (pending or [()])[0]}
         stacked = bool(columns) and columns["loss"].ndim > 1
         for record in going if pending else ():
@@ -99,9 +104,9 @@ class _Loop:
 
     def keep_books(self, show: Callable[..., None]) -> bool:
         """Whether any run goes on."""
-        for record in self.going if self.moved else ():
+        for record in self.going if self.steps else ():
             try:
-                show(record.step, record.enter(lambda r=record: self.state(r)))  # type: ignore[misc]
+                show(record.step, record.enter(partial(self.state, record)))
             except DivergedError as error:
                 record.failure = error
         self.going = [record for record in self.going if not record.ended]

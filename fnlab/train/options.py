@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,6 +20,11 @@ def launch_name() -> str | None:
     """Under `torchrun`, a name that a machine's ranks share, and that their restarts keep."""
     run_id = os.environ.get("TORCHELASTIC_RUN_ID")
     return run_id and (f"pid{os.getppid()}" if run_id == "none" else f"{run_id[:8]}-{os.getppid()}")
+
+
+def listed(words: Sequence[str] | None) -> tuple[str, ...]:
+    """Values that were typed as `A B` or as `A,B`."""
+    return tuple(filter(None, map(str.strip, ",".join(words or ()).split(","))))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +141,8 @@ class TrainOptions(Checked):
             raise ValueError(f"--min_lr is {self.min_lr}, which is above --lr, {self.lr}")
         if self.batch_size and self.batch_size % self.accum:
             raise ValueError(f"--accum {self.accum} does not divide --batch_size {self.batch_size}")
+        if self.sweep and self.shard:
+            raise ValueError("a sweep gives each rank whole members, so it takes no --shard")
         if self.resume and len(self.resume) > 1:
             raise ValueError("--resume takes one checkpoint at most")
 

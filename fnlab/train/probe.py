@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 import xxhash
@@ -23,28 +23,37 @@ class Probe:
         operators, produced: How many operators ran, and the bytes that they wrote.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, turns_knobs: bool = True) -> None:
         self.operators = self.produced = 0
         self.knobs: dict[tuple[str, float], Tensor] = {}
         self._hash, self._numbers, self._count = xxhash.xxh3_128(), WeakIdKeyDictionary(), 0
-        self._watching = True
+        self._watching, self._turns_knobs, self.reads_values = True, turns_knobs, False
         state = job.initial_state()
         self.device = device_of(state)
-        # An iterable cannot spare a batch, and its batches need not keep one shape.
         self.signature: str | None = None
-        if not isinstance(job.data, Iterable):
-            with torch.random.fork_rng(devices=[]):
-                inputs = (*state, Source(job.data, job.seed, self.device)(0))
-            self.stacks = all(isinstance(x, Tensor) for x in tree.leaves(inputs))
+        if isinstance(job.data, Iterable):  # It cannot spare a batch, and need not keep one shape.
+            return
+        with torch.random.fork_rng(devices=[]):
+            inputs = (*state, Source(job.data, job.seed, self.device)(0))
+        # A Python value in the batch may later lead to code that does not run now.
+        if all(isinstance(x, Tensor) for x in tree.leaves(inputs)):
             self._note(inputs, own=True)
             with knobs.reading(self._knob), private.intercepting(self._operator):
                 self._note(job.step(*inputs))
             self.signature = self._hash.hexdigest()
 
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        """With constants for knobs, if the step needs one as a Python number."""
+        probe = cls(job)
+        return cls(job, turns_knobs=False) if probe.reads_values and probe.knobs else probe
+
     def values(self) -> Tensor:
         return torch.tensor([float(value) for _, value in self.knobs], device=self.device)
 
-    def _knob(self, name: str, value: float) -> Tensor:
+    def _knob(self, name: str, value: float) -> Tensor | float:
+        if not self._turns_knobs:
+            return value
         if (name, value) not in self.knobs:
             with self._unwatched():
                 self.knobs[name, value] = torch.tensor(float(value), device=self.device)
@@ -60,6 +69,7 @@ class Probe:
     def _operator(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._watching:
             return op(*args, **kwargs)
+        self.reads_values |= torch.Tag.data_dependent_output in op.tags
         self._note((str(op), args, kwargs))
         result = op(*args, **kwargs)
         self._note(result, own=True)

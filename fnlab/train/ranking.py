@@ -8,6 +8,7 @@ from typing import Any
 from fnlab.core import tree
 from fnlab.core.tree import Tree
 from fnlab.train.console import table
+from fnlab.train.grid import plain
 from fnlab.train.plots import figure
 from fnlab.train.record import Record
 from fnlab.train.run import SUMMARY, Row, Run
@@ -61,7 +62,13 @@ def report(members: list[Member], run: Run | None) -> list[Member]:
     table(rows)
     if run:
         entries = [
-            {"name": x.name, "values": x.values, "error": x.error, **x.summary} for x in members
+            {
+                "name": x.name,
+                "values": {key: plain(v) for key, v in x.values.items()},
+                "error": x.error,
+                **x.summary,
+            }
+            for x in members
         ]
         _plot(run, members, "val_loss" if validated else "loss")
         run.write(SUMMARY, {"ranked_by": score, "members": entries})

@@ -48,6 +48,8 @@ class Record:
     def opened(cls, job: Job, name: str = "") -> Iterator[Self]:
         """Start the job's folder or go on from it, as its one writer."""
         self = cls(job, name)
+        advice = "seed torch alike on each before making the model"  # It may have frozen parts.
+        ranks.require_same(job.params, f"the ranks start from different parameters: {advice}")
         with ExitStack() as stack:
             if run := self.run:
                 stack.enter_context(run.writing())
@@ -77,9 +79,8 @@ class Record:
         self.state = (None, None)
 
     def try_evaluating(self) -> None:
-        """So that a mistake shows before training."""
-        if self.job.evaluate and self.leads:
-            self.job.evaluate(*self.state)
+        if self.job.evaluate and self.job.rehearse and self.leads:
+            self._evaluate()
 
     def steps_to_next_entry(self) -> int:
         job = self.job
@@ -135,7 +136,7 @@ class Record:
         summary = {
             "step": self.step,
             "checkpoint": last and f"checkpoints/{last.name}",
-            "num_params": tree.size(self.state[0]),
+            "num_params": self.job.num_params or tree.size(self.state[0]),
             "train_seconds": round(self._seconds(), 3),
             "compile_seconds": round(Jitted.compile_seconds - self.compiled_before, 3),
             "val_loss": None,
@@ -143,7 +144,7 @@ class Record:
         self.result = Result(*self.state, summary)
         summary |= self.scores | self.best | self.history.summary()
         if self.job.finish and self.leads:
-            with quiet() if self.name else nullcontext():
+            with quiet() if self.name else nullcontext(), ranks.spread(False):
                 summary |= self.job.finish(self.result)
         if self.run:
             plot_losses(self.run.folder / "loss.png", self.run.metrics())
@@ -154,10 +155,15 @@ class Record:
         compiling = Jitted.compile_seconds - self.compiled_before
         return time.perf_counter() - self.started - compiling
 
+    def _evaluate(self) -> dict[str, float]:
+        assert self.job.evaluate
+        with ranks.spread(False):  # The other ranks are waiting.
+            return {name: float(x) for name, x in self.job.evaluate(*self.state).items()}
+
     def _log(self, evaluates: bool) -> Row:
         row = {"step": self.step} | self.history.flush()
         if evaluates and self.job.evaluate and self.leads:
-            self.scores = {name: float(x) for name, x in self.job.evaluate(*self.state).items()}
+            self.scores = self._evaluate()
             row |= self.scores
         row["seconds"] = round(self._seconds(), 3)
         if self.run:

@@ -71,7 +71,8 @@ class Run:
         try:
             return dict(json.loads((self.folder / name).read_bytes()))
         except (FileNotFoundError, NotADirectoryError):
-            raise ValueError(f"{self.folder} holds no run: it has no {name}") from None
+            cause = f"it has no {name}" if self.folder.exists() else "it does not exist"
+            raise ValueError(f"{self.folder} holds no run: {cause}") from None
         except (ValueError, TypeError) as error:
             raise ValueError(f"{self.folder / name} is damaged: {error}") from None
 

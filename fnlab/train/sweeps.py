@@ -4,10 +4,10 @@ import dataclasses
 import itertools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,11 +17,10 @@ from fnlab.core import knobs, ranks
 from fnlab.core.jit import Jitted
 from fnlab.core.stepper import compiled
 from fnlab.core.tree import Tree
-from fnlab.train import loop
+from fnlab.train import grid as grids, loop
 from fnlab.train.console import quiet, say
-from fnlab.train.grid import Grid, members
 from fnlab.train.jobs import Job
-from fnlab.train.lanes import Alone, Together
+from fnlab.train.lanes import Alone, Lanes, State, Together
 from fnlab.train.probe import Probe
 from fnlab.train.ranking import Member, report
 from fnlab.train.run import CONFIG, Run
@@ -33,7 +32,7 @@ MAX_WIDTH = 64
 
 def sweep(
     make: Callable[..., Job],
-    grid: Grid,
+    grid: grids.Grid,
     *,
     output_dir: str | os.PathLike[str] | None = None,
     resume: bool = False,
@@ -50,7 +49,7 @@ def sweep(
         chunk: Members in one vmapped step, where 1 loops. By default, what suits their size.
         config: More JSON for the folder's `config.json`.
     """
-    named, run = members(grid), None if output_dir is None else Run(output_dir)
+    named, run = grids.members(grid), None if output_dir is None else Run(output_dir)
     if chunk is not None and chunk < 1:
         raise ValueError(f"chunk must be at least 1, got {chunk}")
     if resume and run is None:
@@ -62,22 +61,32 @@ def sweep(
             quiet() if rank else nullcontext(),
         ):
             if run and not rank:
-                _open(run, resume, {"sweep": dict(grid), **(config or {})})
+                _check(run, resume, named)
             ranks.from_first(None)
+
+            @cache
+            def begun() -> None:
+                """Until a member has started, the options may yet be refused."""
+                if run and not rank:
+                    run.note_launch()
+                    run.write(CONFIG, {"sweep": grids.described(grid), **(config or {})})
+
             with ranks.spread(False), torch.random.fork_rng(devices=[]):
                 own = dict(list(named.items())[rank::count])
-                ended = _train_all(make, own, run, resume, chunk)
+                ended = _train_all(make, own, run, resume, chunk, begun)
+            begun()
             everyone = itertools.chain(*ranks.from_all(ended))
             return report(list(everyone), None if rank else run)
 
 
-def _open(run: Run, resume: bool, config: dict[str, Any]) -> None:
+def _check(run: Run, resume: bool, names: Collection[str]) -> None:
     if not (resume or run.was_restarted()):
         run.require_new()
     if run.exists() and "sweep" not in run.config():
         raise ValueError(f"{run.folder} holds a single run, not a sweep")
-    run.note_launch()
-    run.write(CONFIG, config)
+    for name in grids.members(run.config()["sweep"]) if run.exists() else ():
+        if name not in names and Run(run.folder / name).exists():
+            raise ValueError(f"a sweep's grid can only grow, and this one leaves out {name}")
 
 
 def _train_all(
@@ -86,6 +95,7 @@ def _train_all(
     run: Run | None,
     resume: bool,
     chunk: int | None,
+    begun: Callable[[], None],
 ) -> list[Member]:
     """Members are made in turn, and trained as soon as they fill a chunk."""
     groups: dict[object, _Group] = {}
@@ -96,9 +106,13 @@ def _train_all(
             job = make(**values)
         folder, seed = run.folder / name if run else None, int(values.get("seed", job.seed))
         job = dataclasses.replace(job, output_dir=folder, resume=resume, seed=seed)
-        probe = Probe(job)
+        if folder and resume and (saved := Run(folder).checkpoints()):  # It may have gone on alone.
+            job = dataclasses.replace(job, num_steps=max(job.num_steps, int(saved[-1].stem[5:])))
+        probe = Probe.of(job)
         if (key := probe.signature or name) not in groups:
-            groups[key] = _Group(job, probe, chunk or suitable_width(probe, len(named) - place))
+            groups[key] = _Group(
+                job, probe, suitable_width(probe, len(named) - place, chunk), begun
+            )
         group = groups[key]
         group.waiting.append((Member(name, values, job.output_dir), job, probe.values()))
         if len(group.waiting) == group.width:
@@ -108,10 +122,12 @@ def _train_all(
     return ended
 
 
-def suitable_width(probe: Probe, members: int) -> int:
+def suitable_width(probe: Probe, members: int, chunk: int | None = None) -> int:
     """Nothing here is timed, so a sweep that resumes is cut into the same chunks."""
-    if not (probe.signature and probe.stacks):
+    if probe.signature is None:
         return 1
+    if chunk:
+        return chunk
     if probe.device.type == "cpu":
         most = CPU_BYTES_AN_OPERATOR * probe.operators // probe.produced
         most = min(most, 2**32 // probe.produced)
@@ -128,6 +144,7 @@ class _Group:
     first: Job
     probe: Probe
     width: int
+    begun: Callable[[], None]
     waiting: list[tuple[Member, Job, Tensor]] = field(default_factory=list)
     step: Jitted | None = None
 
@@ -137,9 +154,14 @@ class _Group:
             self.width, self.step = len(jobs), self._compiled(len(jobs))
         names = [member.name for member in chunk]
         say(f"Training {' '.join(names)}" + " together" * (len(names) > 1))
-        lanes: Any = partial(Together, self.step, self.width, knobs=values)
-        if self.probe.signature is None:
-            lanes = lambda states: Alone(jobs[0], states[0])  # noqa: E731
+
+        def lanes(states: list[State]) -> Lanes:
+            self.begun()
+            if self.probe.signature is None:
+                return Alone(jobs[0], states[0])
+            assert self.step
+            return Together(self.step, self.width, states, values)
+
         records = loop.train(jobs, lanes, names)
         return [member.ended(record) for member, record in zip(chunk, records, strict=True)]
 
@@ -148,7 +170,7 @@ class _Group:
 
         def member(params: Tree, opt_state: Tree, inputs: Sequence[Any]) -> Any:
             batch, values = inputs
-            with knobs.reading(lambda *knob: values[places.index(knob)]):
+            with knobs.reading(lambda *knob: values[places.index(knob)] if places else knob[1]):
                 return step(params, opt_state, batch)
 
         return compiled(torch.func.vmap(member) if width > 1 else member, key and f"{key} sweep")

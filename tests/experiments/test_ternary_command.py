@@ -37,7 +37,10 @@ def test_train_export_and_finetune(command, tmp_path):
         "--lr",
         0.02,
     )
-    command("ternary", "--output_dir", "tuned", "--resume", "--num_steps", 70)
+    with pytest.raises(SystemExit, match="takes no --width"):
+        command("ternary", "finetune", "w.msgpack", "--data", "b.txt", "--width", 64)
+    (tmp_path / "w.msgpack").unlink()
+    command("ternary", "finetune", "--output_dir", "tuned", "--resume", "--num_steps", 70)
     base = fnlab.Run("run").load(best=True)["params"]
     torch.testing.assert_close(fnlab.Run("tuned").load()["opt_state"]["model"], base)
     shutil.rmtree("run")

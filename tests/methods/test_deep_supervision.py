@@ -182,3 +182,10 @@ def test_a_wrong_segment_is_named():
     ]:
         with pytest.raises(ValueError, match=message):
             ds.Solver(ds.Recurrence(segment, start))(params, data(0), 2)
+
+
+def test_slots_refuse_a_batch_of_another_size():
+    _, params, model = setup()
+    init, step = made(model, "per_segment")
+    with pytest.raises(ValueError, match="must be like example="):
+        step(params, init(params, random.key(0)), data(0, (1,)))

@@ -54,7 +54,7 @@ def test_the_classic_rule_matches_a_plain_loop():
                 moved = abs(trits[i] + way) <= 1
                 trits[i], counters[i] = trits[i] + way * moved, 0 if moved else 3 * way
         assert (ours.flatten().tolist(), votes.flatten().tolist()) == (trits, counters)
-        assert (log_scale == -1189).all()
+        assert (log_scale == -1238).all()
 
 
 def test_votes_smaller_than_one_add_up_on_average():
@@ -143,3 +143,21 @@ for rows, columns in [(7, 5), (70, 33)]:
     subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
     )
+
+
+def test_the_updater_chains_and_its_scales_reach_a_distant_target():
+    params, apply = fnlab.functional(nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 2)))
+    x, params = torch.randn(64, 8), ternary.pack(params)
+
+    def loss_fn(weights, x, key):
+        return (apply(weights, x) - 3 * x[:, :2] - 10).square().mean(), {}
+
+    updater = ternary.updater(optim.warmup_constant_decay(0.22, 3, 300, 255, 0.022))
+    pair = ternary.make_step(loss_fn, optim.chain(optim.clip_by_global_norm(1.0), updater))
+    result = fnlab.fit(*pair, params, lambda i: x, num_steps=300)
+    assert loss_fn(ternary.unpack(result.params), x, None)[0] < 2
+    metrics = pair[1](result.params, result.opt_state, x * torch.nan)[2]
+    assert (metrics["skipped"], metrics["flip_rate"]) == (1, 0)
+    init, step = fnlab.make_step(lambda p, x, key: (x.sum(), {}), updater)
+    with pytest.raises(ValueError, match=r"ternary\.make_step"):
+        step(params, init(params, random.key(0)), x)

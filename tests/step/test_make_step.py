@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -107,3 +109,24 @@ def test_a_non_finite_update_is_skipped_too():
     init, step = fnlab.make_step(lambda p, x, key: (p @ x, {}), rule)
     params, _, metrics = step(torch.ones(2), init(torch.ones(2), KEY), torch.tensor([1.0, 0.0]))
     assert (params.tolist(), metrics["skipped"]) == ([1, 1], 1)
+
+
+def test_micro_batches_get_the_whole_batchs_dropout_even_if_another_thread_remats():
+    layers = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 1))
+    (params, apply), x, key = fnlab.functional(layers), torch.randn(6, 4), random.key(0)
+
+    def objective(params, x, key, state):
+        loss = fnlab.remat(lambda p, x: apply(p, x, key=key))(params, x).square().mean()
+        return loss, ({"loss": loss}, state)
+
+    def threaded(objective, params, *rest):
+        leaves = tree.map(lambda p: p.detach().requires_grad_(), params)
+        loss, (metrics, state) = objective(leaves, *rest)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(loss.backward).result()
+        return tree.map(lambda p: p.grad, leaves), metrics, state
+
+    whole = fnlab.backprop(objective, params, x, key, ())[0]
+    torch.testing.assert_close(
+        fnlab.accumulate(3, threaded)(objective, params, x, key, ())[0], whole
+    )

@@ -52,12 +52,22 @@ def job(kind="adamw", seed=0, **options):
             optim.partition(rules, lambda name, p: groups.get(name, "rest")),
             gradient=fnlab.touched_rows(lambda b: {"0.weight": b["x"]}, fnlab.accumulate(2)),
         )
+    elif kind == "nested":
+        init, step = fnlab.make_step(
+            lambda p, x, key: (apply(p, x).square().mean(), {}), optim.sgd(0.1)
+        )
+
+        def adapted(params):
+            return step(params, init(params, random.key(0)), batch(0)["x"])[0]
+
+        pair = fnlab.make_step(lambda p, batch, key: loss_fn(adapted(p), batch, key), adamw)
+        options |= {"evaluate": lambda p, _: {"val_loss": adapted(p)["4.bias"].sum()}}
     else:
         pair = fnlab.make_step(loss_fn, adamw)
     return fnlab.Job(*pair, params, batch, **{"num_steps": 6, "log_every": 1} | options, seed=seed)
 
 
-KINDS = ("adamw", "rows", "slots", "ternary")
+KINDS = ("adamw", "rows", "slots", "ternary", "nested")
 
 
 def compare(out):
@@ -69,6 +79,7 @@ def compare(out):
     for bad in (
         replace(job(), step=lambda p, s, b: (p, s, {"loss": torch.zeros(())})),
         replace(job(), data=lambda step: batch(int(os.environ["RANK"]))),
+        job(seed=int(os.environ["RANK"])),
     ):
         try:
             run(bad)

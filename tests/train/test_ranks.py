@@ -66,6 +66,7 @@ def test_ranks_share_out_a_sweep_and_refuse_what_would_be_wrong(two):
         solo = run(on_ranks.job(**member["values"]))
         assert_close(saved["params"], solo.params, rtol=1e-3, atol=1e-4)
     assert "only a step from make_step" in two[1]
+    assert "the ranks start from different parameters" in two[1]
     assert "the ranks got different batches" in two[1]
 
 

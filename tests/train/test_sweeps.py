@@ -104,3 +104,22 @@ def test_a_sweep_cut_between_two_members_saves_resumes_exactly(tmp_path, monkeyp
 def test_bad_grids(grid, message):
     with pytest.raises(ValueError, match=message):
         fnlab.sweep(make, grid)
+
+
+@pytest.mark.parametrize("kind", ["a later branch", "a knob as a number", "a jitted step"])
+def test_no_value_is_lost_to_a_shared_step(kind):
+    def member(value):
+        def loss_fn(params, batch, key):
+            logits = params["w"] * X
+            if kind == "a knob as a number":
+                smoothing = fnlab.knob("smoothing", value)
+                return F.cross_entropy(logits, X.argmax(1), label_smoothing=smoothing), {}
+            return (logits - (value if batch is not False else 0)).square().mean() * (1 + value), {}
+
+        init, step = fnlab.make_step(loss_fn, optim.sgd(0.1))
+        step = fnlab.jit(step) if kind == "a jitted step" else step
+        data = (lambda i: i > 0) if kind == "a later branch" else (lambda i: X)
+        return fnlab.Job(init, step, {"w": torch.ones(3)}, data, num_steps=2)
+
+    for ended in fnlab.sweep(member, {"value": [0.1, 0.5]}):
+        assert_close(ended.load()["params"], run(member(**ended.values)).params)

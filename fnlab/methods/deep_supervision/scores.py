@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fnlab.core.tree import Tree
 from fnlab.methods.language import token_losses
+from fnlab.nn.layers import one_hot
 
 
 class Score(NamedTuple):
@@ -30,7 +31,7 @@ def classification(logits: Tensor, targets: Tensor, *, stablemax: bool = False) 
     Stablemax puts `1 + x`, or `1 / (1 - x)` below 0, in the place of softmax's `exp(x)`.
     """
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    chosen = torch.arange(logits.shape[-1], device=logits.device) == targets[..., None]
+    chosen = one_hot(targets, logits.shape[-1])
     # As argmax would say, except that a tie is wrong.
     correct = logits.where(chosen, 0).sum(-1) > logits.masked_fill(chosen, -torch.inf).amax(-1)
     losses = token_losses(stablemax_logits(logits) if stablemax else logits, targets)

@@ -67,6 +67,7 @@ def make_step(
     ) -> tuple[Tensor, Metrics, Tree]:
         slots, (refill, noise) = state[PER_EXAMPLE], random.split(key)
         if refills:
+            tree.check_like(batch, slots["batch"], "the batch, which must be like example=,")
             slots = choose(per_example(slots["going"]).any(1), slots, fresh(batch, refill))
         with Keyed(noise):
             (output, _, halt), after = model.advance(params, slots, max_segments)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fnlab.core.tree import Tree
 from fnlab.methods.ternary import packing, voting
 from fnlab.methods.ternary.linear import with_packed_matmuls
-from fnlab.optim.base import Transform
+from fnlab.optim.base import Transform, find
 from fnlab.step import make_step as steps
 from fnlab.step.gradients import Gradient, Metrics, Objective, backprop
 
@@ -42,8 +42,9 @@ def make_step(
 
     def step(params: Tree, opt_state: Tree, batch: Tree) -> tuple[Tree, Tree, dict[str, Tensor]]:
         params, opt_state, metrics = plain_step(params, opt_state, batch)
+        (flips,) = find(opt_state["optimizer"], "flips")
+        metrics |= {"flip_rate": flips * (1 - metrics["skipped"]) / packing.count(params)}
         state = voting.noting_loss(opt_state["optimizer"], metrics["loss"])
-        metrics |= {"flip_rate": state["flips"] / packing.count(params)}
         return params, opt_state | {"optimizer": state}, metrics
 
     return init, step

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +30,7 @@ def updater(
     rule: str = "orthogonal",
     threshold: int | None = None,
     is_table: Callable[[str], bool] = lambda name: False,
-    scale_gain: float = 0.0125,
+    scale_gain: float = 0.1,
     weight_decay: float = 0.0,
     loss_steering: float = 0.0,
     seed: int = 0,
@@ -48,7 +49,8 @@ def updater(
         is_table: Picks, by name, the embeddings and heads, which do better without orthogonalising.
         scale_gain: A row's scale changes by about `lr * scale_gain` of itself. 0 fixes the scales.
         weight_decay: The scales shrink by `lr * scale_gain * weight_decay` a step.
-        loss_steering: The rate is multiplied by the loss over the first loss, to this power.
+        loss_steering: The rate is multiplied by the loss over the first loss, held to between 0.1
+            and 1, to this power.
     """
     require(rule in RULES, "the rule", f"one of {', '.join(RULES)}", rule)
     classic, schedule = rule == "sign", as_schedule(lr)
@@ -87,13 +89,15 @@ def updater(
 
     def update(grads: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
         weights, spec = tree.flatten(params, is_leaf=packing.is_packed)
+        if any(packing.is_packed(g) for g in spec.flatten_up_to(grads)):
+            raise ValueError("the ternary updater needs the step from ternary.make_step")
         tables = [is_table(name) for name in tree.named_leaves(params, packing.is_packed)]
         gradients = [
             g.reshape(packed["log_scale"].numel(), -1)
             for g, packed in zip(spec.flatten_up_to(grads), weights, strict=True)
         ]
         numbers, counters = state["hyper"], spec.flatten_up_to(state["votes"])
-        progress = (state["last_loss"] / state["first_loss"]).nan_to_num(1).clamp(0, 1)
+        progress = (state["last_loss"] / state["first_loss"]).nan_to_num(1).clamp(0.1, 1)
         rate = progress ** numbers["loss_steering"] * schedule.formula(
             state["count"], **numbers["rate"]
         )
@@ -124,9 +128,16 @@ def updater(
 
 
 def noting_loss(state: Tree, loss: Tensor) -> Tree:
-    """The updater's state after a step with this loss, for `loss_steering`."""
-    first, last = state["first_loss"], loss.float().where(loss.isfinite(), state["last_loss"])
-    return state | {"first_loss": first.where(first != 0, last), "last_loss": last}
+    """A state that holds the updater's, after a step with this loss, for `loss_steering`."""
+
+    def is_ours(node: Any) -> bool:
+        return isinstance(node, dict) and "votes" in node and "last_loss" in node
+
+    def noted(own: Any) -> Any:
+        first, last = own["first_loss"], loss.float().where(loss.isfinite(), own["last_loss"])
+        return own | {"first_loss": first.where(first != 0, last), "last_loss": last}
+
+    return tree.map(lambda node: noted(node) if is_ours(node) else node, state, is_leaf=is_ours)
 
 
 def _orthogonalized(gradients: list[Tensor]) -> list[Tensor]:

@@ -66,6 +66,9 @@ class SudokuReasoner:
         solver = self.solvers[device_of(params).type == "cpu", len(grids) >= WORTH_COMPILING]
         return solver(params, {"inputs": grids}, max_segments or self.max_segments, halting)
 
+    def predict(self, params: Tree, batch: dict[str, Tensor]) -> Tensor:
+        return self.answer(params, batch["inputs"].cpu().numpy(), self.max_segments).output
+
     def scores(
         self, params: Tree, puzzles: Puzzles, max_segments: int | None = None
     ) -> dict[str, float]:

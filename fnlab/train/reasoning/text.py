@@ -53,6 +53,9 @@ class TextReasoner:
         *losses, depth = torch.cat(parts, 1).mean(1).tolist()
         return {"mean_segments": depth, "loss_by_segment": [round(x, 4) for x in losses]}
 
+    def predict(self, params: Tree, batch: dict[str, Tensor]) -> Tensor:
+        return self.decode(params, batch["inputs"], None)[0]
+
     def decode(self, params: Tree, tokens: Tensor, cache: Tensor | None) -> tuple[Tensor, Tensor]:
         """The next token's logits. The window is read again, as deep as its last token goes."""
         window = (tokens if cache is None else torch.cat([cache, tokens], 1))[

@@ -1,0 +1,5 @@
+"""Measuring speed and memory, and choosing a size by them."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,84 @@
+"""A job's speed and memory, measured on the step and the data as the training loop runs them."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from fnlab.core import tree
+from fnlab.core.devices import device_of
+from fnlab.core.tree import Tree
+from fnlab.perf.loaders import loader_rates
+from fnlab.perf.timing import peak_bytes, seconds_a_call, synchronize
+from fnlab.step.make_step import Init, Step
+from fnlab.train.jobs import Job
+from fnlab.train.lanes import Alone
+from fnlab.train.sources import Data, Source
+
+WARM_UP = 3
+
+
+def profile(
+    init: Init,
+    step: Step,
+    params: Tree,
+    data: Data,
+    *,
+    steps: int = 50,
+    workers: Sequence[int] = (0, 4, 8),
+    **options: Any,
+) -> dict[str, Any]:
+    """The rates of the data and of training, the peak memory, and with `predict` the latency.
+
+    The options are those of `Job`. Nothing is written, and `params` stay as they are.
+    """
+    job = Job(init, step, params, data, **options | {"num_steps": steps})
+    row = time_training(job, steps)
+    if job.predict:
+        state = job.initial_state()
+        batch, device = Source(data, job.seed, device_of(state))(0), device_of(state)
+        for name, part in {
+            "one": tree.map_tensors(lambda x: x[:1], batch),
+            "batched": batch,
+        }.items():
+            predict = torch.no_grad()(partial(job.predict, state[0], part))
+            predict()
+            seconds = seconds_a_call(predict, device, 3, 0.3)
+            row[f"latency_{name}_ms"] = 1e3 * seconds / _examples(part)
+    rates = loader_rates(data, workers)
+    return row | {f"{name}_examples_per_second": rate for name, rate in rates.items()}
+
+
+def time_training(job: Job, steps: int = 1, seconds: float = 0.0) -> dict[str, Any]:
+    """Train for at least so many steps and seconds, after a warm-up that compiles."""
+    start, state = time.perf_counter(), job.initial_state()
+    device, counter, healthy = device_of(state), itertools.count(), list[torch.Tensor]()
+    source, lanes, sizes = Source(job.data, job.seed, device), Alone(job, state), list[int]()
+
+    def advance() -> None:
+        metrics = lanes([batch := source(next(counter))])
+        healthy.append(metrics["loss"])
+        sizes.append(0 if sizes else _examples(batch))
+
+    advance()
+    # A CUDA graph takes its memory as it is captured, on the second step.
+    peak = peak_bytes(advance, device) + sum(x.nbytes for x in tree.leaves(state))
+    seconds_a_call(advance, device, WARM_UP - 2)
+    synchronize(device)
+    warm_up, each = time.perf_counter() - start, seconds_a_call(advance, device, steps, seconds)
+    return {
+        "num_params": job.num_params or tree.size(job.params),
+        "batch_size": sizes[0],
+        "steps_per_second": 1 / each,
+        "examples_per_second": sizes[0] / each,
+        "peak_gib": peak / 2**30,
+        "finite": bool(torch.stack(healthy).isfinite().all()),
+        "warmup_seconds": warm_up,
+    }
+
+
+def _examples(batch: Tree) -> int:
+    return next((len(x) for x in tree.split_tensors(batch)[0] if x.ndim), 1)

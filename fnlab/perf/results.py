@@ -1,0 +1,26 @@
+"""A machine's file of measurements."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fnlab.core.files import to_json, write_text
+
+
+class Results:
+    """The machine's description and its `results`. A case replaces only its own earlier row."""
+
+    def __init__(self, path: Path, machine: Mapping[str, Any]) -> None:
+        self.path, self.machine = path, machine
+        try:
+            self.rows = list(json.loads(path.read_bytes())["results"]) if path.exists() else []
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(f"{path} is not a file of results: move it away") from None
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    def add(self, case: Mapping[str, Any], row: Mapping[str, Any]) -> None:
+        case = {"data": None, **case, **self.machine}
+        kept = [x for x in self.rows if any(x.get(key) != value for key, value in case.items())]
+        self.rows = [*kept, {**case, **row}]
+        write_text(self.path, to_json({**self.machine, "results": self.rows}, indent=2))
