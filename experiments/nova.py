@@ -18,7 +18,7 @@ REFERENCE = {
 }
 SUDOKU = {
     **{"mixer": "units", "width": 32, "layers": 1, "l_cycles": 2, "update": "per_segment"},
-    **{"max_segments": 16, "eval_segments": 256, "confidence": 0.95, "eval_every": 1000},
+    **{"max_segments": 16, "eval_segments": 256, "confidence": 0.99, "eval_every": 1000},
     **{"lr": 3e-3, "muon_gain": 3.0, "warmup_steps": 30, "betas": (0.9, 0.95)},
 }
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
