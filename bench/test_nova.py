@@ -111,7 +111,7 @@ def steps_of(segments):
     )
     state = (params := reasoner.initial_params), init(params, random.key(0))
     fast, batch = fnlab.jit(step, donate=(0, 1)), reasoner.batch(torch.randint(256, (128, 129)))
-    for _ in range(2):
+    for _ in range(32 // segments):  # As many segments in all, for the allocator to settle.
         state = fast(*state, batch)[:2]
 
 

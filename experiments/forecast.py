@@ -8,7 +8,7 @@ from typing import Any, Literal
 import fnlab
 from fnlab.models.mrpt_presets import SHAPES
 from fnlab.train import cli
-from fnlab.train.options import Checked, RunOptions, TrainOptions
+from fnlab.train.options import Checked, RunOptions, TrainOptions, listed
 
 RECIPES: dict[str, dict[str, Any]] = {
     "small": {},
@@ -37,8 +37,7 @@ class ReadOptions(Checked):
     def lists(self, *names: str) -> dict[str, Any]:
         """As `given`, with names that were typed as A,B parted."""
         return {
-            name: tuple(filter(None, ",".join(x).split(","))) if isinstance(x, tuple) else x
-            for name, x in self.given(*names).items()
+            name: listed(x) if isinstance(x, tuple) else x for name, x in self.given(*names).items()
         }
 
 
@@ -129,9 +128,9 @@ def load_task(options: Options) -> "fnlab.train.forecasting.Task":
     )
 
 
-def train(options: Options) -> "fnlab.train.Result":
+def train(options: Options) -> "fnlab.Job":
     device, task = fnlab.train.start(options), load_task(options)
-    print(task)
+    fnlab.train.say(task)
     windows, (batch, most, passes) = len(task.origins["train"]), LENGTHS[options.config]
     batch = options.batch_for(batch, 8 * max(1, windows // 400))  # A pass is at least 50 steps.
     steps = min(most, max(LEAST_STEPS, round(passes * windows / batch / 50) * 50))
@@ -161,7 +160,7 @@ def train(options: Options) -> "fnlab.train.Result":
         results = (loss_fn(weights, fnlab.tree.to(batch, device)) for _, batch in task.checked)
         return fnlab.train.average({"val_loss": loss} | metrics for loss, metrics in results)
 
-    return fnlab.train.run_experiment(
+    return fnlab.train.job(
         "forecast",
         options,
         init,
@@ -170,6 +169,7 @@ def train(options: Options) -> "fnlab.train.Result":
         task.windows.batches(task.origins["train"], batch, options.seed),
         {"model": asdict(model.config)} | task.described,
         evaluate=validate,
+        predict=lambda params, batch: apply(params, batch["past"], batch["future"]),
         finish=lambda result: task.finish(options.output_dir or Path(), options.device),
     )
 

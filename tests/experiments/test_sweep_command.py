@@ -4,29 +4,25 @@ import pytest
 from torch.testing import assert_close
 
 import fnlab
+from tests.experiments import trainers
 
-TEXT = "--data t.txt --width 16 --layers 1"
-SYSTEMS = {
-    "agent": (f"{TEXT} --heads 2 --context 16 --engram", "dropout=0.1,0.2"),
-    "ternary": (f"{TEXT} --ctx 16 --parts all", "accum_threshold=20,50"),
-    "nova": (f"{TEXT} --context 16 --update per_segment", "exploration=0.1,0.9"),
-    "iris": (
-        "--data synthetic --num_samples 40 --width 8 --heads 1 --num_iterations 1 --batch_size 4",
-        "caption_dropout=0.1,0.6",
-    ),
+AXES = {
+    "agent": "dropout=0.1,0.2",
+    "ternary": "accum_threshold=20,50",
+    "nova": "exploration=0.1,0.9",
+    "sudoku": "confidence=0.6,0.9",
+    "iris": "caption_dropout=0.1,0.6",
+    "forecast": "dropout=0.1,0.2",
 }
 
 
-@pytest.fixture(autouse=True)
-def text(tmp_path):
-    (tmp_path / "t.txt").write_text("the quick brown fox jumps. " * 100)
-
-
-@pytest.mark.parametrize("name", SYSTEMS)
-def test_a_vmapped_member_matches_its_solo_run(command, name):
-    options, axis = SYSTEMS[name]
-    args = [*options.split(), "--num_steps", 3, "--chunk", 4]
-    printed = command(name, *args, "--output_dir", "all", "--sweep", axis, "seed=0,1")
+@pytest.mark.parametrize("system", AXES)
+def test_a_vmapped_member_matches_its_solo_run(command, system):
+    (name, *args), axis = (
+        [*trainers.arguments(system), "--num_steps", 3, "--chunk", 2],
+        AXES[system],
+    )
+    printed = command(name, *args, "--output_dir", "all", "--sweep", axis, "seed=1")
     assert printed.count("Training ") == 1 and "rank" in printed
     option, value = axis.partition("=")[0], axis.rpartition(",")[2]
     command(name, *args, "--output_dir", "solo", f"--{option}", value, "--seed", 1)
@@ -37,8 +33,8 @@ def test_a_vmapped_member_matches_its_solo_run(command, name):
 
 
 def test_a_sweep_resumes_and_its_members_are_ordinary_runs(command, tmp_path, monkeypatch):
-    args = f"{TEXT} --heads 2 --context 16 --num_steps 2 --output_dir all".split()
-    command("agent", *args, "--sweep", "lr=1e-3,", "1e-2", "engram=true,false")
+    args = *trainers.arguments("agent"), "--num_steps", 2, "--output_dir", "all"
+    command(*args, "--sweep", "lr=1e-3,", "1e-2", "engram=true,false")
     monkeypatch.chdir(tmp_path / "all")
     command("agent", "--output_dir", ".", "--resume", "--num_steps", 3)
     members = fnlab.Run(".").summary()["members"]
