@@ -46,10 +46,7 @@ def shuffled(count: int, batch_size: int, seed: int) -> Callable[[int], tuple[An
 
     The order is computed, so it takes no memory.
     """
-    if batch_size < 1:
-        raise ValueError(f"batch_size must be at least 1, got {batch_size}")
-    if batch_size > count:
-        raise ValueError(f"batch_size is {batch_size:,}, but there are only {count:,} examples")
+    require_batch(batch_size, count)
     steps = max(1, PLANNED // batch_size)
     seed_key = _mix(np.array([seed % 2**64], np.uint64))
 
@@ -67,6 +64,13 @@ def shuffled(count: int, batch_size: int, seed: int) -> Callable[[int], tuple[An
         return rows[row], keys[row]
 
     return draw
+
+
+def require_batch(batch_size: int, count: int) -> None:
+    if batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+    if batch_size > count:
+        raise ValueError(f"batch_size is {batch_size:,}, but there are only {count:,} examples")
 
 
 def _length(arrays: Tree) -> int:

@@ -7,7 +7,7 @@ from itertools import count as count_from
 
 import numpy as np
 
-from fnlab.data.batching import shuffled
+from fnlab.data.batching import require_batch, shuffled
 
 GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -18,6 +18,7 @@ def spread_out(count: int, size: int, seed: int) -> Callable[[int], np.ndarray]:
     Neighbouring windows are nearly the same example. So a pass starts at random and strides by
     the golden ratio of `count`, which spreads each batch evenly, for less work than a shuffle.
     """
+    require_batch(size, count)
     stride = next(n for n in count_from(round(GOLDEN * count)) if math.gcd(n, count) == 1)
     offsets = np.arange(size) * stride
 
