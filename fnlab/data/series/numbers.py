@@ -3,9 +3,15 @@
 import numpy as np
 import pandas as pd
 
-MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", ".", "?"]
+MISSING = [
+    *("", "na", "n/a", "n.a.", "n.a", "n.d.", "k.a.", "<na>", "nan", "null", "none", "missing"),
+    *("#n/a", "#na", "#nv", "#value!", "#div/0!", "#ref!", "#num!"),
+    *("-", "--", "---", "\u2013", "\u2014", ".", "..", "...", "\u2026", ":", "?"),
+]
 FLAGS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 UNIT = r"^([-+]?)[$€£¥]|[$€£¥%]$"
+CODES = "(?:usd|eur|gbp|chf|jpy|cny|inr|cad|aud|nzd|sek|nok|dkk|pln|czk|brl|mxn|zar)"
+CODE = rf"^{CODES}\s(?=[-+\d.,'\s]+$)|\s{CODES}$"
 SPELLINGS = {
     mark: rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)"
     r"(?:e[-+]?\d+)?"
@@ -23,7 +29,8 @@ def is_numeric(cells: pd.Series) -> bool:
     """Whether most cells are meant as numbers. The others are then mistakes, and not labels."""
     if cells.dtype.kind != "O":
         return cells.dtype.kind in "iuf" and bool(cells.notna().any())
-    filled = cells[~cells.str.lower().isin(MISSING)]
+    cells = cells.str.lower()
+    filled = cells[~cells.isin(MISSING)].str.replace(CODE, "", regex=True)
     return len(filled) > 0 and filled.str.match("[-+\u2212($€£¥ ]*[.,]?\\d").mean() >= 0.5
 
 
@@ -58,15 +65,19 @@ def _tidy(cells: pd.Series) -> pd.Series:
     cells = cells[~cells.isin(MISSING)]
     if cells.str.fullmatch(r"[-+.,e\d]+").all():
         return cells
-    cells = cells.replace(FLAGS).str.replace("\u2212", "-")
+    cells = cells.replace(FLAGS).str.replace("\u2212", "-").str.replace(CODE, "", regex=True)
     cells = cells.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
     cells = cells.str.replace(UNIT, r"\1", regex=True).str.strip()
     return cells.str.replace("[ '\u00a0\u202f](\\d{3})", r"\1", regex=True)
 
 
 def _only_point(cells: pd.Series, attrs: dict) -> str:
-    """The mark of cells that both marks fit. Semicolons hint that a point may part thousands."""
-    doubtful = cells.str.contains("[.,]" if attrs.get("separator") == ";" else ",")
+    """The mark of cells that both marks fit.
+
+    A point may part thousands in a file with semicolons, or where 934 stands beside 1.225.
+    """
+    grouped = attrs.get("separator") == ";" or cells.str.fullmatch(r"[-+]?\d+").any()
+    doubtful = cells.str.contains("[.,]" if grouped else ",")
     if doubtful.any():
         line = doubtful.index[doubtful][0]
         raise ValueError(

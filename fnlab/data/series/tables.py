@@ -17,10 +17,12 @@ SEPARATORS = "\t;|,"  # The comma is last, since decimal commas split rows evenl
 TIME_NAMES = {
     *("date", "time", "datetime", "timestamp", "ds", "dt", "ts", "t", "period", "step", "epoch"),
     *("day", "week", "month", "quarter", "year", "datum", "zeit", "fecha", "opentime", "index"),
+    *("monat", "woche", "yearweek", "yearmonth"),
 }
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 DATE = re.compile(
     rf"\d{{4}}[-/]\d|\d{{1,4}}[-/.]\d\d?[-/.]\d\d?(?:\d\d)?(?!\d)|\d\d?/\d{{4}}|\d{{4}}[- ]?q[1-4]"
+    r"|\d{4}[- ]?w\d"
     rf"|(?:[a-z]+,? )?(?:\d{{1,4}}[-. ]*{MONTH}|{MONTH}[-/ ]*\d)|\d{{8}}[t ]\d\d",
     re.IGNORECASE,
 )

@@ -5,9 +5,9 @@ import zoneinfo
 from datetime import timedelta, timezone, tzinfo
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
+from fnlab.data.series.dates import MONTH_YEAR, YEAR_WEEK, spell_out
 from fnlab.data.series.tables import MONTH, plain
 
 # Tried first, and between them they have the common rules for clock changes.
@@ -15,8 +15,9 @@ ZONES = (
     *("America/New_York", "Europe/Berlin", "Europe/London", "Europe/Athens", "Australia/Sydney"),
     *("America/Chicago", "America/Denver", "America/Los_Angeles", "Pacific/Auckland"),
 )
-OFFSET = r"\d:\d\d(?::\d\d(?:\.\d+)?)? ?(?:Z|[-+]\d\d(?::?\d\d)?)$"
-YEAR_LAST = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(\D.*|)$"
+TIME = r"\d:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?"
+OFFSET = rf"{TIME} ?(?:Z|[-+]\d\d(?::?\d\d)?)$"
+LOOSE_OFFSET = rf"({TIME}) ?\(?(?:UTC|GMT)? ?([-+])(\d\d?)(?::?(\d\d))?\)?(?: \(.*\))?$"
 HAS_YEAR = rf"(?i)\d{{4}}|\d\d?[-. ]*{MONTH}[-, ]*\d\d"
 EPOCHS: dict[Any, float] = {"ns": 1e17, "us": 1e14, "ms": 1e11, "s": 1e8}
 
@@ -31,10 +32,12 @@ def read_times(cells: pd.Series, order: str | None) -> tuple[pd.Series, str | No
         raise ValueError(f"line {blank.idxmax()} has no time under {cells.name}")
     if cells.dtype.kind == "M":
         return cells.dt.as_unit("us"), order
-    if cells.dtype.kind != "O" or cells.str.fullmatch(r"-?\d+(?:\.\d+)?").all():
-        return _counted(pd.to_numeric(cells)), order
     distinct = cells.drop_duplicates()
-    text, order = _year_first(distinct.str.replace(r" ?(?:UTC|GMT)$", "Z", regex=True), order)
+    text = distinct.astype("string")
+    counts = cells.dtype.kind != "O" or text.str.fullmatch(r"-?\d+(?:\.\d+)?").all()
+    if counts and not (text.str.match(MONTH_YEAR).all() or text.str.match(YEAR_WEEK).all()):
+        return _counted(pd.to_numeric(cells)), order
+    text, order = spell_out(_iso_offsets(text), order)
     times = _parsed(text.where(text.str.contains(HAS_YEAR)))
     if times.isna().any():
         line = times.index[times.isna()][0]
@@ -66,35 +69,19 @@ def _parsed(text: pd.Series) -> pd.Series:
     return times
 
 
-def _year_first(text: pd.Series, order: str | None) -> tuple[pd.Series, str | None]:
-    """Dates such as 31/01/2024, rewritten so that no parser has to guess."""
-    chosen = text[text.str.match(YEAR_LAST)]
-    if chosen.empty:
-        return text, order
-    first, second, year, rest = (part for _, part in chosen.str.extract(YEAR_LAST).items())
-    days_first, days_second = ((part.astype(int) > 12).sum() for part in (first, second))
-    if days_first or days_second:
-        order = "dmy" if days_first >= days_second else "mdy"
-    elif order is None and chosen.str.match(r"\d+\.").all():
-        order = "dmy"  # No country writes the month first with dots.
-    elif order is None:
-        line: Any = (first != second).idxmax()
-        raise ValueError(
-            f"line {line}: {text[line]!r} may have the day or the month first: "
-            "give --date_order dmy or --date_order mdy"
-        )
-    day, month = (first, second) if order == "dmy" else (second, first)
-    number = year.astype(int)
-    number += (number < 100) * np.where(number < 69, 2000, 1900)  # As strptime reads %y.
-    date = number.astype("string") + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
-    # A month of 13 must fail, where the slow parser would swap it with the day.
-    rewritten = (date + rest.str.lstrip(",")).where(month.astype(int) <= 12, "")
-    return text.mask(text.index.isin(chosen.index), rewritten), order
+def _iso_offsets(text: pd.Series) -> pd.Series:
+    """GMT+2 as +02:00. The slow parser would take it for two hours behind, as POSIX does."""
+    text = text.str.replace(r" ?(?:UTC|GMT)$", "Z", regex=True)
+    if not text.str.contains(r"UTC|GMT|:\d\d.*[-+]\d(?::\d\d)?$").any():
+        return text
+    return text.str.replace(
+        LOOSE_OFFSET, lambda m: f"{m[1]} {m[2]}{m[3].zfill(2)}:{m[4] or '00'}", regex=True
+    )
 
 
 def _counted(numbers: pd.Series) -> pd.Series:
     name, whole = plain(str(numbers.name)), bool((numbers % 1 == 0).all())
-    spelled = {"%Y%m%d%H%M%S": 1e10, "%Y%m%d%H%M": 1e8, "%Y%m%d": 1e4, "%Y%m": 1e2, "%Y": 1}
+    spelled = {"%Y%m%d%H%M%S": 1e10, "%Y%m%d%H%M": 1e8, "%Y%m%d": 1e4, "%Y": 1}
     for spelling, unit in spelled.items():
         if whole and numbers.between(1700 * unit, 2200 * unit).all() and (unit > 1 or "y" in name):
             text = numbers.astype("int64").astype("string")
