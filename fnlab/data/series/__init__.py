@@ -2,7 +2,7 @@
 
 from fnlab.data.series.clock import Clock
 from fnlab.data.series.demand import demand
-from fnlab.data.series.framing import Framing, fit_framing, split_times
+from fnlab.data.series.framing import Framing, fit_framing, load_framed, split_times
 from fnlab.data.series.layout import Layout
 from fnlab.data.series.order import sample
 from fnlab.data.series.panel import Panel, load_series, to_panel
@@ -18,6 +18,7 @@ __all__ = [
     "Windows",
     "demand",
     "fit_framing",
+    "load_framed",
     "load_series",
     "read_records",
     "sample",

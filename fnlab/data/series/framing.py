@@ -1,15 +1,16 @@
 """How a panel is split in time, scaled and cut into windows, with defaults that fit the data."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from fnlab.data.series.clock import DAY, MONTH
-from fnlab.data.series.layout import CLOSE_NAMES
-from fnlab.data.series.panel import Panel
+from fnlab.data.series.layout import Layout, are_closes
+from fnlab.data.series.panel import Panel, load_series
 from fnlab.data.series.profile import fit_profile
-from fnlab.data.series.tables import plain
 
 SPLIT = "0.7,0.15,0.15"
 CYCLES = (DAY, 7 * DAY, 12 * MONTH)
@@ -121,6 +122,23 @@ def fit_framing(
     )
 
 
+def load_framed(
+    path: str | os.PathLike[str] | None, layout: Layout, split: str = SPLIT, **given: Any
+) -> tuple[Panel, Framing, Cuts]:
+    """Load, split and frame, with `given` for `fit_framing`.
+
+    Whether a holiday is a step depends on whether the values are prices, which only the loaded
+    values show. Daily data is loaded again if its columns' names suggested otherwise.
+    """
+    panel = load_series(path, layout)
+    cuts = split_times(panel, split)
+    framing = fit_framing(panel, cuts, **given)
+    if panel.clock.step == DAY and layout.prices is None and panel.layout.prices != framing.returns:
+        layout = replace(layout, prices=framing.returns)
+        return load_framed(path, layout, split, **given | {"returns": framing.returns})
+    return panel, framing, cuts
+
+
 def moments(values: np.ndarray) -> tuple[float, float]:
     """The mean and standard deviation at any magnitude. A constant's spread is its size, or 1."""
     values = values[np.isfinite(values)]
@@ -157,7 +175,7 @@ def _are_prices(panel: Panel, training: Sequence[slice]) -> bool:
     sample = [panel.values[rows, 0][-10_000:] for rows in training[:100]]
     if any(np.nanmin(panel.values[rows, 0]) <= 0 for rows in training):
         return False
-    if all(plain(name) in CLOSE_NAMES for name in panel.targets):
+    if are_closes(panel.targets):
         return True
     if panel.clock.week == (0, 0):
         return False

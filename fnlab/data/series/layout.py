@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from fnlab.data.series.numbers import is_flag, is_numeric
@@ -13,6 +14,7 @@ KEY_NAMES = {
     *("dept", "station", "sensor", "site", "variable", "region", "country", "category"),
 }
 ID_NAMES = {"id", "uniqueid", *(f"{name}{end}" for name in KEY_NAMES for end in ("id", "nbr"))}
+SURE_NAMES = {"series", "symbol", "ticker", *ID_NAMES}
 VALUE_NAMES = ("target", "y", "value")
 CLOSE_NAMES = ("adjclose", "adjustedclose", "close", "closelast")
 PARTS = ("year", "month", "day", "hour", "minute")
@@ -32,11 +34,17 @@ class Layout:
     symbols: tuple[str, ...] = ()
     """The series to keep."""
     date_order: str | None = None
-    """`dmy` or `mdy`, for dates that do not show it."""
+    """`dmy`, `mdy` or `ymd`, for dates that do not show it."""
     decimal: str | None = None
     """`.` or `,`, for numbers that do not show it."""
     timezone: str | None = None
     """Where times with no offset were written, and where days and sessions begin."""
+    missing: str = "mask"
+    """`zero` reads a step with no value as 0, up to the data's end."""
+    prices: bool | None = None
+    """Whether a holiday is no step, as for returns, or a missing one. By default, for a close."""
+    found_keys: tuple[str, ...] = ()
+    """The columns that named the series in earlier data, and do so wherever a table has them."""
 
     @property
     def covariates(self) -> tuple[str, ...]:
@@ -87,7 +95,8 @@ def key_columns(table: pd.DataFrame, times: pd.Series, layout: Layout) -> list[s
     """The columns that tell the series apart. `table` has no time or value column that is named."""
     if layout.series_columns:
         return [find(name, table.columns) for name in layout.series_columns]
-    keys: list[str] = []
+    known = {plain(name) for name in layout.found_keys}
+    keys = [name for name in table.columns if plain(name) in known]
 
     def repeats(names: list[str]) -> int:
         return int(pd.concat([times, table[names]], axis=1).duplicated().sum())
@@ -98,11 +107,15 @@ def key_columns(table: pd.DataFrame, times: pd.Series, layout: Layout) -> list[s
     ]
     for name in dict.fromkeys(named + labels):
         distinct, before = table[name].nunique(), repeats(keys)
-        if distinct > max(1, len(table) / 2) and times.nunique() > 1:
-            continue  # A remark, or a number for each row.
+        if name in keys or (distinct > max(1, len(table) / 2) and times.nunique() > 1):
+            continue  # Known already, a remark, or a number for each row.
         # A few repeated times are mistakes. Many are what a long table looks like.
-        parts = before >= len(table) / 10 and repeats([*keys, name]) < before
-        if parts or (not keys and name in named and (name in labels or plain(name) in ID_NAMES)):
+        parts = repeats([*keys, name]) < before
+        if parts and before >= len(table) / 10:
+            keys.append(name)
+        elif name in named and name not in labels and plain(name) not in ID_NAMES:
+            keys += [name] * (distinct == 1)  # The number of the only store.
+        elif name in named and not keys and (parts or _names_series(table[name], times)):
             keys.append(name)
     return [name for name in table.columns if name in keys]
 
@@ -119,6 +132,17 @@ def target_columns(table: pd.DataFrame, long: bool) -> list[str]:
     spelled = {plain(name): name for name in numeric}
     preferred = (*CLOSE_NAMES, *(VALUE_NAMES if long else VALUE_NAMES[:1]))
     return [spelled[name] for name in preferred if name in spelled][:1] or numeric
+
+
+def are_closes(targets: Iterable[str]) -> bool:
+    return all(plain(name) in CLOSE_NAMES for name in targets)
+
+
+def _names_series(cells: pd.Series, times: pd.Series) -> bool:
+    """Whether labels that share no time are of series, and not kinds of day within one series."""
+    name, distinct = plain(str(cells.name)), cells.nunique()
+    stretches = 1 + np.count_nonzero(np.diff(pd.factorize(cells)[0][times.argsort()]))
+    return distinct == 1 or name in SURE_NAMES or (name != "category" and stretches == distinct)
 
 
 def _mostly(cells: pd.Series, pattern: str) -> bool:

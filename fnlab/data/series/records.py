@@ -31,7 +31,9 @@ class Records:
     """`[rows, targets + covariates]`."""
     targets: tuple[str, ...]
     layout: Layout
-    """With what the cells showed of their spelling."""
+    """With what the cells showed of their spelling, and the columns that name the series."""
+    ignored: tuple[str, ...] = ()
+    """The columns that were not read."""
 
     def name(self, group: str, target: str) -> str:
         return f"{group}/{target}" if group and len(self.targets) > 1 else group or target
@@ -74,7 +76,8 @@ def read_records(path: Path | None, layout: Layout, ahead: bool = False) -> Reco
         times.append(_like(part.times, first.times, file))
     groups = np.concatenate([part.groups for part in parts])
     values = np.concatenate([part.values for part in parts])
-    return Records(groups, times[0].append(times[1:]), values, first.targets, layout)
+    ignored = tuple(dict.fromkeys(name for part in parts for name in part.ignored))
+    return Records(groups, times[0].append(times[1:]), values, first.targets, layout, ignored)
 
 
 def _like(times: pd.Index, others: pd.Index, source: Path) -> pd.Index:
@@ -111,8 +114,11 @@ def _records(
         groups = reduce(lambda a, b: a + "/" + b, others, first)
         if (first == "").any():
             raise ValueError(f"line {(first == '').idxmax()} names no series under {keys[0]}")
-    layout = replace(layout, date_order=order, decimal=decimal)
-    return Records(groups.to_numpy(object), pd.Index(times), numbers.to_numpy(), targets, layout)
+    found_keys = tuple(dict.fromkeys([*layout.found_keys, *keys]))
+    layout = replace(layout, date_order=order, decimal=decimal, found_keys=found_keys)
+    ignored = tuple(name for name in rest.columns if name not in {*keys, *columns})
+    values = numbers.to_numpy()
+    return Records(groups.to_numpy(object), pd.Index(times), values, targets, layout, ignored)
 
 
 def _label(cells: pd.Series) -> pd.Series:

@@ -32,17 +32,26 @@ class Week:
 
     def after(self, tick: int, count: int) -> np.ndarray:
         """The next `count` open ticks."""
-        slots = np.flatnonzero(self.open)
-        weeks, slot = divmod(tick - self.cut, self.open.size)
-        index = np.searchsorted(slots, slot, "right") + np.arange(count)
-        return (weeks + index // len(slots)) * self.open.size + slots[index % len(slots)] + self.cut
+        return self._nth(self._count(tick) + np.arange(count))
 
-    def grid(self, ticks: np.ndarray) -> np.ndarray:
-        """`ticks`, and the steps between them that are missing. A day with none is a holiday."""
-        if self.open.all():
-            counts = np.diff(ticks, append=ticks[-1] + 1).clip(max=MAX_GAP + 1)
-            _require_dense(counts.sum(), len(ticks))
-            return np.repeat(ticks - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+    def skipped(self, ticks: np.ndarray) -> np.ndarray:
+        """How many open ticks lie between each of `ticks` and the next."""
+        return self._count(ticks[1:] - 1) - self._count(ticks[:-1])
+
+    def skipped_days(self, ticks: np.ndarray) -> np.ndarray:
+        return Week(np.max(self.open, axis=1, keepdims=True)).skipped(self.day(ticks))
+
+    def grid(self, ticks: np.ndarray, holidays: bool) -> np.ndarray:
+        """`ticks`, and the steps between them that are missing.
+
+        With `holidays`, a day with no tick has no steps, nor has the rest of one that closes early.
+        """
+        if not holidays:
+            counts = self.skipped(ticks).clip(max=MAX_GAP)
+            _require_dense(counts.sum() + len(ticks), len(ticks))
+            firsts = self._count(ticks[:-1]) - (counts.cumsum() - counts)
+            missing = self._nth(np.repeat(firsts, counts) + np.arange(counts.sum()))
+            return np.insert(ticks, np.repeat(np.arange(1, len(ticks)), counts), missing)
         days, per_day = np.unique(self.day(ticks)), self.open.shape[1]
         lengths = self.open.sum(1)[days % 7]
         _require_dense(lengths.sum(), len(ticks))
@@ -62,6 +71,16 @@ class Week:
     def from_spans(cls, spans: tuple[int, ...], per_day: int) -> "Week":
         turns = np.bincount(spans[1:], minlength=7 * per_day).cumsum()
         return cls(turns.reshape(7, per_day) % 2 == 1, spans[0])
+
+    def _count(self, ticks: np.ndarray | int) -> np.ndarray:
+        """The open ticks since 1970, up to and including each of these."""
+        slots = np.flatnonzero(self.open)
+        weeks, slot = np.divmod(ticks - self.cut, self.open.size)
+        return weeks * len(slots) + np.searchsorted(slots, slot, "right")
+
+    def _nth(self, index: np.ndarray) -> np.ndarray:
+        slots = np.flatnonzero(self.open)
+        return index // len(slots) * self.open.size + slots[index % len(slots)] + self.cut
 
 
 ALWAYS = Week(np.ones((7, 1), bool))

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fnlab.data.series import Layout, load_series, read_records, to_panel
+from fnlab.data.series import Layout, load_framed, load_series, read_records, to_panel
 
 NEW_YORK = "America/New_York"
 
@@ -26,8 +26,8 @@ def write(tmp_path):
     return to_file
 
 
-def coming(path, count, future=None):
-    panel = to_panel(read_records(path, Layout()), ahead=count, future=future)
+def coming(path, count, future=None, **layout):
+    panel = to_panel(read_records(path, Layout(**layout)), ahead=count, future=future)
     assert not np.isnan(panel.values[~panel.coming]).any()
     return panel.times(panel.coming).tolist()
 
@@ -101,7 +101,51 @@ def test_holidays_and_early_closes_are_not_missing_but_a_lost_bar_is(write):
 def test_listed_times_step_over_a_holiday(write, tmp_path, columns):
     days = pd.bdate_range("2024-09-02", "2024-12-31").drop(pd.Timestamp("2024-12-25"))
     pd.DataFrame({"time": days, **columns}).to_csv(tmp_path / "future.csv", index=False)
-    assert coming(write(days[:-5]), 4, tmp_path / "future.csv") == days[-5:-1].tolist()
+    args = write(days[:-5]), 4, tmp_path / "future.csv"
+    assert coming(*args, prices=True) == days[-5:-1].tolist()
+    assert coming(*args) == pd.bdate_range("2024-12-24", periods=4).tolist()
+
+
+DAYS = pd.bdate_range("2023-01-02", "2024-02-23", name="date")
+
+
+def test_an_omitted_holiday_is_a_blank_one_unless_the_values_are_prices(tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "data.csv"
+    table = pd.DataFrame({"calls": rng.normal(100, 2, 300)}, DAYS)
+    table.iloc[[20, 21, 77, 150]] = np.nan
+    table.dropna().to_csv(path)
+    np.testing.assert_allclose(load_framed(path, Layout())[0].values, table)
+
+    walk = np.exp((table / 100 - 1).cumsum()).dropna()
+    for name, returns, steps in [("a", None, 296), ("close", None, 296), ("close", False, 300)]:
+        walk.set_axis([name], axis=1).to_csv(path)
+        assert len(load_framed(path, Layout(), returns=returns)[0].values) == steps
+
+
+def test_a_far_time_is_counted_in_steps_or_refused(write):
+    data, friday = write(DAYS), write(["2024-03-01"], "friday.csv")
+    pd.read_csv(friday)[["time"]].to_csv(friday, index=False)
+    assert coming(data, 5, friday) == pd.bdate_range("2024-02-26", periods=5).tolist()
+    with pytest.raises(ValueError, match="more than the horizon"):
+        coming(data, 4, friday)
+    with pytest.raises(ValueError, match="skips 4 open days before 2024-03-01"):
+        coming(data, 5, friday, prices=True)
+    data = write(bars("2024-01-01", "2024-02-24"))
+    with pytest.raises(ValueError, match="skips 6 open days"):
+        coming(data, 5, write(bars("2024-03-05", "2024-03-06"), "later.csv"))
+
+
+def test_omitted_zeros_read_as_the_full_file(tmp_path):
+    days = pd.date_range("2024-01-01", periods=200, name="date")
+    sold = np.random.default_rng(0).poisson(0.5, (200, 2))
+    sold[0], sold[-1], sold[-9:, 0] = 1, 1, 0
+    table = pd.DataFrame(sold, days, ["jam", "tea"]).melt(var_name="item", ignore_index=False)
+    table.to_csv(tmp_path / "full.csv")
+    table[table["value"] > 0].assign(offer=1).to_csv(tmp_path / "some.csv")
+    panel = load_series(tmp_path / "some.csv", Layout(missing="zero", targets=("value",)))
+    assert panel.digest == load_series(tmp_path / "full.csv").digest
+    with pytest.raises(ValueError, match="steps with no offer"):
+        load_series(tmp_path / "some.csv", Layout(missing="zero", future_covariates=("offer",)))
 
 
 def test_each_series_keeps_its_own_week(write, tmp_path):

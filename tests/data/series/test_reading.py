@@ -60,6 +60,10 @@ SPELLINGS = {
     .replace("|", ","),
     "thousands": CLEAN.map("{:,.2f}".format).to_csv(),
     "currency": CLEAN.map("{:.2f} €".format).to_csv(),
+    "currency codes": CLEAN.map("CHF {:.2f}".format).to_csv(),
+    "a label for each day": CLEAN.assign(
+        category=["usual", "usual", "sale", "usual"] * 10
+    ).to_csv(),
     "long": LONG.to_csv(),
     "long, with a hard space": LONG.to_csv().replace(",a,", ",a\u00a0,", 1),
     "long, shuffled": LONG.sample(frac=1, random_state=0)
@@ -123,6 +127,10 @@ def test_a_series_may_be_called_na(read):
         ("date,a\n01/02/2024,1\n01/03/2024,2\n", {}, "line 2.*--date_order"),
         ("date,a\n13/02/2024,1\n14/02/2024,2\n02/15/2024,2\n", {}, "line 4: '02/15/2024'"),
         ("date;a\n2024-01-01;1.234\n2024-01-02;987\n", {}, "line 2.*--decimal"),
+        ("date,a\n2024-01-01,934\n2024-01-02,1.225\n", {}, "line 3.*--decimal"),
+        ("date,a\n23-01-14,1\n23-01-15,2\n", {}, "line 2.*year first or last"),
+        ("date,a\nJan-10,1\nJan-11,2\nJan-12,2\n", {}, "line 2.*a day or a year"),
+        ("week,a\n202152,1\n202153,2\n", {}, "line 3.*not an ISO week"),
         ("x,y\n1.5,2\n2.5,3\n", {}, "--time_column"),
         (TEXT, {"targets": ("c",)}, "no column 'c' among date, a, b"),
         (TEXT, {"symbols": ("c",)}, "no series 'c' among a, b"),
@@ -143,6 +151,38 @@ def test_options_settle_what_the_cells_leave_open(read):
     )
     assert (str(monthly.clock), monthly.values[0, 0]) == ("1 month", 1234)
     assert (str(daily.clock), daily.values[0, 0]) == ("1 day", 1.234)
+
+
+DAYS, WEEKS = (
+    pd.date_range("2023-01-01", periods=365),
+    pd.date_range("2020-01-06", periods=200, freq="7D"),
+)
+MONTHS, OLD = (pd.date_range(year, periods=200, freq="MS") for year in ("2005", "1960"))
+HOURS = pd.date_range("2024-09-01", periods=50, freq="h", tz="Etc/GMT-2")
+
+
+@pytest.mark.parametrize(
+    ("times", "spelling"),
+    [
+        *((DAYS, s) for s in ("%y-%m-%d", "%d-%m-%y", "%m/%d/%y", "%d-%b-%y", "%b %d, %y")),
+        *((DAYS[DAYS.day_of_week < 5], s) for s in ("%d/%m/%y", "%d.%m.%y")),
+        *((MONTHS, s) for s in ("%y/%m/%d", "%b-%y", "%m.%Y", "%m/%Y", "%Y%m", "%Y-%m", "%b %Y")),
+        *((OLD, s) for s in ("%d.%m.%y", "%b-%y", "%d-%b-%y")),
+        *((WEEKS, s) for s in ("%G%V", "%G-%V", "%G-W%V", "%GW%V")),
+        *((HOURS, f"%Y-%m-%d %H:%M {s}") for s in ("GMT+2", "UTC+02:00", "+2", "GMT+0200 (CEST)")),
+        (HOURS, "%m/%d/%Y %I:%M %p GMT+2"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_dates_read_as_they_were_meant(read, times, spelling):
+    text = pd.DataFrame({"date": times.strftime(spelling), "a": 1}).to_csv(index=False)
+    panel = read(text, date_order="mdy" if "%p" in spelling else None)
+    assert panel.times(slice(None)).tolist() == times.tolist()
+
+
+def test_every_column_is_read_or_named_as_ignored(read):
+    panel = read(CLEAN.assign(b=["n.a."] * 30 + [5] * 10, c="about 12", store=7).to_csv())
+    assert (panel.names, panel.ignored) == (("7/a", "7/b"), ("c",))
 
 
 def test_an_edited_file_is_read_again(read):
