@@ -29,8 +29,8 @@ class ReadOptions(Checked):
     """The columns that name each row's series in a long table, where they cannot be found."""
     symbols: tuple[str, ...] | None = None
     """The series to keep: files of a folder, names in a long table, or columns of a wide one."""
-    date_order: Literal["dmy", "mdy"] | None = None
-    """For dates such as 01/02/2024, where none shows whether the day comes first."""
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    """For dates such as 01/02/24, where none shows the order of day, month and year."""
     decimal: Literal[".", ","] | None = None
     """For numbers such as 1,234, where none shows the decimal mark."""
 
@@ -65,6 +65,8 @@ class Options(ReadOptions, TrainOptions):
     """Columns that are known ahead, such as promotions. predict then needs --future."""
     timezone: str | None = None
     """Where times with no offset were written, and where days begin, such as Europe/Berlin."""
+    missing: Literal["mask", "zero"] = "mask"
+    """What a step with no value is. zero suits sales files that omit the days without a sale."""
     returns: Literal["auto", "on", "off"] = "auto"
     """Model log returns. auto does so for what looks like prices."""
     loss: Literal["student_t", "quantile", "mse"] = "student_t"
@@ -115,12 +117,16 @@ def defaults(options: Options) -> dict[str, Any]:
 def load_task(options: Options) -> "fnlab.train.forecasting.Task":
     series, forecasting = fnlab.data.series, fnlab.train.forecasting
     named = options.lists(*SPELLING, "targets", "past_covariates", "future_covariates", "timezone")
-    panel = series.load_series(options.data, series.Layout(**named))
-    cuts, returns = series.split_times(panel, options.split), {"on": True, "off": False}
-    sizes = options.given("context", "horizon")
+    panel, framing, cuts = series.load_framed(
+        options.data,
+        series.Layout(missing=options.missing, **named),
+        options.split,
+        returns={"on": True, "off": False}.get(options.returns),
+        **options.given("context", "horizon"),
+    )
     return forecasting.Task(
         panel,
-        series.fit_framing(panel, cuts, returns=returns.get(options.returns), **sizes),
+        framing,
         cuts,
         start=forecasting.moment(panel, options.train_from),
         end=forecasting.moment(panel, options.train_until, end=True),
@@ -195,6 +201,8 @@ def evaluate(options: EvaluateOptions) -> None:
         fnlab.train.require_same_data(config, {"data_digest": panel.digest})
     cuts = series.split_times(panel, options.split or config["split"])
     task = forecasting.Task(panel, forecaster.framing, cuts)
+    forecaster.check_columns(panel)
+    forecaster.check_unseen(panel, cuts)
     fnlab.train.report(task.scores(task.backtest(forecaster)))
 
 
@@ -208,8 +216,15 @@ class PredictOptions(ReadOptions, RunOptions):
     """The file to write. Without it, standard output."""
     future: Path | None = None
     """A table of the times to predict, with any known-future covariates."""
-    quantiles: tuple[float, ...] | None = None
+    quantiles: tuple[str, ...] | None = None
     """Levels between 0 and 1. Without it, 0.05 0.1 0.25 0.5 0.75 0.9 0.95."""
+
+    def levels(self) -> dict[str, Any]:
+        words = listed(self.quantiles)
+        try:
+            return {"quantiles": [float(word) for word in words]} if words else {}
+        except ValueError:
+            raise ValueError(f"--quantiles takes numbers, got {' '.join(words)}") from None
 
 
 def predict(options: PredictOptions) -> None:
@@ -218,7 +233,7 @@ def predict(options: PredictOptions) -> None:
     data = options.data or forecaster.config["data"]
     if options.out:
         forecasting.require_apart(options.out, data, options.future, forecaster.config["data"])
-    chosen = options.given("quantiles") | options.lists(*SPELLING)
+    chosen = options.levels() | options.lists(*SPELLING)
     table = forecaster.predict(data, options.future, **chosen)
     if options.out:
         forecasting.write_csv(table, options.out)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fnlab
+from experiments.forecast import main
 from fnlab.data.series import demand
 
 QUICK = ("--num_steps", 4, "--batch_size", 8, "--width", 12, "--layers", 1, "--context", 48)
@@ -29,6 +30,15 @@ def predict(command):
     def run(*args, folder="run", data="data.csv"):
         command("forecast", "predict", folder, "--data", data, "--out", "out.csv", *args)
         return pd.read_csv("out.csv", parse_dates=["time"])
+
+    return run
+
+
+@pytest.fixture
+def warned(command, capsys):
+    def run(*args):
+        main(list(args))
+        return capsys.readouterr().err
 
     return run
 
@@ -97,6 +107,37 @@ def test_known_covariates_move_the_forecast(train, predict):
     np.testing.assert_allclose(found["mean"], 100 + 40 * offer[400:], atol=3)
 
 
+def test_stores_are_told_apart_and_one_that_ended_is_named(train, predict, warned):
+    rng, days = np.random.default_rng(0), pd.date_range("2023-01-01", periods=304, name="date")
+    table = pd.concat(
+        pd.DataFrame({"shop no": k, "promo": rng.integers(0, 2, 304)}, days) for k in "ab"
+    )
+    table["sales"] = 100 + 50 * table["promo"] + rng.normal(0, 2, 608)
+    past, future = table[table.index < days[300]], table[table.index >= days[300]].iloc[:, :2]
+    train(past, "--future_covariates", "promo", "--horizon", 4)
+    future.to_csv("both.csv")
+    future[4:].to_csv("b.csv")
+    past[300:].to_csv("alone.csv")
+    pd.concat([past[:250], past[300:]]).to_csv("ended.csv")
+    expected = predict("--future", "both.csv")[4:].reset_index(drop=True)
+    for data, coming in [("alone", "both"), ("data", "b"), ("ended", "both")]:
+        found = predict("--future", f"{coming}.csv", data=f"{data}.csv")
+        pd.testing.assert_frame_equal(found, expected, rtol=1e-4)
+        said = warned("predict", "run", "--data", f"{data}.csv", "--future", f"{coming}.csv")
+        assert ("Skipped a" in said) == (data != "alone")
+
+
+def test_what_may_mislead_is_said(predict, command, warned):
+    table = demand(300).iloc[:, :2].melt(var_name="site", ignore_index=False)
+    table[:-50].assign(remark="ok").to_csv("data.csv")
+    said = command("forecast", "--data", "data.csv", "--output_dir", "run", *QUICK)
+    assert "Ignored columns: remark" in said and "--missing zero" in said
+    assert list(predict("--quantiles", "0.1,0.9"))[3:] == ["q0.1", "q0.9"]
+    assert "bakery ends early" in warned("predict", "run")
+    assert not warned("evaluate", "run")
+    assert "The run trained on" in warned("evaluate", "run", "--split", "0.4,0.1,0.2")
+
+
 def test_prices_are_predicted_across_a_weekend(train, predict):
     times = pd.date_range(
         "2023-11-01", "2024-03-12", freq="30min", tz="America/New_York", name="time"
@@ -142,6 +183,10 @@ def test_an_input_is_never_overwritten(train, command):
     with pytest.raises(SystemExit, match="would change the data"):
         command("forecast", "predict", "run", "--data", "data.csv", "--out", "run/../data.csv")
     assert Path("data.csv").read_bytes() == before
+    for name in ("config.json", "backtest.csv", "checkpoints/step_000000004.msgpack"):
+        with pytest.raises(SystemExit, match="a file of the run"):
+            command("forecast", "predict", "run", "--out", f"run/{name}")
+    command("forecast", "predict", "run", "--out", "run/next.csv")
 
 
 def test_the_options_load_without_torch_or_pandas():

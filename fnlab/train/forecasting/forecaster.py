@@ -14,7 +14,8 @@ from fnlab import optim
 from fnlab.core import tree
 from fnlab.core.devices import find_device
 from fnlab.core.functional import functional
-from fnlab.data.series import Batch, Clock, Framing, Layout, Windows, read_records, to_panel
+from fnlab.data.series import Batch, Clock, Framing, Layout, Panel, Windows, read_records, to_panel
+from fnlab.data.series.framing import Cuts
 from fnlab.data.series.stored import restored
 from fnlab.methods.forecasting import StudentT
 from fnlab.models.mrpt import Mrpt, MrptConfig
@@ -80,5 +81,24 @@ class Forecaster:
         source, coming = (None if path is None else Path(path) for path in (data, future))
         records = read_records(source, replace(self.layout, **layout))
         panel = to_panel(records, self.clock, self.framing.horizon, coming)
+        self.check_columns(panel)
         windows = Windows(panel, self.framing, spreads=self.config["spreads"])
         return predict(windows, self, quantiles)
+
+    def check_columns(self, panel: Panel) -> None:
+        """Warn of ignored columns that training did not name already."""
+        if new := [name for name in panel.ignored if name not in self.config.get("ignored", ())]:
+            warn(f"Ignored columns: {', '.join(new)}.")
+
+    def check_unseen(self, panel: Panel, cuts: Cuts) -> None:
+        """Warn if a test split reaches back into the times that made the run."""
+        for end, use in zip(
+            self.config.get("cuts", ()), ("trained", "was calibrated"), strict=False
+        ):
+            if cuts[1] < end:
+                time = panel.clock.write(np.array([end]), panel.tz)[0]
+                warn(
+                    f"The run {use} on times up to {time}, and this test begins before then: "
+                    "on the run's own series, the scores are too good."
+                )
+                return

@@ -7,6 +7,8 @@ import pandas as pd
 
 from fnlab.core.files import write_text
 
+BACKTEST = "backtest.csv"
+
 
 def to_csv(table: pd.DataFrame) -> str:
     """A name that a spreadsheet would run as a formula gets an apostrophe, which keeps it text."""
@@ -20,9 +22,14 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 
 def require_apart(out: Path, *inputs: str | os.PathLike[str] | None) -> None:
-    """Refuse to write over an input, or into a folder whose every table is read as a series."""
+    """Refuse to write over an input or a run's file, or into a folder that is read as series."""
     if out.is_dir():
         raise ValueError(f"--out {out} is a folder: name a file")
+    target = out.resolve()
+    if target.suffix.lower() != ".csv" or target.name.lower() == BACKTEST:
+        for folder in target.parents:
+            if (folder / "config.json").is_file() and (folder / "checkpoints").is_dir():
+                raise ValueError(f"--out {out} could replace a file of the run: name a new .csv")
     for source in (Path(each) for each in inputs if each and Path(each).exists()):
         if any(place.exists() and place.samefile(source) for place in (out, out.parent)):
             raise ValueError(f"--out {out} would change the data in {source}: choose another place")

@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 
 from fnlab.data.batching import in_order
-from fnlab.data.series import Windows
+from fnlab.data.series import Panel, Windows
 from fnlab.train.console import warn
 from fnlab.train.forecasting.calibration import Forecast
 
 QUANTILES = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95)
+SHOWN = 5  # Series that get a warning of their own.
 
 
 def predict(windows: Windows, forecast: Forecast, levels: Sequence[float]) -> pd.DataFrame:
@@ -28,6 +29,7 @@ def predict(windows: Windows, forecast: Forecast, levels: Sequence[float]) -> pd
     firsts = np.flatnonzero((np.diff(series, prepend=-1) > 0) | panel.opens[rows])
     origins = np.stack([places[firsts], np.diff(firsts, append=len(rows))], 1)
     turns = np.arange(len(firsts)) - np.searchsorted(series[firsts], series[firsts])
+    _check_ends(panel, rows[firsts[turns == 0]])
     _check_history(windows, origins[turns == 0])
     listed = panel.listed[rows]
     for i, name in enumerate(panel.layout.future_covariates, 1 + len(panel.layout.past_covariates)):
@@ -53,6 +55,20 @@ def predict(windows: Windows, forecast: Forecast, levels: Sequence[float]) -> pd
     table.insert(0, "time", panel.times(rows))
     table.insert(0, "series", np.array(panel.names, object)[series])
     return table[listed].reset_index(drop=True) if listed.any() else table
+
+
+def _check_ends(panel: Panel, firsts: np.ndarray) -> None:
+    """Warn of series that are left out, or whose first coming row is in the others' past."""
+    for reason in panel.skipped[:SHOWN]:
+        warn(f"Skipped {reason}")
+    if len(panel.skipped) > SHOWN:
+        warn(f"Skipped {len(panel.skipped) - SHOWN:,} more series.")
+    early = np.flatnonzero(panel.utc[firsts] <= panel.utc[firsts - 1].max())
+    for i in early[:SHOWN]:
+        end = panel.times([firsts[i] - 1])[0]
+        warn(f"{panel.names[i]} ends early, at {end}, and is forecast from there")
+    if len(early) > SHOWN:
+        warn(f"{len(early) - SHOWN:,} more series end early.")
 
 
 def _check_history(windows: Windows, origins: np.ndarray) -> None:

@@ -18,7 +18,7 @@ from fnlab.train.forecasting.backtest import MODEL, Tally, backtest, by_series, 
 from fnlab.train.forecasting.baselines import baselines
 from fnlab.train.forecasting.calibration import Calibration, Chunks, Validation
 from fnlab.train.forecasting.forecaster import PARTS, Forecaster
-from fnlab.train.forecasting.output import write_csv
+from fnlab.train.forecasting.output import BACKTEST, write_csv
 from fnlab.train.forecasting.pictures import plot_calibration, plot_fans
 
 CHUNK = 1024
@@ -53,10 +53,18 @@ class Task:
         names = ", ".join(panel.names[:8]) + ", ..." * (len(panel.names) > 8)
         manner = " in sessions" * framing.sessions + ", as returns" * framing.returns
         counts = ", ".join(f"{len(origins):,} {part}" for part, origins in self.origins.items())
-        return (
-            f"{len(panel.names):,} series ({names}), every {panel.clock}{manner}.\n"
-            f"Context {framing.context:,}, horizon {framing.horizon:,}. Windows: {counts}."
-        )
+        lines = [
+            f"{len(panel.names):,} series ({names}), every {panel.clock}{manner}.",
+            f"Context {framing.context:,}, horizon {framing.horizon:,}. Windows: {counts}.",
+        ]
+        if panel.ignored:
+            lines.append(f"Ignored columns: {', '.join(panel.ignored)}.")
+        if (missing := np.isnan(panel.values[:, 0]).mean()) >= 0.001:
+            hint = " If those stand for 0, as days without a sale do, give --missing zero."
+            lines.append(
+                f"{missing:.1%} of the steps have no value." + hint * (not framing.returns)
+            )
+        return "\n".join(lines)
 
     @property
     def described(self) -> dict[str, Any]:
@@ -69,6 +77,8 @@ class Task:
             "layout": asdict(panel.layout),
             "clock": asdict(panel.clock),
             "spreads": dict(spreads) if panel.layout.covariates else {},
+            "cuts": self.windows.cuts,
+            "ignored": panel.ignored,
             "data_digest": panel.digest,
         }
 
@@ -115,7 +125,7 @@ class Task:
         forecaster.calibration = self.validation.calibration(*ends)
         tallies = self.backtest(forecaster)
         say(describe(tallies))
-        write_csv(by_series(tallies, self.panel.names), folder / "backtest.csv")
+        write_csv(by_series(tallies, self.panel.names), folder / BACKTEST)
         plot_fans(folder / "forecast.png", self.windows, forecaster, self.origins["test"])
         plot_calibration(folder / "calibration.png", tallies)
         return self.scores(tallies) | asdict(forecaster.calibration)
