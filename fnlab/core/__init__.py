@@ -1,5 +1,5 @@
 """Trees, random keys, modules as functions, gradients, precision and compilation."""
 
-from fnlab.core import random, tree
+import lazy_loader
 
-__all__ = ["random", "tree"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

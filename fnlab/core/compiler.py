@@ -1,9 +1,6 @@
 """From a graph to a kernel. CPU kernels are shared libraries, cached on disk."""
 
-import ctypes
 import functools
-import os
-import platform
 import shutil
 import sys
 import tempfile
@@ -14,7 +11,7 @@ import torch
 import xxhash
 from torch import Tensor, fx
 
-from fnlab.core import private
+from fnlab.core import allocator, private
 from fnlab.core.cache import cached
 from fnlab.core.private import Kernel
 
@@ -28,7 +25,7 @@ class Library:
 
     def __init__(self, key: str, build: Callable[[Path], None] | None = None) -> None:
         self.key = key
-        _keep_freed_memory()
+        allocator.keep_freed_memory()
         self.run = private.load_library(cached("kernels", key, build or _absent) / "stage.so")
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
@@ -36,17 +33,6 @@ class Library:
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return Library, (self.key,)
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """glibc gives a step's memory back to the system as it ends, and the next step then spends a
-    third of its time on page faults. A user's own settings of the allocator stand."""
-    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned:
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # The most that glibc allows.
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
 
 
 def _absent(folder: Path) -> None:

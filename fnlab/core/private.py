@@ -59,7 +59,7 @@ class _Intercepting(TorchDispatchMode):
 
 
 def mutates(op: Any) -> bool:
-    return op._schema.is_mutable
+    return hasattr(op, "_schema") and op._schema.is_mutable
 
 
 def without_dispatch(fn: Any) -> Callable[..., Any]:

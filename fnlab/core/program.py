@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fnlab.core import private, scan
+from fnlab.core import scan
 from fnlab.core.private import Kernel, aten
+from fnlab.core.rewrites import rewrite
 
 Slots = dict[str, Tensor]
 
@@ -100,12 +101,7 @@ def assemble(traced: fx.GraphModule, compiler: Compiler) -> Program:
 
     Constant tensors become inputs, so a piece's text and shapes say all that it computes.
     """
-    _select_rows(traced.graph)
-    _protect_moves(traced.graph)
-    for node in traced.graph.find_nodes(op="call_function", target=aten.copy_.default)[:-1]:
-        if node.args[0].op == "placeholder":  # The caller has it, so no kernel need return it.
-            traced.graph.output_node().replace_input_with(node, node.args[0])
-    traced.graph.eliminate_dead_code(lambda x: x.is_impure() or x.target in (scan.BEGIN, scan.END))
+    rewrite(traced.graph)
     literals, captured = Slots(), Slots()
     for node in traced.graph.find_nodes(op="get_attr"):
         value = operator.attrgetter(node.target)(traced)
@@ -116,34 +112,6 @@ def assemble(traced: fx.GraphModule, compiler: Compiler) -> Program:
     block = _block(nodes, outputs, compiler)
     inputs = _names(traced.graph.find_nodes(op="placeholder"))
     return Program(block, inputs, outputs, literals, captured)
-
-
-def _select_rows(graph: fx.Graph) -> None:
-    """Rewrite `where(ok, table.index_put(i, new), table)`, which is how a step skips an update, to
-    choose among the rows alone. A donated table is then written in place."""
-    for node in graph.find_nodes(op="call_function", target=aten.where.self):
-        ok, put, table = node.args
-        puts = put.target is aten.index_put.default and len(put.args) == 3  # Not accumulating.
-        if puts and put.args[0] is table and ok.meta["val"].ndim == 0:
-            with graph.inserting_before(node):
-                old = graph.call_function(aten.index.Tensor, put.args[:2])
-                rows = graph.call_function(aten.where.self, (ok, put.args[2], old))
-            node.target, node.args = put.target, (*put.args[:2], rows)
-
-
-def _protect_moves(graph: fx.Graph) -> None:
-    """Store a value that moves from one overwritten input to another. Inductor drops a plain
-    clone, and would then read the first input after it has been overwritten."""
-    copies: Any = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    overwritten = {node.args[0] for node in copies if node.args[0].op == "placeholder"}
-    for node in copies:
-        target, source = node.args[:2]
-        origin = source
-        while isinstance(origin, fx.Node) and len(origin.all_input_nodes) == 1:
-            origin = origin.all_input_nodes[0]
-        if target in overwritten and origin in overwritten and origin is not target:
-            with graph.inserting_before(node):
-                node.update_arg(1, graph.call_function(private.STORE, (source,)))
 
 
 def _block(nodes: list[fx.Node], needed: list[str], compiler: Compiler) -> Block:

@@ -130,8 +130,8 @@ class TrainOptions(Checked):
     def __post_init__(self) -> None:
         self.at_least(1, "num_steps", "batch_size", "accum", "num_threads", "chunk")
         self.at_least(1, "log_every", "eval_every", "save_every", "keep")
-        self.at_least(0, "weight_decay", "warmup_steps", "min_lr", "grad_clip", "seed")
         self.positive("lr", "muon_gain")
+        self.at_least(0, "weight_decay", "warmup_steps", "min_lr", "grad_clip", "seed")
         self.fraction("muon_momentum")
         if not 0 <= self.decay_share <= 1:
             raise ValueError(f"--decay_share must be from 0 to 1, got {self.decay_share}")

@@ -43,7 +43,7 @@ def test_a_sweep_resumes_and_its_members_are_ordinary_runs(command, tmp_path, mo
     assert command("agent", "evaluate", best)["val_loss"] == members[0]["val_loss"]
     assert command("agent", "sample", best, "--prompt", "the", "--max_tokens", 3).startswith("the")
     command("agent", "--output_dir", best, "--resume", "--num_steps", 4)
-    for refused, message in [("--batch_size=4", "batch_size was"), ("--sweep=lr=1", "only grow")]:
+    for refused, message in [("--batch_size=2", "batch_size was"), ("--sweep=lr=1", "only grow")]:
         with pytest.raises(SystemExit, match=message):
             command("agent", "--output_dir", ".", "--resume", refused)
     command("agent", "--output_dir", ".", "--resume")

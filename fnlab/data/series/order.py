@@ -29,8 +29,8 @@ def spread_out(count: int, size: int, seed: int) -> Callable[[int], np.ndarray]:
     def draw(step: int) -> np.ndarray:
         epoch, done = divmod(int(step) * size, count)
         numbers = offsets + (start(epoch) + done * stride) % count
-        for later, first in enumerate(range(count - done, size, count), epoch + 1):
-            numbers[first:] = offsets[: size - first] + start(later)
+        if (left := count - done) < size:
+            numbers[left:] = offsets[: size - left] + start(epoch + 1)
         return numbers % count
 
     return draw

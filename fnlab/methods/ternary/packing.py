@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnlab.core import tree
+from fnlab.core import allocator, tree
 from fnlab.core.tree import Tree
 
 Packed = dict[str, Tensor]
@@ -56,6 +56,8 @@ def pack(params: Tree, *, cutoff: float = 0.7, scales: Mapping[str, float] | Non
     def nearest(name: str, weight: Tensor) -> Packed:
         if not weight.is_floating_point():
             raise ValueError(f"only floats can be packed, and {name} is {weight.dtype}")
+        if weight.numel() >= LARGE:
+            allocator.release_freed_memory()
         rows = weight.detach().float().reshape(weight.shape[:1].numel(), -1)
         sizes = rows.abs()
         least = torch.minimum(cutoff * sizes.mean(1), sizes.amax(1))[:, None]

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnlab.core import private, random, tree
+from fnlab.core import allocator, private, random, tree
 from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree
 from fnlab.methods.ternary import packing
@@ -75,7 +75,7 @@ def updater(
         # Counters start anywhere between the thresholds, so that trits move from the first step.
         spread = 0 if classic else threshold
         votes = [
-            random.randint(own, -spread, spread + 1, packing.shape_of(packed)).to(torch.int8)
+            _first_votes(own, spread, packing.shape_of(packed))
             for own, packed in zip(random.split(start, len(weights)), weights, strict=True)
         ]
         return {
@@ -112,15 +112,17 @@ def updater(
         for i, packed in enumerate(weights):
             size = rate * numbers["threshold"] * (TABLE_GAIN if tables[i] else 1)
             votes = -directions[i].sign() if classic else rounded(-size * _unit(directions[i]))
-            if votes.numel() >= LARGE:  # All that is kept of the gradient until the step ends.
-                votes = private.stored(votes.clamp(-127, 127).to(torch.int8))
             trits = packing.trits_of(packed)
             moves, new = _counted(trits, counters[i].reshape(trits.shape).float() + votes, numbers)
             counters[i] = new.to(torch.int8).reshape(counters[i].shape)
             shrink = _unit((gradients[i] * trits).sum(1, keepdim=True)) + numbers["weight_decay"]
             growth = rounded(-rate * numbers["scale_gain"] * packing.OCTAVE / math.log(2) * shrink)
-            updates.append(_change(packed, trits + moves, growth))
-            flips = flips + moves.abs().sum(1).long().sum()
+            change = _change(packed, trits + moves, growth)
+            kept = counters[i], change, moves.abs().sum(1)
+            if votes.numel() >= LARGE:  # All that is left of the gradient until the step ends.
+                kept = tree.map(private.stored, kept)
+            counters[i], flips = kept[0], flips + kept[2].long().sum()
+            updates.append(kept[1])
         changed = {"count": state["count"] + 1, "votes": tree.unflatten(spec, counters)}
         return tree.unflatten(spec, updates), state | changed | {"flips": flips, "lr": rate.float()}
 
@@ -138,6 +140,17 @@ def noting_loss(state: Tree, loss: Tensor) -> Tree:
         return own | {"first_loss": first.where(first != 0, last), "last_loss": last}
 
     return tree.map(lambda node: noted(node) if is_ours(node) else node, state, is_leaf=is_ours)
+
+
+def _first_votes(key: Tensor, spread: int, shape: tuple[int, ...]) -> Tensor:
+    """In pieces, since a draw takes eight bytes."""
+    size = math.prod(shape)
+    count = -(-size // LARGE)
+    if count > 1:
+        allocator.release_freed_memory()
+    keys = (random.part(key, i, count) for i in range(count))
+    pieces = [random.randint(k, -spread, spread + 1, (-(-size // count),)).char() for k in keys]
+    return torch.cat(pieces)[:size].reshape(shape)
 
 
 def _orthogonalized(gradients: list[Tensor]) -> list[Tensor]:
@@ -164,7 +177,9 @@ def _rounding(key: Tensor, matrices: list[Tensor]) -> Callable[[Tensor], Tensor]
     draws = random.uniform(key, (rows + columns,))
 
     def rounded(x: Tensor) -> Tensor:
-        offsets = draws[: len(x), None] + draws[rows : rows + x.shape[1]]
+        # Large matrices that read one tensor would be fused, and then held all at once.
+        own = private.stored(draws) if x.numel() >= LARGE else draws
+        offsets = own[: len(x), None] + own[rows : rows + x.shape[1]]
         return (x + offsets - offsets.floor()).floor()
 
     return rounded

@@ -86,13 +86,14 @@ def test_batches_depend_on_the_seed_and_step_alone(windows_of):
     assert torch.equal(
         *(batch["past"].sort(0).values for batch in (one(0), windows.batch(origins)))
     )
-    assert len(windows.batches(origins[:3], 8)(5)["target"]) == 8
+    with pytest.raises(ValueError, match="there are only 3"):
+        windows.batches(origins[:3], 8)
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(0, 2**62))
 def test_each_pass_draws_each_origin_once(count, size, seed):
-    draw = spread_out(count, size, seed)
+    draw = spread_out(count, size := min(size, count), seed)
     passes = np.concatenate([draw(step) for step in range(count)]).reshape(size, count)
     assert (np.sort(passes) == np.arange(count)).all()
 

@@ -1,0 +1,1 @@
+from . import random as random, tree as tree

@@ -1,0 +1,78 @@
+"""Changes to a traced graph that Inductor would not make, or would get wrong."""
+
+from typing import Any
+
+from torch import fx
+
+from fnlab.core import private, scan
+from fnlab.core.private import aten
+
+LARGE = 2**19  # Elements.
+
+
+def rewrite(graph: fx.Graph) -> None:
+    _select_rows(graph)
+    _protect_moves(graph)
+    for node in graph.find_nodes(op="call_function", target=aten.copy_.default)[:-1]:
+        if node.args[0].op == "placeholder":  # The caller has it, so no kernel need return it.
+            graph.output_node().replace_input_with(node, node.args[0])
+    graph.eliminate_dead_code(lambda x: x.is_impure() or x.target in (scan.BEGIN, scan.END))
+    _consume_early(graph)
+
+
+def _select_rows(graph: fx.Graph) -> None:
+    """Rewrite `where(ok, table.index_put(i, new), table)`, which is how a step skips an update, to
+    choose among the rows alone. A donated table is then written in place."""
+    for node in graph.find_nodes(op="call_function", target=aten.where.self):
+        ok, put, table = node.args
+        puts = put.target is aten.index_put.default and len(put.args) == 3  # Not accumulating.
+        if puts and put.args[0] is table and ok.meta["val"].ndim == 0:
+            with graph.inserting_before(node):
+                old = graph.call_function(aten.index.Tensor, put.args[:2])
+                rows = graph.call_function(aten.where.self, (ok, put.args[2], old))
+            node.target, node.args = put.target, (*put.args[:2], rows)
+
+
+def _protect_moves(graph: fx.Graph) -> None:
+    """Store a value that moves from one overwritten input to another. Inductor drops a plain
+    clone, and would then read the first input after it has been overwritten."""
+    copies: Any = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    overwritten = {node.args[0] for node in copies if node.args[0].op == "placeholder"}
+    for node in copies:
+        target, source = node.args[:2]
+        origin = source
+        while isinstance(origin, fx.Node) and len(origin.all_input_nodes) == 1:
+            origin = origin.all_input_nodes[0]
+        if target in overwritten and origin in overwritten and origin is not target:
+            with graph.inserting_before(node):
+                node.update_arg(1, graph.call_function(private.STORE, (source,)))
+
+
+def _consume_early(graph: fx.Graph) -> None:
+    """After a product that is far larger than its factors, such as a weight's gradient at a small
+    batch, do all that can be done with it, so that it is freed before the next is made."""
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    while nodes and nodes[-1].target is aten.copy_.default:  # Donation, which stays last.
+        nodes.pop()
+    products = [node for node in nodes if _expands(node)]
+    if not products or any(x.target is scan.BEGIN or private.mutates(x.target) for x in nodes):
+        return
+    turns = {node: turn for turn, node in enumerate(products)}
+    for node in nodes:
+        if after := [turns[x] for x in (node, *node.all_input_nodes) if x in turns]:
+            turns[node] = max(after)
+    for node in reversed(nodes):  # What needs no product waits until it is needed itself.
+        if node not in turns:
+            turns[node] = min((turns.get(x, len(products)) for x in node.users), default=0)
+    end = nodes[-1].next
+    for node in graph.find_nodes(op="get_attr"):
+        nodes[0].prepend(node)
+    for node in sorted(nodes, key=turns.__getitem__):
+        end.prepend(node)
+
+
+def _expands(node: fx.Node) -> bool:
+    if node.target is not aten.mm.default:
+        return False
+    size, *factors = (x.meta["val"].numel() for x in (node, *node.all_input_nodes))
+    return size >= max(LARGE, 2 * sum(factors))
