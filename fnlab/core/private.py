@@ -89,12 +89,8 @@ def define(schema: str, run: Callable[..., Any] | None, shapes: Callable[..., An
     return getattr(torch.ops.fnlab, name).default
 
 
+# A copy that compiled code must really make.
 STORE = define("stored(Tensor x) -> Tensor", torch.clone, torch.empty_like)
-
-
-def stored(x: Tensor) -> Tensor:
-    """`x`, which compiled code must hold as it is, and cannot compute later from larger tensors."""
-    return STORE(x.contiguous()) if is_tracing() and not transforms() else x
 
 
 def flash_forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

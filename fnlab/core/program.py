@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from fnlab.core import scan
 from fnlab.core.private import Kernel, aten
-from fnlab.core.rewrites import rewrite
+from fnlab.core.rewrites import NEW_STAGE, rewrite
 
 Slots = dict[str, Tensor]
 
@@ -122,7 +122,8 @@ def _block(nodes: list[fx.Node], needed: list[str], compiler: Compiler) -> Block
             block.append(_loop(nodes[0], nodes[1:end], nodes[end], compiler))
             nodes = nodes[end + 1 :]
             continue
-        end = next((i for i, node in enumerate(nodes) if node.target is scan.BEGIN), len(nodes))
+        starts = (x.target is scan.BEGIN or x.meta.get(NEW_STAGE) for x in nodes)
+        end = next((i for i, start in enumerate(starts) if i and start), len(nodes))
         if straight := [node for node in nodes[:end] if not _unpacks_marker(node)]:
             block.append(_stage(straight, compiler))
         nodes = nodes[end:]

@@ -1,5 +1,7 @@
 """Changes to a traced graph that Inductor would not make, or would get wrong."""
 
+import itertools
+import operator
 from typing import Any
 
 from torch import fx
@@ -8,6 +10,7 @@ from fnlab.core import private, scan
 from fnlab.core.private import aten
 
 LARGE = 2**19  # Elements.
+NEW_STAGE = "new_stage"  # In the meta of a node that starts one.
 
 
 def rewrite(graph: fx.Graph) -> None:
@@ -64,11 +67,25 @@ def _consume_early(graph: fx.Graph) -> None:
     for node in reversed(nodes):  # What needs no product waits until it is needed itself.
         if node not in turns:
             turns[node] = min((turns.get(x, len(products)) for x in node.users), default=0)
-    end = nodes[-1].next
-    for node in graph.find_nodes(op="get_attr"):
-        nodes[0].prepend(node)
-    for node in sorted(nodes, key=turns.__getitem__):
+    for node in nodes:  # Only tensors pass between stages.
+        if node.target is operator.getitem:
+            turns[node] = turns[node.all_input_nodes[0]]
+    ordered, end, held = sorted(nodes, key=turns.__getitem__), nodes[-1].next, set()
+    for node in nodes:
+        if any(turns.get(x, len(products)) > turns[node] for x in node.users):
+            own = products[turns[node] : turns[node] + 1]
+            held |= {turns[node] for x in own if _bytes(node) >= _bytes(x)}
+    if len(held) > len(products) / 2:  # As when all gradients are clipped together.
+        return
+    for node in (*graph.find_nodes(op="get_attr"), *ordered):
         end.prepend(node)
+    # Within a stage, Inductor's fusions would bring the products together again.
+    for before, node in itertools.pairwise(ordered):
+        node.meta[NEW_STAGE] = turns[node] != turns[before]
+
+
+def _bytes(node: fx.Node) -> int:
+    return getattr(node.meta.get("val"), "nbytes", 0)
 
 
 def _expands(node: fx.Node) -> bool:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnlab.core import allocator, private, random, tree
+from fnlab.core import allocator, random, tree
 from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree
 from fnlab.methods.ternary import packing
@@ -117,12 +117,8 @@ def updater(
             counters[i] = new.to(torch.int8).reshape(counters[i].shape)
             shrink = _unit((gradients[i] * trits).sum(1, keepdim=True)) + numbers["weight_decay"]
             growth = rounded(-rate * numbers["scale_gain"] * packing.OCTAVE / math.log(2) * shrink)
-            change = _change(packed, trits + moves, growth)
-            kept = counters[i], change, moves.abs().sum(1)
-            if votes.numel() >= LARGE:  # All that is left of the gradient until the step ends.
-                kept = tree.map(private.stored, kept)
-            counters[i], flips = kept[0], flips + kept[2].long().sum()
-            updates.append(kept[1])
+            updates.append(_change(packed, trits + moves, growth))
+            flips = flips + moves.abs().sum(1).long().sum()
         changed = {"count": state["count"] + 1, "votes": tree.unflatten(spec, counters)}
         return tree.unflatten(spec, updates), state | changed | {"flips": flips, "lr": rate.float()}
 
@@ -177,9 +173,7 @@ def _rounding(key: Tensor, matrices: list[Tensor]) -> Callable[[Tensor], Tensor]
     draws = random.uniform(key, (rows + columns,))
 
     def rounded(x: Tensor) -> Tensor:
-        # Large matrices that read one tensor would be fused, and then held all at once.
-        own = private.stored(draws) if x.numel() >= LARGE else draws
-        offsets = own[: len(x), None] + own[rows : rows + x.shape[1]]
+        offsets = draws[: len(x), None] + draws[rows : rows + x.shape[1]]
         return (x + offsets - offsets.floor()).floor()
 
     return rounded
