@@ -1,6 +1,7 @@
 """Time the agent's sizes on this device, and pick the largest that a budget can train."""
 
 import itertools
+import json
 import math
 import shlex
 from collections.abc import Sequence
@@ -47,6 +48,8 @@ class Options(Checked):
     """The least tokens for each parameter of the backbone."""
     out: Path = Path("size.jsonl")
     """Gets a line for each case, after those that it has. The plot goes beside it."""
+    reuse: bool = False
+    """Take a case from --out if it has been measured on this machine, as to try other --hours."""
     data: str = "YOUR_TEXT"
     """For the training command that is printed. It is not read."""
     device: str = "auto"
@@ -104,13 +107,18 @@ def size(options: Options) -> None:
         cases.append((chosen, agent.model_config(chosen, chosen.vocab_size or 256, 0)))
     itemsize = fnlab.compute_dtype(options.precision, device).itemsize
     options.out.parent.mkdir(parents=True, exist_ok=True)
+    lines = options.out.read_bytes().splitlines() if options.reuse else []
+    earlier = [json.loads(line) for line in lines if line.strip()]
     with options.out.open("a", encoding="utf-8") as out:
         for chosen, config in cases:
-            print(f"Measuring {chosen.config}{' with Engram' * chosen.engram}.", flush=True)
             row = {"config": chosen.config, "engram": int(chosen.engram), "T": config.context}
-            row |= options.given("micro_B", "accum") | perf.machine(device)
+            row |= options.given("micro_B", "accum", "precision") | perf.machine(device)
             row |= {f"{part}_params": n for part, n in config.param_counts().items()}
             row |= {"kv_bytes_per_token_8k": config.kv_bytes_per_token(8192, itemsize)}
+            if same := [x for x in earlier if row.items() <= x.items()]:
+                rows.append(same[-1])
+                continue
+            print(f"Measuring {chosen.config}{' with Engram' * chosen.engram}.", flush=True)
             rows.append(row | perf.isolated(measure, chosen, config, options.seconds))
             print(to_json(rows[-1]), end="", file=out, flush=True)
     fnlab.train.table([{title: x[key] for key, title in COLUMNS.items() if key in x} for x in rows])

@@ -26,5 +26,6 @@ def test_size_appends_and_prints_a_command_that_runs(command, tmp_path):
     assert row["tokens_per_second"] == pytest.approx(32 * row["steps_per_second"])
     assert 0 < row["mfu"] == pytest.approx(row["tflops"] / row["matmul_tflops"])
     assert (tmp_path / "size.png").exists()
+    assert "Measuring" not in command("size", *case.split(), "--reuse")
     command("agent", *printed.splitlines()[-1].split()[3:], "--output_dir", "run")
     assert fnlab.Run("run").summary()["num_params"] == row["num_params"]
