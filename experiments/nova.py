@@ -14,7 +14,7 @@ REFERENCE = {
     **{"rule": "hrm", "update": "accumulate", "halting": "none", "max_segments": 4},
     **{"h_cycles": 2, "l_cycles": 2, "layers": 1, "num_steps": 1000, "warmup_steps": 100},
     **{"optimizer": "adamw", "betas": (0.9, 0.95), "schedule": "cosine"},
-    **{"lr": 3e-3, "min_lr": 1e-4, "weight_decay": 0.1},
+    **{"lr": 6e-3, "min_lr": 1e-4, "weight_decay": 0.1},
 }
 SUDOKU = {
     **{"mixer": "units", "width": 32, "layers": 1, "l_cycles": 2, "update": "per_segment"},
