@@ -35,7 +35,8 @@ def profile(
 
     The options are those of `Job`. Nothing is written, and `params` stay as they are.
     """
-    job = Job(init, step, params, data, **options | {"num_steps": steps})
+    options["num_steps"] = steps
+    job = Job(init, step, params, data, **options)
     row = time_training(job, steps)
     if job.predict:
         state = job.initial_state()

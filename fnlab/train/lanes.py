@@ -75,7 +75,7 @@ class Together:
     def _stacked(width: int, trees: Sequence[Tree]) -> Tree:
         try:
             return (
-                trees[0] if width == 1 else tree.stack([*trees, *trees[:1] * (width - len(trees))])
+                trees[0] if width == 1 else tree.stack([*trees, *[trees[0]] * (width - len(trees))])
             )
         except RuntimeError as error:
             if "equal size" not in str(error):

@@ -88,7 +88,13 @@ class Probe:
                     if not own:
                         with self._unwatched():
                             self._hash.update(
-                                x.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+                                x.detach()
+                                .cpu()
+                                .reshape(-1)
+                                .contiguous()
+                                .view(torch.uint8)
+                                .numpy()
+                                .data
                             )
                 leaves[i] = (self._numbers[x], x.shape, x.dtype, x.device)
         self._hash.update(repr((spec, leaves)).encode())
