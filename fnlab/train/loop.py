@@ -56,7 +56,8 @@ def train(
 class _Loop:
     def __init__(self, records: list[Record], lanes: Callable[[list[State]], Lanes]) -> None:
         self.records, self.going = records, [r for r in records if not r.ended]
-        say(f"Compiling the step for {records[0].source.device}.")
+        if not records[0].name:
+            say(f"Compiling the step for {records[0].source.device}.")
         self.going[0].try_evaluating()
         self.lanes = lanes([record.state for record in records])
         for record in self.going:

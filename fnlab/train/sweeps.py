@@ -151,6 +151,7 @@ class _Group:
     def train(self) -> list[Member]:
         (chunk, jobs, values), self.waiting = zip(*self.waiting, strict=True), []
         if self.step is None:
+            say(f"Compiling a step for {self.probe.device}.")
             self.width, self.step = len(jobs), self._compiled(len(jobs))
         names = [member.name for member in chunk]
         say(f"Training {' '.join(names)}" + " together" * (len(names) > 1))
