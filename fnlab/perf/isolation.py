@@ -43,6 +43,7 @@ def isolated(fn: Callable[..., dict[str, Any]], *args: Any, limit: int | None = 
             if watched.memory_info().rss > limit:
                 return OUT_OF_MEMORY
         answer = receiver.recv()
+        child.join(10)  # It has locks and workers of its own to clear away.
     except (EOFError, psutil.NoSuchProcess):
         child.join()
         killed = child.exitcode == -getattr(signal, "SIGKILL", 0)

@@ -61,6 +61,8 @@ def pick(
 def plot_sizes(
     path: Path, rows: Sequence[Row], hours: float, tokens_per_param: float, picked: Row | None
 ) -> None:
+    from matplotlib.ticker import EngFormatter, LogLocator
+
     with figure(path, 6.4, 4) as drawn:
         axes = drawn.subplots()
         axes.axhline(tokens_per_param, color="0.4", linestyle="--", label="asked for")
@@ -72,6 +74,10 @@ def plot_sizes(
             axes.annotate(_name(row), place, offset, textcoords="offset points", fontsize=8)
         axes.set(xscale="log", xlabel="backbone parameters")
         axes.set(yscale="log", ylabel=f"tokens a backbone parameter in {hours:g} h")
+        for axis in (axes.xaxis, axes.yaxis):  # The usual labels are written as mathematics.
+            axis.set_major_locator(LogLocator(subs=(1, 3)))
+            axis.set_major_formatter(EngFormatter(sep=""))
+            axis.set_minor_formatter("")
         axes.margins(0.15)
         axes.grid(alpha=0.3)
         axes.legend()

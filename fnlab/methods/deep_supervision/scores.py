@@ -40,4 +40,5 @@ def classification(logits: Tensor, targets: Tensor, *, stablemax: bool = False) 
 
 def stablemax_logits(x: Tensor) -> Tensor:
     """The logits whose softmax is the stablemax of `x`."""
-    return x.clamp_min(0).log1p() - (-x).relu().log1p()
+    sign = torch.where(x < 0, -1, 1)  # Not a clamp, whose slope at 0 depends on torch's version.
+    return sign * (sign * x).log1p()
