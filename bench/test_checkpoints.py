@@ -1,6 +1,8 @@
 """Saving and loading 1 GB, against `torch.save` with a sync and `torch.load`."""
 
 import os
+import statistics
+import timeit
 from functools import partial
 
 import torch
@@ -24,6 +26,19 @@ def torch_save(path, tensors):
 
 def save_anew(path):
     fnlab.save(path, state())
+
+
+def test_a_gigabyte_to_a_new_file(once, report, tmp_path):
+    def timed(save):
+        seconds = timeit.timeit(partial(save, tmp_path / "new", tensors), number=1)
+        (tmp_path / "new").unlink()
+        return seconds
+
+    tensors = state()
+    turns = once(lambda: [(timed(fnlab.save), timed(torch_save)) for _ in range(6)])[1:]
+    ours, theirs = map(statistics.median, zip(*turns, strict=True))
+    report("save and torch.save, s", f"{ours:.2f} {theirs:.2f}")
+    report("speed over torch.save", theirs / ours, ">= 1")
 
 
 def test_a_gigabyte(race, report, tmp_path):

@@ -184,3 +184,15 @@ def test_a_donated_state_keeps_its_addresses_when_a_metric_is_one_of_its_leaves(
     *new, metrics = fnlab.jit(step, donate=(0, 1))(*state, torch.ones(2))
     assert tree.map(torch.Tensor.data_ptr, tuple(new)) == tree.map(torch.Tensor.data_ptr, state)
     assert (metrics["loss_scale"], new[1]["loss_scale"]["scale"]) == (2**16, 2**15)
+
+
+def test_a_large_product_is_used_up_before_the_next_is_made():
+    def signs(x, ys, total):
+        products = [x.T @ y for y in ys]
+        return [(p > 0) for p in products], total + sum(p.square().sum() for p in products)
+
+    args = torch.randn(2, 1024), list(torch.randn(3, 2, 512)), torch.zeros(())
+    fast = fnlab.jit(signs)
+    torch.testing.assert_close(fast(*args), signs(*args))
+    stages = fast.variant(args, {}).program.block
+    assert [sum(name.startswith("gt") for name in x.outputs) for x in stages[:3]] == [1, 1, 1]
