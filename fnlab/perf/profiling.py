@@ -18,8 +18,6 @@ from fnlab.train.jobs import Job
 from fnlab.train.lanes import Alone
 from fnlab.train.sources import Data, Source
 
-WARM_UP = 3
-
 
 def profile(
     init: Init,
@@ -56,27 +54,27 @@ def profile(
 def time_training(job: Job, steps: int = 1, seconds: float = 0.0) -> dict[str, Any]:
     """Train for at least so many steps and seconds, after a warm-up that compiles."""
     start, state = time.perf_counter(), job.initial_state()
-    device, counter, healthy = device_of(state), itertools.count(), list[torch.Tensor]()
-    source, lanes, sizes = Source(job.data, job.seed, device), Alone(job, state), list[int]()
+    device, counter, losses = device_of(state), itertools.count(), list[torch.Tensor]()
+    source, lanes = Source(job.data, job.seed, device), Alone(job, state)
 
-    def advance() -> None:
-        metrics = lanes([batch := source(next(counter))])
-        healthy.append(metrics["loss"])
-        sizes.append(0 if sizes else _examples(batch))
+    def advance() -> Tree:
+        batch = source(next(counter))
+        losses.append(lanes([batch])["loss"])
+        return batch
 
-    advance()
+    size = _examples(advance())
     # A CUDA graph takes its memory as it is captured, on the second step.
     peak = peak_bytes(advance, device) + sum(x.nbytes for x in tree.leaves(state))
-    seconds_a_call(advance, device, WARM_UP - 2)
+    advance()
     synchronize(device)
     warm_up, each = time.perf_counter() - start, seconds_a_call(advance, device, steps, seconds)
     return {
         "num_params": job.num_params or tree.size(job.params),
-        "batch_size": sizes[0],
+        "batch_size": size,
         "steps_per_second": 1 / each,
-        "examples_per_second": sizes[0] / each,
+        "examples_per_second": size / each,
         "peak_gib": peak / 2**30,
-        "finite": bool(torch.stack(healthy).isfinite().all()),
+        "finite": bool(torch.stack(losses).isfinite().all()),
         "warmup_seconds": warm_up,
     }
 

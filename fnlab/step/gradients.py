@@ -58,7 +58,7 @@ def accumulate(num: int, inner: Gradient = backprop) -> Gradient:
 
         indices = torch.arange(num, device=key.device)
         shared, ((totals, weight), own) = scan(body, shared, (indices, parts))
-        grads, metrics = tree.map(lambda x: x / weight.where(weight > 0, 1), totals)
+        grads, metrics = unweighted(totals, weight)
         state = with_own(shared, tree.map(lambda x: x.flatten(0, 1), own))
         return grads, metrics | {"weight": weight}, state
 
@@ -93,3 +93,8 @@ def with_own(shared: Tree, own: dict[str, Tree]) -> Tree:
 def weighted(values: Tree, weight: Tensor) -> Tree:
     """`weight * values`. A part with no weight, whose mean is 0 / 0, counts for nothing."""
     return tree.map(lambda x: torch.where(weight > 0, weight * x, 0), values)
+
+
+def unweighted(totals: Tree, weight: Tensor) -> Tree:
+    """The mean from a sum of `weighted` parts, and zeros if none had a weight."""
+    return tree.map(lambda x: x / weight.where(weight > 0, 1), totals)

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from fnlab.core import random, ranks, shards, tree
 from fnlab.core.tree import Tree
-from fnlab.step.gradients import Gradient, Metrics, Objective, parted, weighted, with_own
+from fnlab.step.gradients import (
+    Gradient,
+    Metrics,
+    Objective,
+    parted,
+    unweighted,
+    weighted,
+    with_own,
+)
 
 _reduced = ContextVar("reduced", default=False)
 
@@ -37,7 +45,7 @@ def across_ranks(inner: Gradient) -> Gradient:
             # What is not a float, such as the index of `Rows`, is the same on every rank.
             floats, with_floats = tree.split_tensors(grads, floats_only=True)
             *totals, weight = ranks.summed((*weighted((floats, metrics), weight), weight))
-            floats, metrics = tree.map(lambda x: x / weight.where(weight > 0, 1), totals)
+            floats, metrics = unweighted(totals, weight)
             new = with_own(_agreed(new, shared), own)
         return with_floats(floats), metrics | {"weight": weight}, new
 

@@ -97,9 +97,11 @@ class _Loop:
                 raise
             pending.append(self.lanes([batches[place] for place in places]))
         self.steps = len(pending)
-        columns = {name: torch.stack([x[name] for x in pending]) for name in (pending or [()])[0]}
-        stacked = bool(columns) and columns["loss"].ndim > 1
-        for record in going if pending else ():
+        if not pending:
+            return
+        columns = {name: torch.stack([x[name] for x in pending]) for name in pending[0]}
+        stacked = columns["loss"].ndim > 1
+        for record in going:
             lane = self.records.index(record)
             record.add({name: x[:, lane] for name, x in columns.items()} if stacked else columns)
 
