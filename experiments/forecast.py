@@ -138,9 +138,8 @@ def train(options: Options) -> "fnlab.Job":
     device, task = fnlab.train.start(options), load_task(options)
     fnlab.train.say(task)
     windows, (batch, most, passes) = len(task.origins["train"]), LENGTHS[options.config]
-    batch = options.batch_for(
-        batch, min(windows, 8 * max(1, windows // 400))
-    )  # A pass is at least 50 steps.
+    largest = min(windows, 8 * max(1, windows // 400))  # A pass is at least 50 steps.
+    batch = options.batch_for(batch, largest)
     steps = min(most, max(LEAST_STEPS, round(passes * windows / batch / 50) * 50))
     options = replace(options, batch_size=batch, num_steps=options.num_steps or steps)
     sizes = options.given("width", "layers", "heads", "patches", "dropout")

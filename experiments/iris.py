@@ -163,13 +163,10 @@ def scores(pipeline: Any, weights: Any, val: Any, built_in: bool) -> dict[str, f
 
 
 def restore(options: RunOptions, **encoders: str) -> tuple[dict[str, Any], Any, Any]:
-    config, device = (
-        fnlab.train.stored_config(options.run, "iris"),
-        fnlab.find_device(options.device),
-    )
+    config = fnlab.train.stored_config(options.run, "iris")
     weights = fnlab.optim.ema_params(fnlab.Run(options.run).load()["opt_state"])
     pipeline = fnlab.models.IrisPipeline.from_config(config, **encoders)
-    return config, pipeline, fnlab.tree.to(weights, device)
+    return config, pipeline, fnlab.tree.to(weights, fnlab.find_device(options.device))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,7 +220,7 @@ class SampleOptions(RunOptions):
 
     def __post_init__(self) -> None:
         self.at_least(1, "num", "steps", "num_iterations")
-        self.at_least(0, "guidance", "guide_below")
+        self.at_least(0, "guidance", "guide_below", "seed")
 
 
 def sample(options: SampleOptions) -> None:

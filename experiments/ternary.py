@@ -125,9 +125,7 @@ def train(options: Options) -> "fnlab.Job":
     audit = ternary.audit(params, init(params, fnlab.random.key(0)))
     fnlab.train.say(audit)
     sizes = {"ternary_weights": audit.ternary_weights, "state_bytes": audit.state_bytes}
-    return fit(
-        options, task, apply, init, step, params, sizes | {"num_params": audit.ternary_weights}
-    )
+    return fit(options, task, apply, init, step, params, sizes)
 
 
 def finetune(options: Options, base: Path) -> "fnlab.Job":
@@ -170,23 +168,24 @@ def fit(
         weights = floats(stored({"params": params, "opt_state": opt_state}), sparing=True)
         return task.final(losses, weights)
 
+    def predict(params: Any, rows: Any) -> Any:
+        return decode(floats({"params": params}), rows[:, :-1])
+
     def finish(result: "fnlab.train.Result") -> dict[str, Any]:
         best = fnlab.Run(options.output_dir or "").load(
             best=True, device=fnlab.find_device(options.device)
         )
-        if sizes.get("num_params", 0) < 10**7:  # Sampling unpacks every weight at once.
+        if sizes["ternary_weights"] < 10**7:  # Sampling unpacks every weight at once.
             fnlab.train.show_sample(task.tokenizer, decode, floats(stored(best)))
         return best["scores"] | sizes
 
     described = {"model": asdict(apply.module.config)} | task.described
     return fnlab.train.job(
         *("ternary", options, init, step, params, task.batches(options), described),
-        num_params=sizes.get("num_params"),
+        num_params=None if options.base else sizes["ternary_weights"],
         evaluate=validate,
         finish=finish,
-        predict=None
-        if options.base
-        else lambda p, rows: decode(floats({"params": p}), rows[:, :-1]),
+        predict=None if options.base else predict,
     )
 
 

@@ -1,4 +1,4 @@
-"""From a graph to a kernel. CPU kernels are shared libraries, cached on disk."""
+"""From a graph to a kernel. Kernels are cached on disk: for a CPU as shared libraries."""
 
 import functools
 import shutil
@@ -15,24 +15,29 @@ from fnlab.core import allocator, private
 from fnlab.core.cache import cached
 from fnlab.core.private import Kernel
 
+ARTIFACT = "stage.bin"
+
 
 class CompileError(Exception):
     """The compiler is missing, or failed on a graph."""
 
 
-class Library:
-    """A compiled stage. It pickles as its key, and loads without importing the compiler."""
+class Compiled:
+    """A compiled stage. It pickles as its key, and a library loads without the compiler."""
 
     def __init__(self, key: str, build: Callable[[Path], None] | None = None) -> None:
-        self.key = key
-        allocator.keep_freed_memory()
-        self.run = private.load_library(cached("kernels", key, build or _absent) / "stage.so")
+        self.key, entry = key, cached("kernels", key, build or _absent)
+        if (entry / ARTIFACT).exists():
+            self.run = private.load_artifact(entry / ARTIFACT)
+        else:
+            allocator.keep_freed_memory()
+            self.run = private.load_library(entry / "stage.so")
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         return self.run(tensors)
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
-        return Library, (self.key,)
+        return Compiled, (self.key,)
 
 
 def _absent(folder: Path) -> None:
@@ -41,11 +46,13 @@ def _absent(folder: Path) -> None:
 
 def makes_libraries(tensors: Sequence[Tensor]) -> bool:
     # Elsewhere a library needs a full CUDA or MSVC toolkit, which pip does not install.
-    return sys.platform != "win32" and all(x.device.type == "cpu" for x in tensors)
+    return sys.platform != "win32" and all(x.is_cpu for x in tensors)
 
 
 def compile_stage(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
     def build(entry: Path) -> None:
+        if not makes_libraries(inputs):
+            return private.build_artifact(graph, inputs, entry / ARTIFACT)
         with tempfile.TemporaryDirectory() as folder:
             private.build_library(graph, inputs, Path(folder, "stage.so"))
             # The JSON file, if any, lists the operators that the library calls back into.
@@ -55,9 +62,7 @@ def compile_stage(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
     if not inputs:  # Nothing but constants, such as a carry of zeros.
         return interpret(graph, inputs)
     try:
-        if makes_libraries(inputs):
-            return Library(cache_key(graph.code, [(x.shape, x.dtype) for x in inputs]), build)
-        return private.compile_here(graph, inputs)
+        return Compiled(cache_key(inputs, graph.code), build)
     except Exception as error:  # Inductor wraps whatever went wrong in errors of its own.
         raise CompileError(str(error).strip().partition("\n")[0]) from error
 
@@ -71,16 +76,23 @@ def _call(graph: fx.GraphModule, tensors: list[Tensor]) -> Sequence[Tensor]:
     return graph(*tensors)
 
 
-def cache_key(*parts: object) -> str:
-    """A hash of `parts` and of all else that compiled code depends on."""
+def cache_key(inputs: Sequence[Tensor], *parts: object) -> str:
+    """A hash of `parts`, of the inputs' kinds, and of all else that compiled code depends on."""
+    kinds = [(x.shape, x.dtype, x.device, _chip(x.device)) for x in inputs]
     settings = (torch.get_num_threads(), torch.get_default_dtype())
-    return xxhash.xxh3_128_hexdigest(repr((_toolchain(), settings, parts)).encode())
+    return xxhash.xxh3_128_hexdigest(repr((_toolchain(), settings, kinds, parts)).encode())
+
+
+@functools.cache
+def _chip(device: torch.device) -> object:
+    describe = getattr(torch.get_device_module(device), "get_device_properties", None)
+    return describe and (describe(device).name, describe(device).total_memory)
 
 
 @functools.cache
 def _toolchain() -> tuple[object, ...]:
     cpu = sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()
-    return torch.__version__, torch.__file__, cpu, source_hash(Path(private.__file__))
+    return sys.version, torch.__version__, torch.__file__, cpu, source_hash(Path(private.__file__))
 
 
 @functools.cache

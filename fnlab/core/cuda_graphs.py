@@ -1,48 +1,87 @@
 """Replay a program's kernel launches as one CUDA graph."""
 
-from collections.abc import Callable, Sequence
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-MAX_GRAPHS = 4
+from fnlab.core import private
 
 Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 class Graphed:
-    """A graph reads fixed addresses. Donated tensors keep theirs from call to call, so they are
-    used where they lie; other inputs are copied in, and other outputs copied out."""
+    """A graph reads fixed addresses. Inputs that keep theirs from call to call, as a donated state
+    does, are used where they lie. The others are copied in, and new results are copied out.
 
-    def __init__(self, run: Run, donated: Sequence[int]) -> None:
-        self.run, self.donated = run, set(donated)
-        self.replays: dict[tuple[int, ...], Run] = {}
-        self.warm = False
+    When one of the first kind moves, the program runs by itself for a while, twice as long each
+    time, and is then captured again. So are its first calls, which load and tune kernels.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.patience, self.waited = run, 1.0, 0
+        self.steady: dict[int, int] = {}  # The address of each input that has kept it.
+        self.replay: Run | None = None
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        addresses = tuple(tensors[i].data_ptr() for i in self.donated)
-        if addresses not in self.replays:
-            # The first call loads and tunes kernels, which a capture does not allow.
-            if not self.warm or len(self.replays) == MAX_GRAPHS:
-                self.warm = True
-                return self.run(tensors)
-            self.replays[addresses] = self._capture(tensors)
-        return self.replays[addresses](tensors)
+        places = [x.data_ptr() if x.is_contiguous() else 0 for x in tensors]
+        steady = {i: place for i, place in self.steady.items() if place and places[i] == place}
+        if self.replay and len(steady) == len(self.steady):
+            return self.replay(tensors)
+        if self.replay or not self.waited:
+            steady, self.replay, self.waited = dict(enumerate(places)), None, 0
+        self.steady, self.waited = steady, self.waited + 1
+        if self.waited > self.patience:
+            self.replay = _capture(self.run, tensors, set(steady))
+            self.patience = 2 * self.patience if self.replay else math.inf
+        return (self.replay or self.run)(tensors)
 
-    def _capture(self, tensors: Sequence[Tensor]) -> Run:
-        inputs = [x if i in self.donated else x.clone() for i, x in enumerate(tensors)]
-        graph = torch.cuda.CUDAGraph()
-        # A DataLoader's pinning thread may call CUDA meanwhile.
-        capture = torch.cuda.graph(graph, capture_error_mode="thread_local")
-        with torch.cuda.device(inputs[0].device), capture:
-            outputs = self.run(inputs)
-        in_place = {inputs[i].data_ptr() for i in self.donated}
 
-        def replay(tensors: Sequence[Tensor]) -> list[Tensor]:
-            for i, x in enumerate(tensors):
-                if i not in self.donated:
-                    inputs[i].copy_(x)
-            graph.replay()
-            return [x if x.data_ptr() in in_place else x.clone() for x in outputs]
+def _capture(run: Run, tensors: Sequence[Tensor], steady: set[int]) -> Run | None:
+    """`None` if the program waits for the GPU, as some of `torch.linalg` does."""
+    layout = torch.contiguous_format
+    copies = {i: x.clone(memory_format=layout) for i, x in enumerate(tensors) if i not in steady}
+    inputs, graph = [copies.get(i, x) for i, x in enumerate(tensors)], torch.cuda.CUDAGraph()
+    try:
+        with _capturing(graph, inputs[0].device):
+            outputs = run(inputs)
+    except RuntimeError:  # Nothing has run yet, so the plain call meets any other fault again.
+        return None
+    # An output that is a steady input goes back as the caller's own tensor.
+    own = {(inputs[i].data_ptr(), inputs[i].shape, inputs[i].dtype): i for i in steady}
+    origins = [
+        own.get((x.data_ptr(), x.shape, x.dtype)) if x.is_contiguous() else None for x in outputs
+    ]
+    new = [x for x, origin in zip(outputs, origins, strict=True) if origin is None]
 
-        return replay
+    def replay(tensors: Sequence[Tensor]) -> list[Tensor]:
+        private.copy_all(list(copies.values()), [tensors[i] for i in copies])
+        graph.replay()
+        results = [torch.empty_like(x) for x in new]
+        private.copy_all(results, new)
+        fresh = iter(results)
+        return [next(fresh) if origin is None else tensors[origin] for origin in origins]
+
+    return replay
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
+    before, stream = torch.cuda.get_sync_debug_mode(), torch.cuda.Stream(device)
+    # A DataLoader's pinning thread may call CUDA meanwhile.
+    capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+    # The outer stream puts the caller's back, which a capture that fails does not.
+    with (
+        torch.cuda.device(device),
+        torch.cuda.stream(stream),
+        warnings.catch_warnings(action="ignore"),
+        capture,
+    ):
+        torch.cuda.set_sync_debug_mode("error")  # Before the wait can spoil the capture.
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)

@@ -15,5 +15,6 @@ def require(extra: str) -> ModuleType:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """torch's allocators have no common exception."""
-    said = isinstance(error, RuntimeError) and re.search("memory|bad_alloc", str(error).lower())
+    phrases = "(out of|not enough|allocate) memory|bad_alloc|alloc_failed"
+    said = isinstance(error, RuntimeError) and re.search(phrases, str(error).lower())
     return isinstance(error, MemoryError) or bool(said)

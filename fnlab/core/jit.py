@@ -1,6 +1,5 @@
 """Compile a whole function: forward, backward and update together."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -22,7 +21,6 @@ from fnlab.core.grad import is_differentiating
 from fnlab.core.program import Program, assemble
 
 MAX_VARIANTS = 12
-WORTH_COMPILING = 4e12  # FLOPs of one-off work: on two cores, eagerly, a few times a compile.
 # Compared by identity, and yet they cannot change between calls.
 _FIXED = (torch.dtype, type, types.FunctionType, types.NoneType)
 
@@ -45,6 +43,11 @@ def jit(
     return Jitted(fn, tuple(donate), cache_key)
 
 
+def is_worth_compiling(flops: float, device: torch.device) -> bool:
+    """Whether one-off work would, eagerly, take a few times as long as a compile."""
+    return flops > (4e12 if device.type == "cpu" else 1e15)
+
+
 class Jitted:
     """A compiled function."""
 
@@ -64,7 +67,7 @@ class Jitted:
             _say_once("jit runs eagerly while an argument requires grad; use fnlab.grad inside it")
             return self.fn(*args, **kwargs)
         variant = self.variant(args, kwargs, signature)
-        with repeatably(tensors):
+        with private.deterministic():
             return self.fn(*args, **kwargs) if variant is None else variant(tensors)
 
     def variant(self, args: Any, kwargs: Any, signature: Hashable = None) -> "_Variant | None":
@@ -119,9 +122,9 @@ class Jitted:
                 backend = compiler.compile_stage if native else compiler.interpret
                 return assemble(traced, backend), rebuilds[0]
 
-        if self.cache_key is not None and native and compiler.makes_libraries(tensors):
+        if self.cache_key is not None and native:
             source = compiler.source_hash(Path(__file__).parent.parent)
-            key = compiler.cache_key(self.cache_key, source, signature, donated)
+            key = compiler.cache_key(tensors, self.cache_key, source, signature, donated)
             return _Variant(*_through_cache(key, build), donated, tensors)
         return _Variant(*build(), donated, tensors)
 
@@ -137,8 +140,8 @@ class _Variant:
         self.captured = {x.untyped_storage().data_ptr() for x in program.captured.values()}
 
     def runner(self) -> Callable[[list[Tensor]], list[Tensor]]:
-        """The program, with CUDA graphs of its own, which hold on to the donated tensors."""
-        return Graphed(self.program, self.donated) if self.on_cuda else self.program
+        """The program, with a CUDA graph of its own."""
+        return Graphed(self.program) if self.on_cuda else self.program
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         if self.donated:
@@ -162,11 +165,6 @@ def describe(values: Any) -> tuple[list[Tensor], Hashable]:
     ]
     tensors = [x for x in leaves if isinstance(x, Tensor)]
     return tensors, (tree.ordered_structure(values), *described)
-
-
-def repeatably(tensors: list[Tensor]) -> Any:
-    """A context for deterministic kernels, on the CPU."""
-    return private.deterministic() if all(x.is_cpu for x in tensors) else contextlib.nullcontext()
 
 
 def overwrite(donated: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:

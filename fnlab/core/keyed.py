@@ -24,12 +24,13 @@ _multi_head_attention = private.without_dispatch(F.multi_head_attention_forward)
 MAX_PLAIN_SCORES = 2**17
 
 
-def fused_attention_suits(q: Tensor, scores: int) -> bool:
-    """The fused kernel has no rule for vmap. On a CPU, compiled matmuls beat it at short lengths.
+def fused_attention_suits(scores: int) -> bool:
+    """The fused kernel has no rule for vmap. At short lengths compiled matmuls beat it on a CPU,
+    and on a GPU they repeat to the bit, which its backward pass does not.
 
     `scores` counts those of one head.
     """
-    short = q.is_cpu and private.is_tracing() and scores <= MAX_PLAIN_SCORES
+    short = private.is_tracing() and scores <= MAX_PLAIN_SCORES
     return not (short or private.transforms())
 
 
@@ -105,7 +106,7 @@ class Keyed(Scope):
         **options: Any,
     ) -> Tensor:
         scores = query.shape[-2] * key.shape[-2]
-        if (self.key is None or dropout_p == 0) and fused_attention_suits(query, scores):
+        if (self.key is None or dropout_p == 0) and fused_attention_suits(scores):
             return F.scaled_dot_product_attention(
                 query, key, value, attn_mask, is_causal=is_causal, **options
             )

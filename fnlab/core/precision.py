@@ -16,7 +16,7 @@ R = TypeVar("R")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-_PRODUCTS = {
+PRODUCTS: set[Any] = {
     *(F.linear, F.scaled_dot_product_attention, F.multi_head_attention_forward, torch.einsum),
     *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
     *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm),
@@ -62,7 +62,7 @@ class _Mixed(Scope):
         self.dtype = dtype
 
     def call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        if fn not in _PRODUCTS or not any(
+        if fn not in PRODUCTS or not any(
             getattr(x, "dtype", None) == torch.float32 for x in tree.leaves((args, kwargs))
         ):
             return fn(*args, **kwargs)

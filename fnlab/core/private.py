@@ -93,6 +93,22 @@ def define(schema: str, run: Callable[..., Any] | None, shapes: Callable[..., An
 STORE = define("stored(Tensor x) -> Tensor", torch.clone, torch.empty_like)
 
 
+# Inductor would make it a scatter, whose deterministic form adds a token's repeats one by one.
+EMBEDDING_BACKWARD = define(
+    "embedding_backward(Tensor grad, Tensor ids, int rows, int padding, bool scaled) -> Tensor",
+    aten.embedding_dense_backward,
+    lambda grad, ids, rows, *_: grad.new_empty(rows, grad.shape[-1]),
+)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one kernel for each dtype."""
+    for dtype in {x.dtype for x in targets}:
+        torch._foreach_copy_(
+            *([x for x in part if x.dtype == dtype] for part in (targets, sources))
+        )
+
+
 def flash_forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """The CPU's fused attention, with the log of each softmax's denominator."""
     return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias)
@@ -106,11 +122,12 @@ def flash_backward(*tensors: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tens
 
 @contextmanager
 def deterministic(on: bool = True) -> Iterator[None]:
-    """torch's deterministic kernels, without the public switch's import of the compiler."""
+    """torch's deterministic kernels, without the public switch's import of the compiler. An
+    operator that has none warns, unless the user has asked for an error."""
     c: Any = torch._C
     enabled, warn = c._get_deterministic_algorithms(), c._get_deterministic_algorithms_warn_only()
     fill = c._get_deterministic_fill_uninitialized_memory()
-    c._set_deterministic_algorithms(on, warn_only=True)
+    c._set_deterministic_algorithms(on, warn_only=warn or not enabled)
     c._set_deterministic_fill_uninitialized_memory(False)
     try:
         yield
@@ -135,7 +152,8 @@ def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> GraphMod
     try:
         # Libraries ask `is_compiling` before they look at a tensor's values.
         compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
-        with _hurried(), compiling, enable_python_dispatcher():
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, _hurried(), compiling, enable_python_dispatcher():
             return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
     except (Value, Shape) as error:
         raise ValueError(
@@ -167,7 +185,7 @@ def build_library(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> N
         for change in (
             deterministic,
             _hurried,
-            _cpu_lowerings,
+            _looping_over_one_row,
             _putting_in_place,
             _storing_broadcasts,
             _unchecked,
@@ -180,11 +198,26 @@ def load_library(path: Path) -> Kernel:
     return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1).run
 
 
-def compile_here(graph: GraphModule, inputs: Sequence[Tensor]) -> Kernel:
-    """Compile for any device in this process. Inductor keeps its own cache of the kernels."""
-    from torch._inductor import compile
+def build_artifact(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> None:
+    """Compile for any device, into a file of Inductor's Python and its kernels."""
+    from torch._inductor import standalone_compile
 
-    compiled = compile(graph, list(blanks(inputs)))
+    # Kernels that were chosen by timing them would round differently from process to process.
+    options = {"deterministic": True, "size_asserts": False, "alignment_asserts": False}
+    with deterministic(), _hurried(), _putting_in_place(), _storing_broadcasts():
+        standalone_compile(
+            graph,
+            blanks(inputs),
+            dynamic_shapes="from_example_inputs",
+            options={"config_patches": _known(options)},
+        ).save(path=str(path))
+
+
+def load_artifact(path: Path) -> Kernel:
+    from torch._inductor import CompiledArtifact
+
+    with _hurried():
+        compiled = CompiledArtifact.load(path=str(path))
     return lambda tensors: compiled(*tensors)
 
 
@@ -194,56 +227,21 @@ def _known(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in options.keys() & set(list_options())}
 
 
-def prefers_onednn() -> bool:
-    """On AMD, MKL's float32 matmul leaves AVX-512 unused, and oneDNN's is twice as fast."""
-    cpu = torch.cpu.get_capabilities()
-    amd = "AMD" in str(cpu.get("cpu_name")) and bool(cpu.get("avx512_f"))
-    return amd and torch.backends.mkldnn.is_available()
-
-
 @contextmanager
-def _cpu_lowerings() -> Iterator[None]:
-    """Send large float32 matmuls to oneDNN where it is faster. The rule never times anything,
-    so the same machine always computes the same bits."""
+def _looping_over_one_row() -> Iterator[None]:
+    """A product of one row, as in decoding, waits for memory, and a plain loop reads fastest."""
     import torch._inductor.kernel.mm
-    from torch._inductor import ir, lowering, mkldnn_ir
+    from torch._inductor import lowering
 
-    stock = dict(lowering.lowerings)
-
-    def suits(a: Any, b: Any) -> bool:
-        (m, k), n = map(int, a.get_size()), int(b.get_size()[1])
-        return a.get_dtype() == torch.float32 and min(m, k, n) >= 16 and m * k * n >= 2**21
-
-    def product(a: Any, b: Any) -> Any:
-        x = ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(a))
-        weight = ir.ExternKernel.realize_input(lowering.permute(b, [1, 0]))
-        if not any(weight.get_layout().is_stride_ordered(order) for order in ([0, 1], [1, 0])):
-            weight = ir.ExternKernel.require_contiguous(weight)
-        layout = ir.FixedLayout(a.get_device(), a.get_dtype(), [a.get_size()[0], b.get_size()[1]])
-        call = mkldnn_ir.LinearUnary(layout, [x, weight], [None, "none", [-1], ""])
-        return ir.TensorBox.create(mkldnn_ir._create_output_node(call))
+    stock = lowering.lowerings[aten.mm.default]
 
     def mm(a: Any, b: Any, **kwargs: Any) -> Any:
-        if not kwargs and a.get_size()[0] == 1 and a.get_dtype() == torch.float32:
-            # One row, as in decoding, waits for memory, and a plain loop reads it fastest.
-            products = lowering.mul(lowering.unsqueeze(a, 1), lowering.permute(b, [1, 0]))
-            return lowering.sum_(products, [2])
-        if kwargs or not suits(a, b):
-            return stock[aten.mm.default](a, b, **kwargs)
-        strides = a.maybe_get_stride()
-        if strides and strides[0] == 1 and b.get_size()[1] < a.get_size()[0]:
-            # oneDNN wants its left side in rows, so copy the smaller of the two.
-            flipped = product(lowering.permute(b, [1, 0]), lowering.permute(a, [1, 0]))
-            return lowering.permute(flipped, [1, 0])
-        return product(a, b)
+        if kwargs or a.get_size()[0] != 1 or a.get_dtype() != torch.float32:
+            return stock(a, b, **kwargs)
+        products = lowering.mul(lowering.unsqueeze(a, 1), lowering.permute(b, [1, 0]))
+        return lowering.sum_(products, [2])
 
-    def addmm(bias: Any, a: Any, b: Any, **kwargs: Any) -> Any:
-        if kwargs or not suits(a, b):
-            return stock[aten.addmm.default](bias, a, b, **kwargs)
-        return stock[aten.add.Tensor](mm(a, b), bias)
-
-    routes = {aten.mm.default: mm, aten.addmm.default: addmm} if prefers_onednn() else {}
-    with mock.patch.dict(lowering.lowerings, routes):
+    with mock.patch.dict(lowering.lowerings, {aten.mm.default: mm}):
         yield
 
 

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fnlab.core import scan
+from fnlab.core import matmuls, scan
 from fnlab.core.private import Kernel, aten
 from fnlab.core.rewrites import NEW_STAGE, rewrite
 
@@ -22,10 +23,12 @@ class Stage:
     kernel: Kernel
     inputs: list[str]
     outputs: list[str]
+    onednn: bool
     frees: list[str] = field(default_factory=list)
 
     def run(self, slots: Slots) -> None:
-        results = self.kernel([slots[name].contiguous() for name in self.inputs])
+        with matmuls.on_onednn() if self.onednn else nullcontext():
+            results = self.kernel([slots[name].contiguous() for name in self.inputs])
         slots.update(zip(self.outputs, results, strict=True))
 
 
@@ -165,7 +168,7 @@ def _stage(nodes: list[fx.Node], compiler: Compiler) -> Stage:
         copies[node] = graph.call_function(target, args, kwargs)
     graph.output(tuple(copies[node] for node in outputs))
     kernel = compiler(fx.GraphModule({}, graph), [node.meta["val"] for node in inputs])
-    return Stage(kernel, _names(inputs), _names(outputs))
+    return Stage(kernel, _names(inputs), _names(outputs), matmuls.gain_from_onednn(nodes))
 
 
 _VIEWS = (aten.view.default, aten._unsafe_view.default)

@@ -35,10 +35,8 @@ def join() -> None:
     # Imported later, it would keep the group's threads alive, and they would abort the exit.
     importlib.import_module("torch.distributed.nn")
     backend, local = "gloo", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if torch.accelerator.device_count() >= local and (device := find_device()).type not in (
-        "cpu",
-        "mps",
-    ):
+    one_each = torch.accelerator.device_count() >= local
+    if one_each and (device := find_device()).type not in ("cpu", "mps"):
         torch.accelerator.set_device_index(device)
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     store, rank, world = next(dist.rendezvous("env://", timeout=PATIENCE))

@@ -4,6 +4,7 @@ import itertools
 import operator
 from typing import Any
 
+import torch
 from torch import fx
 
 from fnlab.core import private, scan
@@ -11,11 +12,20 @@ from fnlab.core.private import aten
 
 LARGE = 2**19  # Elements.
 NEW_STAGE = "new_stage"  # In the meta of a node that starts one.
+_VIEWS: dict[Any, Any] = {
+    **dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default),
+    **{op: op for op in (aten.transpose.int, aten.permute.default, aten.t.default)},
+}
 
 
 def rewrite(graph: fx.Graph) -> None:
     _select_rows(graph)
     _protect_moves(graph)
+    if not any(private.mutates(x.target) and x.args[0].op != "placeholder" for x in graph.nodes):
+        _skip_round_trips(graph)
+    for node in graph.find_nodes(op="call_function", target=aten.embedding_dense_backward.default):
+        if node.meta["val"].is_cuda:
+            node.target = private.EMBEDDING_BACKWARD
     for node in graph.find_nodes(op="call_function", target=aten.copy_.default)[:-1]:
         if node.args[0].op == "placeholder":  # The caller has it, so no kernel need return it.
             graph.output_node().replace_input_with(node, node.args[0])
@@ -51,9 +61,33 @@ def _protect_moves(graph: fx.Graph) -> None:
                 node.update_arg(1, graph.call_function(private.STORE, (source,)))
 
 
+def _skip_round_trips(graph: fx.Graph) -> None:
+    """Where one 16-bit product feeds the next, view its result, and do not copy it through
+    float32."""
+    for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        if node.meta["val"].itemsize != 2 or not node.all_input_nodes:
+            continue
+        views, wide = [], node.all_input_nodes[0]
+        while wide.target in _VIEWS:
+            views.append(wide)
+            wide = wide.all_input_nodes[0]
+        widens = wide.target is aten._to_copy.default and wide.meta["val"].dtype == torch.float32
+        for source in wide.all_input_nodes if widens else ():
+            if _kind(source.meta["val"]) == _kind(node.meta["val"]):
+                for view in reversed(views):
+                    with graph.inserting_before(node):
+                        source = graph.call_function(_VIEWS[view.target], (source, *view.args[1:]))
+                    source.meta["val"] = view.meta["val"].to(node.meta["val"].dtype)
+                node.replace_all_uses_with(source, lambda user: user.op != "output")
+
+
+def _kind(x: torch.Tensor) -> tuple[torch.dtype, torch.device]:
+    return x.dtype, x.device
+
+
 def _consume_early(graph: fx.Graph) -> None:
-    """After a product that is far larger than its factors, such as a weight's gradient at a small
-    batch, do all that can be done with it, so that it is freed before the next is made."""
+    """After a weight's gradient that is far larger than its factors, as at a small batch, do all
+    that can be done with it, so that it is freed before the next is made."""
     nodes = [node for node in graph.nodes if node.op == "call_function"]
     while nodes and nodes[-1].target is aten.copy_.default:  # Donation, which stays last.
         nodes.pop()
@@ -91,5 +125,7 @@ def _bytes(node: fx.Node) -> int:
 def _expands(node: fx.Node) -> bool:
     if node.target is not aten.mm.default:
         return False
-    size, *factors = (x.meta["val"].numel() for x in (node, *node.all_input_nodes))
-    return size >= max(LARGE, 2 * sum(factors))
+    product, left, *right = (x.meta["val"] for x in (node, *node.all_input_nodes))
+    over_the_batch = not left.is_contiguous()  # The left factor has been transposed.
+    factors = sum(x.numel() for x in (left, *right))
+    return over_the_batch and product.numel() >= max(LARGE, 2 * factors)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fnlab.core import tree
-from fnlab.core.jit import Jitted, describe, jit, overwrite, repeatably
+from fnlab.core import private, tree
+from fnlab.core.jit import Jitted, describe, jit, overwrite
 from fnlab.core.tree import Tree
 
 
@@ -34,7 +34,7 @@ class Stepper:
         if signature not in self.variants:
             variant = self.step.variant((*self.state, batch), {})
             self.variants[signature] = variant and (variant.runner(), variant.rebuild)
-        with repeatably(self.tensors[:1]):
+        with private.deterministic():
             if self.variants[signature]:
                 run, rebuild = self.variants[signature]
                 return rebuild(run(self.tensors + tensors))[-1]

@@ -78,10 +78,14 @@ class Encoders:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.words, self.text_length or 0)
 
-    def text(self, captions: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    def text(
+        self, captions: Sequence[str], device: torch.device | str = "cpu"
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Word ids or embeddings, and a mask. An empty caption is no condition."""
         if self.text_encoder:
-            text, mask = embed_captions(self.text_encoder, captions, length=self.text_length)
+            text, mask = embed_captions(
+                self.text_encoder, captions, length=self.text_length, device=device
+            )
             return text, mask & np.array([bool(caption.strip()) for caption in captions])[:, None]
         ids = self.vocabulary.encode(captions)
         return ids, ids > 0
@@ -128,7 +132,9 @@ class Encoders:
             data, size=size, channels=self.channels, multiple=factor, num_workers=num_workers
         )
 
-    def fitted(self, source: ImageSet | LatentSet, rows: np.ndarray) -> Self:
+    def fitted(
+        self, source: ImageSet | LatentSet, rows: np.ndarray, device: torch.device | str = "cpu"
+    ) -> Self:
         """With what was left open filled in from the training examples."""
         encoder = self.text_encoder and full_name(self.text_encoder)
         found: dict[str, Any] = {"vae": self.codec.name, "text_encoder": encoder}
@@ -138,7 +144,7 @@ class Encoders:
             return dataclasses.replace(self, **found)
         found |= {"image_size": source.pixels.shape[-1], "channels": source.pixels.shape[1]}
         if encoder:
-            found["text_length"] = self.text(source.captions)[1].shape[1]
+            found["text_length"] = self.text(source.captions, device)[1].shape[1]
         else:
             seen = Vocabulary.build(source.captions[i] for i in np.unique(source.caption_ids[rows]))
             found |= {"words": seen.words, "text_length": seen.length}
@@ -151,7 +157,7 @@ class Encoders:
             arrays = source.latents, source.embeddings, source.mask, np.arange(len(source))
             return Examples(*arrays, rows, (), source.digest, self.scale)
         codec = self.codec if str(device) == "cpu" else load_codec(self.vae, device)
-        x, (text, mask) = encode_images(source, codec), self.text(source.captions)
+        x, (text, mask) = encode_images(source, codec), self.text(source.captions, device)
         return Examples(
             x, text, mask, source.caption_ids, rows, source.captions, source.digest, self.scale
         )
@@ -182,7 +188,7 @@ def load_captioned(
     rows = np.setdiff1d(np.arange(len(source)), held)
     if not len(rows):
         raise ValueError(f"{data} needs at least 2 different examples, one of them to validate on")
-    encoders = encoders if encoders.text_length else encoders.fitted(source, rows)
+    encoders = encoders if encoders.text_length else encoders.fitted(source, rows, device)
     train = encoders.examples(source, rows, device)
     if not val_data:
         return train, dataclasses.replace(train, rows=held), encoders

@@ -56,6 +56,8 @@ def _jsonl_rows(path: Path) -> Rows:
             row = json.loads(text, parse_int=str, parse_float=str)  # A label 7 is the caption "7".
         except json.JSONDecodeError as error:
             raise ValueError(f"{path}, line {line}: not JSON ({error.msg})") from None
+        except RecursionError:
+            raise ValueError(f"{path}, line {line}: it is nested too deeply") from None
         yield line, row
 
 

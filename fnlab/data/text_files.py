@@ -139,6 +139,8 @@ def _rows(path: Path, field: str) -> Iterator[str]:
                 text.encode()
             except json.JSONDecodeError as error:
                 cause = f"not JSON ({error.msg}); expected one whole object a line"
+            except RecursionError:
+                cause = "it is nested too deeply"
             except UnicodeEncodeError:
                 cause = "the text has half of a surrogate pair"
             except ValueError as error:

@@ -88,9 +88,8 @@ def flow_sample(
     def slope(x: Tensor, t: float) -> Tensor:
         if guidance == 1 or condition is None or t > guide_below:
             return velocity(params, x, x.new_full((len(x),), t), condition)
-        given, free = velocity(params, torch.cat([x, x]), x.new_full((2 * len(x),), t), both).chunk(
-            2
-        )
+        twice = torch.cat([x, x])
+        given, free = velocity(params, twice, x.new_full((len(twice),), t), both).chunk(2)
         return free + guidance * (given - free)
 
     x = noise

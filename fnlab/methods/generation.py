@@ -75,11 +75,8 @@ class Generator:
         """The next token of each prompt, without end. Row `i` does not depend on the others."""
         if not (prompts and all(len(prompt) for prompt in prompts)):
             raise ValueError("each prompt needs at least one token")
-        device, longest, sampling = (
-            device_of(params),
-            max(map(len, prompts)),
-            sampling or Sampling(),
-        )
+        device, longest = device_of(params), max(map(len, prompts))
+        sampling = sampling or Sampling()
         rows = [[PADDING] * (longest - len(prompt)) + list(prompt) for prompt in prompts]
         keys = random.split(random.key(seed, device), len(prompts))
         state = {"tokens": torch.tensor(rows, device=device), "cache": None, "keys": keys}

@@ -10,7 +10,8 @@ from torch import Tensor
 from fnlab.core.remat import remat
 from fnlab.nn.layers import one_hot
 
-MAX_LOGITS = 2**23  # Held at once on a CPU, and eight times as many on an accelerator.
+MAX_LOGITS = 2**23  # Held at once on a CPU.
+BYTES_A_LOGIT = 128  # Of a GPU's whole memory, for each logit that it holds at once.
 
 
 def soft_cap(logits: Tensor, cap: float) -> Tensor:
@@ -30,7 +31,10 @@ def head_losses(hidden: Tensor, head: Tensor, targets: Tensor, cap: float) -> Te
     def piece(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
         return token_losses(soft_cap(F.linear(hidden, head), cap), targets)
 
-    rows = max(1, MAX_LOGITS * (1 if hidden.is_cpu else 8) // len(head))
+    most = MAX_LOGITS
+    if hidden.is_cuda:
+        most = torch.cuda.get_device_properties(hidden.device).total_memory // BYTES_A_LOGIT
+    rows = max(1, most // len(head))
     if targets.numel() <= rows:
         return piece(hidden, head, targets)
     parts = zip(hidden.flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True)
@@ -52,7 +56,7 @@ def nats_per_byte(
     """
     sizes, nats, count = torch.tensor(token_bytes), 0.0, 0
     for rows in windows:
-        targets = rows[:, 1:]
+        targets = rows[:, 1:].cpu()
         counted = sizes[targets] * (targets >= 0)
         nats += losses(rows).cpu()[counted > 0].double().sum().item()
         count += int(counted.sum())

@@ -79,10 +79,8 @@ class Arb(LanguageModel):
 
     def ternary_params(self) -> Tree:
         """Fresh packed parameters. Each is drawn by itself, so the module may be on `meta`."""
-        scales, params = (
-            {"head.weight": 1.35 / self.config.width**0.5, "embed.weight": 0.1},
-            dict[str, Any](),
-        )
+        scales = {"head.weight": 1.35 / self.config.width**0.5, "embed.weight": 0.1}
+        params: dict[str, Any] = {}
         for name, leaf in self.named_parameters():
             gain = getattr(self.get_submodule(name.rpartition(".")[0]), "gain", 1)
             drawn = torch.rand(leaf.shape).mul_(2).sub_(1).mul_(gain * (2 / leaf.shape[1]) ** 0.5)

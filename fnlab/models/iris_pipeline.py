@@ -12,7 +12,7 @@ from torch import Tensor
 from fnlab.core import random, tree
 from fnlab.core.devices import device_of
 from fnlab.core.functional import Params, functional
-from fnlab.core.jit import WORTH_COMPILING, jit
+from fnlab.core.jit import is_worth_compiling, jit
 from fnlab.data import shapes
 from fnlab.data.batching import in_order
 from fnlab.data.captioned import Encoders, Examples
@@ -90,7 +90,7 @@ class IrisPipeline:
         size = max(1, TOKENS_A_BATCH * (1 if device.type == "cpu" else 16) // (2 * tokens))
         velocity: Any = partial(self.apply, num_iterations=num_iterations)
         weights = 11 * config.width**2 * config.depth * config.num_iterations
-        if 6 * weights * tokens * sampling["steps"] * count > WORTH_COMPILING:
+        if is_worth_compiling(6 * weights * tokens * sampling["steps"] * count, device):
             velocity = jit(velocity)
         keys, size = random.split(random.key(seed, device), count), min(size, count)
         for rows in in_order(count, size):

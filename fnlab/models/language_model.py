@@ -48,10 +48,8 @@ class LanguageModel(nn.Module):
             position = torch.tensor(tokens.shape[1], device=tokens.device)
         else:
             opens = tokens == (-2 if self.separator is None else self.separator)
-            starts, position = (
-                cache["starts"].where(~opens, cache["position"]),
-                cache["position"] + 1,
-            )
+            starts = cache["starts"].where(~opens, cache["position"])
+            position = cache["position"] + 1
             grams = torch.cat([tokens + 1, cache["grams"][:, 0, :-1] * ~opens], -1)[:, None]
         hidden, rings, _ = self.hidden(grams, starts, cache)
         if cache is None and rings:

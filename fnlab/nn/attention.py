@@ -20,7 +20,7 @@ def attention(
     `[batch or 1, 1, queries or 1, all keys]`, and true where a query looks.
     """
     groups, lengths = q.shape[1] // keys[0].shape[1], [k.shape[2] for k in keys]
-    if fused_attention_suits(q, q.shape[2] * sum(lengths)):
+    if fused_attention_suits(q.shape[2] * sum(lengths)):
         k, v = _joined(keys, 2), _joined(values, 2)
         if not q.is_cpu:  # There, the kernel that takes a mask takes no groups.
             k, v = (x.repeat_interleave(groups, 1) for x in (k, v))

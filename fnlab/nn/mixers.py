@@ -12,12 +12,8 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.qkv, self.out = (
-            heads,
-            linear(width, 3 * width),
-            linear(width, width, gain=0),
-        )
-        self.mlp = MLP(width, 4 * width)
+        self.heads, self.qkv = heads, linear(width, 3 * width)
+        self.out, self.mlp = linear(width, width, gain=0), MLP(width, 4 * width)
 
     def forward(self, h: Tensor) -> Tensor:
         q, k, v = self.qkv(rms_norm(h)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)

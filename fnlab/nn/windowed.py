@@ -4,21 +4,21 @@ A query reads the `window` latest positions through its layer's own keys and val
 ones, as far back as `reach`, through the far keys and values that a group of layers shares.
 """
 
+import importlib.util
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fnlab.core import private
+from fnlab.core import precision, private, tree
 from fnlab.nn.attention import HIDDEN, attention
 
 BLOCK = 128  # Queries that are computed together when documents are followed.
 LONG = 640  # The length from which following them pays.
 
-Span = tuple[
-    int, int
-]  # The least distance back that a source of keys serves, and one past the most.
+# The least distance back that a source of keys serves, and one past the most.
+Span = tuple[int, int]
 
 
 def spans(window: int, reach: int) -> list[Span]:
@@ -49,8 +49,9 @@ def windowed_attention(
     """
     keys, values = (list(part) for part in zip(*sources, strict=True))
     length = q.shape[2]
-    if q.is_cpu and length >= LONG and not private.transforms():
-        return _following(q, keys, values, starts, window, reach)[0]
+    fused = _has_kernels(q) and (length >= LONG or private.is_tracing())
+    if (fused or (q.is_cpu and length >= LONG)) and not private.transforms():
+        return _turned(_following(*_turned((q, keys, values)), starts.int(), window, reach)[0])
     size, parts = max(window, -(-length // 4)), []
     for first in range(0, length, size):
         block = slice(first, min(length, first + size))
@@ -64,7 +65,7 @@ def _seen(
 ) -> tuple[list[slice], Tensor]:
     """The keys of each source, from `floor` on, that a block of queries may see, and their mask."""
     cuts = [
-        slice(first := max(floor, block.start - most + 1), max(first, block.stop - least))
+        slice(first := max(floor, block.start - most), max(first, block.stop - least))
         for least, most in spans
     ]
     index = torch.arange(starts.shape[-1], device=starts.device)
@@ -81,10 +82,27 @@ def _cut(tensors: Sequence[Tensor], cuts: list[slice]) -> list[Tensor]:
 
 
 # Which keys other documents hide depends on the data, and a compiled graph has fixed shapes. So
-# this loop is an operator of its own, which the graph calls.
+# this is an operator of its own, which the graph calls. Its tensors have the length before the
+# heads, as the projections around it do.
+
+
+def _turned(tensors: Any) -> Any:
+    return tree.map(lambda x: x.transpose(1, 2), tensors)
+
+
+def _has_kernels(q: Tensor) -> bool:
+    fits = q.is_cuda and q.itemsize <= 4 and q.shape[-1] <= 128
+    return fits and importlib.util.find_spec("triton") is not None
+
+
+def _launch(name: str, *args: Any) -> None:
+    *tensors, window, reach = args
+    run = getattr(importlib.import_module("fnlab.nn.windowed_kernels"), name)
+    run(*tree.map(Tensor.contiguous, tensors), tuple(spans(window, reach)))
 
 
 def _blocks(q: Tensor, keys: Any, values: Any, starts: Tensor, *limits: int) -> Iterator[Any]:
+    q, keys, values = _turned((q, keys, values))
     for i, floors in enumerate(starts[:, ::BLOCK].tolist()):
         row = slice(i, i + 1)
         for first, floor in zip(range(0, q.shape[2], BLOCK), floors, strict=True):
@@ -92,40 +110,47 @@ def _blocks(q: Tensor, keys: Any, values: Any, starts: Tensor, *limits: int) -> 
             cuts, mask = _seen(block, starts[row], spans(*limits), floor)
             k, v = (torch.cat(_cut([x[row] for x in part], cuts), 2) for part in (keys, values))
             bias = torch.where(mask, 0, max(HIDDEN, torch.finfo(q.dtype).min)).to(q.dtype)
-            yield (row, slice(None), block), cuts, k, v, bias
+            yield (row, slice(None), block), cuts, (q[row, :, block], k, v), bias
 
 
 def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(
-        q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32)
-    )
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return q.new_empty(q.shape), q.new_empty(_turned(q).shape[:3], dtype=wide)
 
 
 def _forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     out, normalizer = _forward_shapes(q)
-    for at, _, k, v, bias in _blocks(q, *rest):
-        out[at], normalizer[at] = private.flash_forward(q[at], k, v, bias)
+    if _has_kernels(q):
+        _launch("forward", out, normalizer, q, *rest)
+        return out, normalizer
+    for at, _, inputs, bias in _blocks(q, *rest):
+        _turned(out)[at], normalizer[at] = private.flash_forward(*inputs, bias)
     return out, normalizer
 
 
 def _backward_shapes(grad: Tensor, out: Any, normalizer: Any, q: Tensor, *rest: Any) -> Any:
-    return [x.new_zeros(x.shape) for x in (q, *rest[0], *rest[1])]
+    return [x.new_empty(x.shape) for x in (q, *rest[0], *rest[1])]
 
 
 def _backward(grad: Tensor, out: Tensor, normalizer: Tensor, q: Tensor, *rest: Any) -> Any:
-    dq, *totals = _backward_shapes(grad, out, normalizer, q, *rest)
-    for at, cuts, k, v, bias in _blocks(q, *rest):
+    results = _backward_shapes(grad, out, normalizer, q, *rest)
+    if _has_kernels(q):
+        _launch("backward", results, grad, out, normalizer, q, *rest)
+        return results
+    grad, out, dq, *totals = _turned([grad, out, *(x.zero_() for x in results)])
+    for at, cuts, inputs, bias in _blocks(q, *rest):
         dq[at], *joined = private.flash_backward(
-            grad[at], q[at], k, v, out[at], normalizer[at], bias=bias
+            grad[at], *inputs, out[at], normalizer[at], bias=bias
         )
         parts = (x for d in joined for x in d.split([cut.stop - cut.start for cut in cuts], 2))
         for total, cut, part in zip(totals, cuts * 2, parts, strict=True):
             total[at[0], :, cut] += part
-    return [dq, *totals]
+    return results
 
 
 def _remember(ctx: Any, inputs: Any, output: Any) -> None:
     q, keys, values, starts, *ctx.limits = inputs
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output, q, starts, *keys, *values)
 
 
@@ -146,3 +171,4 @@ _following_backward = private.define(
     _backward_shapes,
 )
 torch.library.register_autograd(_following, _differentiate, setup_context=_remember)
+precision.PRODUCTS.add(_following)

@@ -16,14 +16,28 @@ QUICK = ((7.8251, -22.1987, 16.0329), (3.3874, -2.4923, 0.4948), (2.3835, -1.717
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:
-    """Muon's Newton-Schulz iteration: five times `X = (a + bA + cA^2)X`, where `A = XX^T`."""
+    """Muon's Newton-Schulz iteration: five times `X = (a + bA + cA^2)X`, where `A = XX^T`.
+
+    The matrix may be a stack of them.
+    """
     x = _wide(matrix)
-    x = x / x.square().sum().sqrt().clamp_min(1e-7)
+    x = x / x.square().sum((-2, -1), keepdim=True).sqrt().clamp_min(1e-7)
     if compute_dtype("auto", x.device) == torch.bfloat16:
         x = x.bfloat16()
     for coefficients in MUON:
         x = _polynomial(x @ x.mT, *coefficients) @ x
     return _like(x, matrix)
+
+
+def _orthogonalize_each(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """One matrix is too little work for a GPU, so there those of a shape go together."""
+    if all(x.is_cpu for x in matrices):
+        return [orthogonalize(x) for x in matrices]
+    stacks = {
+        shape: iter(orthogonalize(torch.stack([x for x in matrices if x.shape == shape])))
+        for shape in dict.fromkeys(x.shape for x in matrices)
+    }
+    return [next(stacks[x.shape]) for x in matrices]
 
 
 def orthogonalize_quickly(matrices: Sequence[Tensor]) -> list[Tensor]:
@@ -62,7 +76,7 @@ def scale_by_muon(quick: bool = False) -> Transform:
                 )
         leaves, spec = tree.flatten(grads)
         matrices = [g.flatten(1) for g in leaves]
-        results = orthogonalize_quickly(matrices) if quick else map(orthogonalize, matrices)
+        results = (orthogonalize_quickly if quick else _orthogonalize_each)(matrices)
         scaled = [
             (max(1, x.shape[0] / x.shape[1]) ** 0.5 * x).reshape(g.shape)
             for x, g in zip(results, leaves, strict=True)

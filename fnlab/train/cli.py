@@ -20,6 +20,8 @@ from fnlab.train.options import TrainOptions, launch_name
 T = TypeVar("T", bound=TrainOptions)
 Defaults = Callable[[Any], Mapping[str, Any]]
 
+UNSWEPT = ("output_dir", "resume", "sweep", "chunk", "shard", "num_threads")
+
 
 def main(
     name: str,
@@ -35,11 +37,10 @@ def main(
     """
     args = list(sys.argv[1:] if argv is None else argv)
     named = {command.__name__: command for command in commands}
+    if args and args[0] in named:
+        return single(f"{name} {args[0]}", named[args[0]], args[1:])
     with _plain_errors():
-        if args and args[0] in named:
-            single(f"{name} {args[0]}", named[args[0]], args[1:])
-        else:
-            _train(name, train, defaults, args)
+        _train(name, train, defaults, args)
 
 
 def single(name: str, command: Callable[[Any], object], argv: Sequence[str] | None) -> None:
@@ -126,14 +127,7 @@ def _train(name: str, train: Callable[[T], Any], defaults: Defaults, args: list[
 def _as_arguments(typed: TrainOptions, values: Mapping[str, str]) -> Iterator[str]:
     """A member's values as a user would type them."""
     for option, value in values.items():
-        if option in (
-            "output_dir",
-            "resume",
-            "sweep",
-            "chunk",
-            "shard",
-            "num_threads",
-        ) or option not in vars(typed):
+        if option in UNSWEPT or option not in vars(typed):
             raise ValueError(f"--sweep cannot vary {option}: --help lists the options")
         if not isinstance(getattr(typed, option), bool):
             yield from [f"--{option}", *([value] if option.endswith("data") else value.split())]

@@ -87,14 +87,7 @@ class Probe:
                     self._numbers[x], self._count = self._count, self._count + 1
                     if not own:
                         with self._unwatched():
-                            self._hash.update(
-                                x.detach()
-                                .cpu()
-                                .reshape(-1)
-                                .contiguous()
-                                .view(torch.uint8)
-                                .numpy()
-                                .data
-                            )
+                            flat = x.detach().cpu().reshape(-1).contiguous()
+                            self._hash.update(flat.view(torch.uint8).numpy().data)
                 leaves[i] = (self._numbers[x], x.shape, x.dtype, x.device)
         self._hash.update(repr((spec, leaves)).encode())

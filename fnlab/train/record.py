@@ -194,9 +194,6 @@ class Record:
 
     def _adopt(self, saved: Tree) -> None:
         self.state = tree.to((saved["params"], saved["opt_state"]), self.source.device)
-        self.step, self.history, self.scores = (
-            saved["step"],
-            History(saved["history"]),
-            saved["scores"],
-        )
+        self.step, self.scores = saved["step"], saved["scores"]
+        self.history = History(saved["history"])
         self.source.restore(saved["data"], self.step)

@@ -52,6 +52,10 @@ class Run:
         """The numbered checkpoints, oldest first."""
         return sorted(self.folder.glob("checkpoints/step_" + "[0-9]" * 9 + ".msgpack"))
 
+    def last_step(self) -> int:
+        """Of the newest numbered checkpoint, or 0."""
+        return max((int(path.stem.removeprefix("step_")) for path in self.checkpoints()), default=0)
+
     def path(self, step: int) -> Path:
         return self.folder / "checkpoints" / f"step_{step:09}.msgpack"
 

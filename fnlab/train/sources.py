@@ -54,6 +54,10 @@ class Source:
             return tree.map(self._placed, dict(leaf))
         if isinstance(leaf, np.ndarray | np.generic | float):
             return torch.tensor(leaf, device=self.device)
+        if isinstance(leaf, Tensor) and leaf.is_cpu and self.device.type == "cuda":
+            # From pinned memory of its own, the copy need not wait for the step before it.
+            pinned = torch.empty_like(leaf, pin_memory=True).copy_(leaf)
+            return pinned.to(self.device, non_blocking=True)
         if isinstance(leaf, Tensor):
             # BLAS may round differently on memory that torch did not align.
             return leaf.to(self.device, copy=bool(leaf.data_ptr() % 64))

@@ -106,8 +106,8 @@ def _train_all(
             job = make(**values)
         folder, seed = run.folder / name if run else None, int(values.get("seed", job.seed))
         job = dataclasses.replace(job, output_dir=folder, resume=resume, seed=seed)
-        if folder and resume and (saved := Run(folder).checkpoints()):  # It may have gone on alone.
-            job = dataclasses.replace(job, num_steps=max(job.num_steps, int(saved[-1].stem[5:])))
+        if folder and resume:  # It may have gone on alone.
+            job = dataclasses.replace(job, num_steps=max(job.num_steps, Run(folder).last_step()))
         probe = Probe.of(job)
         if (key := probe.signature or name) not in groups:
             groups[key] = _Group(

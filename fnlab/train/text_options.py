@@ -19,6 +19,12 @@ class TextOptions(TrainOptions):
     token_dtype: str | None = None
     """The integers in a .bin file. Without it, uint16."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names = (name.lower() for name in self.given("data", "val_data").values())
+        if self.token_dtype and not any(name.endswith(".bin") for name in names):
+            raise ValueError("--token_dtype is for a .bin file of token ids")
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(RunOptions):
@@ -53,3 +59,4 @@ class SampleOptions(RunOptions):
 
     def __post_init__(self) -> None:
         self.at_least(1, "num", "max_tokens")
+        self.at_least(0, "seed")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fnlab.core import tree
 from fnlab.core.devices import device_of
-from fnlab.core.jit import WORTH_COMPILING, jit
+from fnlab.core.jit import is_worth_compiling, jit
 from fnlab.core.tree import Tree
 from fnlab.data.text import load_text
 from fnlab.data.text_windows import random_windows, scoring_windows
@@ -67,39 +67,41 @@ class TextTask:
         return random_windows(self.train, self.context, options.batch_size or 1, options.seed)
 
     def sample(self) -> Iterator[Tensor]:
-        """The windows that `check` scores."""
-        size = max(1, TOKENS_A_BATCH // self.context)
-        return scoring_windows(self.val, self.context, size, CHECKED_TOKENS, True)
+        """A fixed sample of windows, spread over the validation split."""
+        return _windows(self.val, self.context, CHECKED_TOKENS, spread=True)
 
     def check(self, losses: Losses, params: Tree) -> dict[str, float]:
-        """The score of a fixed sample, spread over the validation split."""
-        return score(losses, params, self.val, self.tokenizer, self.context, CHECKED_TOKENS, True)
+        """The score of `sample`."""
+        return _scored(losses, params, self.sample(), self.tokenizer)
 
     def final(self, losses: Losses, params: Tree) -> dict[str, float]:
         """The score of the validation split, up to its first 2 MB."""
         sizes = self.tokenizer.token_bytes[self.val[1 : FINAL_BYTES + 1]]
         count = int(np.searchsorted(sizes.cumsum(), FINAL_BYTES, side="right"))
-        return score(losses, params, self.val, self.tokenizer, self.context, count)
+        return score(losses, params, self.val[: count + 1], self.tokenizer, self.context)
 
 
 def score(
-    losses: Losses,
-    params: Tree,
-    tokens: np.ndarray,
-    tokenizer: Tokenizer,
-    context: int,
-    limit: int | None = None,
-    spread: bool = False,
+    losses: Losses, params: Tree, tokens: np.ndarray, tokenizer: Tokenizer, context: int
 ) -> dict[str, float]:
     """Nats a byte, over windows that do not overlap."""
-    device, size = device_of(params), max(1, TOKENS_A_BATCH // context)
-    windows = (rows.to(device) for rows in scoring_windows(tokens, context, size, limit, spread))
-    if (
-        not spread
-        and 2 * tree.size(params) * min(limit or len(tokens), len(tokens)) > WORTH_COMPILING
-    ):
-        losses = jit(losses) if all(x.is_contiguous() for x in tree.leaves(params)) else losses
-    return {"val_loss": nats_per_byte(partial(losses, params), windows, tokenizer.token_bytes)}
+    worth_it = is_worth_compiling(2 * tree.size(params) * len(tokens), device_of(params))
+    if worth_it and all(x.is_contiguous() for x in tree.leaves(params)):
+        losses = jit(losses)
+    return _scored(losses, params, _windows(tokens, context), tokenizer)
+
+
+def _windows(
+    tokens: np.ndarray, context: int, most: int | None = None, spread: bool = False
+) -> Iterator[Tensor]:
+    return scoring_windows(tokens, context, max(1, TOKENS_A_BATCH // context), most, spread)
+
+
+def _scored(
+    losses: Losses, params: Tree, windows: Iterator[Tensor], tokenizer: Tokenizer
+) -> dict[str, float]:
+    placed = (rows.to(device_of(params)) for rows in windows)
+    return {"val_loss": nats_per_byte(partial(losses, params), placed, tokenizer.token_bytes)}
 
 
 def saved_tokenizer(config: Mapping[str, Any]) -> Tokenizer:

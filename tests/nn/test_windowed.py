@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,18 +16,19 @@ from fnlab.nn.windowed import document_starts, windowed_attention
 
 def dense(q, sources, starts, window, reach):
     """One mask over all keys, written out from the definition."""
-    i, j = torch.arange(q.shape[2])[:, None], torch.arange(q.shape[2])
+    j = torch.arange(q.shape[2], device=q.device)
+    i = j[:, None]
     seen = (j <= i) & (i - j < reach) & (j >= starts[:, None, :, None])
     masks = [seen & (i - j < window), seen & (i - j >= window)][: len(sources)]
     k, v = (torch.cat(parts, 2) for parts in zip(*sources, strict=True))
     return F.scaled_dot_product_attention(q, k, v, torch.cat(masks, -1), enable_gqa=True)
 
 
-def case(length, window, reach, documents, seed=0):
-    torch.manual_seed(seed)
+def case(length, window, reach, documents, size=8):
+    torch.manual_seed(0)
     starts = document_starts((torch.rand(2, length) < documents / length).long(), 1)
-    sources = [tuple(torch.randn(2, 2, 2, length, 8)) for _ in range(1 + (reach > window))]
-    return (torch.randn(2, 4, length, 8), sources), (starts, window, reach)
+    sources = [tuple(torch.randn(2, 2, 2, length, size)) for _ in range(1 + (reach > window))]
+    return (torch.randn(2, 4, length, size), sources), (starts, window, reach)
 
 
 def value_and_grads(fn):
@@ -66,3 +71,16 @@ def test_compiled_code_follows_each_batchs_documents_and_skips_the_others(monkey
         totals.append(sum(read))
         read.clear()
     assert totals[1] < 0.5 * totals[0] < 0.5 * (2 * 8 * 1024)
+
+
+def test_the_triton_kernels_equal_a_dense_mask_in_the_interpreter():
+    pytest.importorskip("triton")
+    script = """
+from tests.nn.test_windowed import *
+windowed.LONG, windowed._has_kernels = 1, lambda q: True
+for sizes in [(150, 20, 150, 3), (70, 64, 40, 0), (131, 1, 90, 40), (1, 4, 8, 0)]:
+    got, expected = (value_and_grads(fn)(*case(*sizes)) for fn in (windowed_attention, dense))
+    assert_close(got, expected, atol=2e-5, rtol=1e-4)
+"""
+    env = os.environ | {"TRITON_INTERPRET": "1"}
+    subprocess.run([sys.executable, "-c", script], env=env, check=True)

@@ -15,9 +15,8 @@ from fnlab.core.extras import require
 from fnlab.methods.ternary.packing import LARGE, unpack
 
 BACKENDS = ("auto", "torch", "triton")
-FEW_ROWS = (
-    64  # Up to here a matmul waits for the weights, which packing makes twenty times smaller.
-)
+# Up to here a matmul waits for the weights, which packing makes twenty times smaller.
+FEW_ROWS = 64
 
 
 def with_packed_matmuls(fn: Callable[..., Any], backend: str = "auto") -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from fnlab.data.series import Batch, Windows
 from fnlab.methods.forecasting import StudentT
+from fnlab.train.console import say, table
 from fnlab.train.forecasting.calibration import Forecast
 
 BINS = 20  # Of the forecast's distribution function at the true value.
@@ -79,11 +80,11 @@ def by_series(tallies: Mapping[str, Tally], names: Iterable[str]) -> pd.DataFram
     return pd.DataFrame(rows)
 
 
-def describe(tallies: Mapping[str, Tally]) -> str:
+def show(tallies: Mapping[str, Tally]) -> None:
     """A table of all forecasters, and a verdict."""
-    table = pd.DataFrame({name: tally.scores() for name, tally in tallies.items()}).T
-    others = table["crps"].drop(MODEL)
-    gain = 1 - float(table["crps"][MODEL]) / others.min()
+    scores = {name: tally.scores() for name, tally in tallies.items()}
+    table([{"forecaster": name} | row for name, row in scores.items()])
+    least, best = min((row["crps"], name) for name, row in scores.items() if name != MODEL)
+    gain = 1 - scores[MODEL]["crps"] / least if least else 0
     verdict = f"has a CRPS {gain:.1%} below" if gain > 0.001 else "adds nothing to"
-    text = table.to_string(float_format="{:.4g}".format)
-    return f"{text}\nThe model {verdict} the best baseline, {others.idxmin()}."
+    say(f"The model {verdict} the best baseline, {best}.")

@@ -40,10 +40,8 @@ class Forecaster:
         run, self.device = Run(folder), find_device(device)
         self.config = config = stored_config(run.folder, "forecast")
         self.framing = restored(Framing, config["framing"])
-        self.layout, self.clock = (
-            restored(Layout, config["layout"]),
-            restored(Clock, config["clock"]),
-        )
+        self.layout = restored(Layout, config["layout"])
+        self.clock = restored(Clock, config["clock"])
         self.apply = functional(Mrpt(MrptConfig(**config["model"])).eval())[1]
         self.params = tree.to(optim.ema_params(run.load(best=True)["opt_state"]), self.device)
         if calibration is None and (run.folder / SUMMARY).exists():
@@ -87,14 +85,12 @@ class Forecaster:
 
     def check_columns(self, panel: Panel) -> None:
         """Warn of ignored columns that training did not name already."""
-        if new := [name for name in panel.ignored if name not in self.config.get("ignored", ())]:
+        if new := [name for name in panel.ignored if name not in self.config["ignored"]]:
             warn(f"Ignored columns: {', '.join(new)}.")
 
     def check_unseen(self, panel: Panel, cuts: Cuts) -> None:
         """Warn if a test split reaches back into the times that made the run."""
-        for end, use in zip(
-            self.config.get("cuts", ()), ("trained", "was calibrated"), strict=False
-        ):
+        for end, use in zip(self.config["cuts"], ("trained", "was calibrated"), strict=False):
             if cuts[1] < end:
                 time = panel.clock.write(np.array([end]), panel.tz)[0]
                 warn(

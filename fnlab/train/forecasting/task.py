@@ -13,8 +13,7 @@ import torch
 from fnlab.data.series import Batch, Framing, Panel, Windows, sample
 from fnlab.data.series.framing import Cuts
 from fnlab.methods.forecasting import Linear, WindowShape, fit_linear
-from fnlab.train.console import say
-from fnlab.train.forecasting.backtest import MODEL, Tally, backtest, by_series, describe, summarise
+from fnlab.train.forecasting.backtest import MODEL, Tally, backtest, by_series, show, summarise
 from fnlab.train.forecasting.baselines import baselines
 from fnlab.train.forecasting.calibration import Calibration, Chunks, Validation
 from fnlab.train.forecasting.forecaster import PARTS, Forecaster
@@ -124,7 +123,7 @@ class Task:
         ends = (self.validation.forecasts(partial(forecaster.raw, part)) for part in PARTS)
         forecaster.calibration = self.validation.calibration(*ends)
         tallies = self.backtest(forecaster)
-        say(describe(tallies))
+        show(tallies)
         write_csv(by_series(tallies, self.panel.names), folder / BACKTEST)
         plot_fans(folder / "forecast.png", self.windows, forecaster, self.origins["test"])
         plot_calibration(folder / "calibration.png", tallies)
