@@ -1,10 +1,13 @@
 """Options, side-by-side timing, and the table of figures that ends a benchmark run."""
 
+import itertools
 import statistics
-import time
 from pathlib import Path
 
 import pytest
+
+import fnlab
+from fnlab.perf.timing import seconds_a_call
 
 ROWS = []
 
@@ -56,18 +59,12 @@ def race(once, report):
     """Median seconds a call of each function. They take turns, so that drift hits all alike."""
 
     def measure(fns, seconds):
-        times = {name: [] for name in fns}
-        for turn in range(6):
-            for name, fn in fns.items():
-                calls, start = 0, time.perf_counter()
-                while (elapsed := time.perf_counter() - start) < seconds / 5 or not calls:
-                    fn()
-                    calls += 1
-                if turn:  # The first turn compiles and warms up.
-                    times[name].append(elapsed / calls)
-                else:
-                    for _ in range(min(30, int(seconds / timed(fn)))):
-                        fn()
+        times, device = {name: [] for name in fns}, fnlab.find_device()
+        for fn in fns.values():  # Compile, and warm up.
+            fn()
+            seconds_a_call(fn, device, 1, seconds / 5)
+        for _, (name, fn) in itertools.product(range(5), fns.items()):
+            times[name].append(seconds_a_call(fn, device, 1, seconds / 5))
         return {name: statistics.median(values) for name, values in times.items()}
 
     def run(fns, seconds=3.0):
@@ -77,12 +74,6 @@ def race(once, report):
         return medians
 
     return run
-
-
-def timed(fn):
-    start = time.perf_counter()
-    fn()
-    return time.perf_counter() - start
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -80,6 +80,7 @@ def test_generation(race, report, preset, count):
     report("speed over transformers", seconds["transformers"] / seconds["compiled"], ">= 2")
 
 
+@pytest.mark.long
 def test_engram_table_size(race, report):
     def stepper(rows):
         model = Agent(AgentConfig.preset("nano", engram_layers=(1,), engram_rows=rows)).eval()

@@ -20,6 +20,7 @@ from fnlab.train.console import quiet
 from fnlab.train.loop import run
 from fnlab.train.probe import Probe
 
+MODELS = ["mlp", pytest.param("transformer", marks=pytest.mark.long)]
 STEPS = {1: 2000, 16: 300}
 
 
@@ -69,7 +70,7 @@ def seconds_a_call(step):
     return seconds / count
 
 
-@pytest.mark.parametrize("name", small.MODELS)
+@pytest.mark.parametrize("name", MODELS)
 def test_one_model(name, once, report):
     batch, model = small.examples(name, small.BATCH[name]), small.MODELS[name]
 
@@ -88,7 +89,7 @@ def test_one_model(name, once, report):
         )
 
 
-@pytest.mark.parametrize("name", small.MODELS)
+@pytest.mark.parametrize("name", MODELS)
 def test_sixteen_models(name, once, report):
     batch = small.examples(name, small.BATCH[name])
 

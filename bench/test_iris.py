@@ -65,6 +65,7 @@ def inputs(config, count):
     return torch.randn(count, *config.shape), torch.randint(14, (count, config.text_length))
 
 
+@pytest.mark.long
 def test_iris_step(race, report):
     batch = inputs(FASHION, BATCH)
     steps = {

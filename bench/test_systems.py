@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 
 import fnlab
+from bench.loops import plain_step
 from fnlab import perf
 from fnlab.perf.timing import seconds_a_call
 from fnlab.train import cli
@@ -23,11 +25,11 @@ SMALL = {
     "sudoku": "nova --task sudoku",
 }
 LARGE = {
-    "iris": "iris --config iris-small",
-    "agent": "agent --config mini",
-    "ternary": "ternary --config arb-small",
-    "nova": "nova --config nova-small",
-    "forecast": "forecast --config base",
+    "iris-small": "iris --config iris-small",
+    "agent-mini": "agent --config mini",
+    "arb-small": "ternary --config arb-small",
+    "nova-small": "nova --config nova-small",
+    "forecast-base": "forecast --config base",
 }
 FIRST_STEP = """
 import importlib, os, sys, time
@@ -39,7 +41,8 @@ def first(self, batch, step=stepper.Stepper.__call__):
     print(time.perf_counter() - start, jit.Jitted.compile_seconds, flush=True)
     os._exit(0)
 stepper.Stepper.__call__ = first
-importlib.import_module("experiments." + sys.argv[1]).main(sys.argv[2:])
+system = importlib.import_module("experiments." + sys.argv[1])
+system.main([*sys.argv[2:], f"--output_dir={os.getpid()}"])
 """
 
 
@@ -50,53 +53,58 @@ def job_of(words):
         return system.train(cli.training_options(name, system.Options, system.defaults, args))
 
 
-def side_by_side(job, report, monkeypatch):
-    """The rest of a system's figures. The eager step is the same function, not compiled."""
-    row = perf.profile(**vars(job), steps=10, workers=[0])
-    compiled = perf.time_training(job, 3, 1.0)["steps_per_second"]
-    monkeypatch.setenv("FNLAB_JIT", "off")
-    eager = perf.time_training(job, 3, 1.0)["steps_per_second"]
-    monkeypatch.delenv("FNLAB_JIT")
-    report(f"step of {row['num_params']:,} parameters, ms", 1e3 / compiled)
-    report("speed over the eager step", compiled / eager, ">= 2")
-    report("inference alone, ms", row["latency_one_ms"])
-    report("inference in a batch, ms", row["latency_batched_ms"])
-    loading = row["batch_size"] / row["loader_examples_per_second"]
-    report("loading a batch, share of a step", loading * compiled)
+@pytest.fixture(scope="module", autouse=True)
+def empty_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FNLAB_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
-def saving(job, path, report):
-    state = job.initial_state()
-    report("saving, ms", 1e3 * seconds_a_call(partial(fnlab.save, path, state), DEVICE, 3))
+def first_step(words, folder):
+    """Seconds from torch's import to it, and those of compiling. torch's caches are in `folder`."""
+    folder.mkdir(exist_ok=True)
+    own = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TMPDIR": str(folder)}
+    command = [sys.executable, "-c", FIRST_STEP, *words.split()]
+    printed = subprocess.check_output(command, env=os.environ | own, cwd=folder)
+    return [float(x) for x in printed.splitlines()[-1].split()]
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_small(name, once, report, tmp_path, monkeypatch):
-    monkeypatch.setenv("FNLAB_CACHE", str(tmp_path / "cache"))
-
-    def first_step(folder):
-        words = [*SMALL[name].split(), "--output_dir", tmp_path / folder]
-        cold = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
-        printed = subprocess.check_output(
-            [sys.executable, "-c", FIRST_STEP, *words], env=os.environ | cold
-        )
-        return [float(x) for x in printed.splitlines()[-1].split()]
-
-    report("cold compile, s", once(first_step, "cold")[1], "< 45")
-    report("warm, from torch's import to the first step, s", first_step("warm")[0], "< 2")
+def test_start_up(name, once, report, tmp_path):
+    report("cold compile, s", once(first_step, SMALL[name], tmp_path)[1], "< 45")
+    warm = first_step(SMALL[name], tmp_path)[0]
+    report("warm, from torch's import to the first step, s", warm, "< 2")
     start = time.perf_counter()
-    command = [sys.executable, "-m", f"experiments.{SMALL[name].split()[0]}", "--help"]
-    subprocess.check_output(command)
+    subprocess.check_output([sys.executable, "-m", "experiments", SMALL[name].split()[0], "--help"])
     report("--help, s", time.perf_counter() - start, "< 1")
-    job = job_of(SMALL[name])
-    side_by_side(job, report, monkeypatch)
-    saving(job, tmp_path / "state", report)
 
 
-@pytest.mark.parametrize("name", LARGE)
-def test_large(name, once, report, tmp_path, monkeypatch):
-    once(side_by_side, job := job_of(LARGE[name]), report, monkeypatch)
-    saving(job, tmp_path / "state", report)
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """Nothing is timed here, so each core compiles a step."""
+    start = partial(first_step, folder=tmp_path_factory.mktemp("starts"))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(start, [*LARGE.values(), *SMALL.values()]))
+
+
+@pytest.mark.parametrize("name", SMALL | LARGE)
+def test_system(name, compiled, race, report, tmp_path):
+    job = job_of((SMALL | LARGE)[name])
+    row, state = perf.profile(**vars(job), steps=2, workers=[]), job.initial_state()
+    report(
+        "saving, ms", 1e3 * seconds_a_call(partial(fnlab.save, tmp_path / "a", state), DEVICE, 3)
+    )
+    lanes, batch = Alone(job, state), fnlab.tree.to(job.data(0), DEVICE)
+    times = race({"step": partial(lanes, [batch]), "eager loop": plain_step(job)}, seconds=1.5)
+    report(
+        f"speed over it, {row['num_params']:,} parameters",
+        times["eager loop"] / times["step"],
+        ">= 2",
+    )
+    report("inference alone, ms", row["latency_one_ms"])
+    report("inference in a batch, ms", row["latency_batched_ms"])
+    loading = row["batch_size"] / row["loader_examples_per_second"]
+    report("loading a batch, share of a step", loading / times["step"])
 
 
 def test_the_loop_around_the_step(once, report, tmp_path):

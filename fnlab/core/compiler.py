@@ -5,15 +5,17 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
 import xxhash
 from torch import Tensor, fx
 
-from fnlab.core import allocator, private
+from fnlab.core import allocator
 from fnlab.core.cache import cached
-from fnlab.core.private import Kernel
+from fnlab.core.private import inductor
+from fnlab.core.private.inductor import Kernel
 
 ARTIFACT = "stage.bin"
 
@@ -28,10 +30,10 @@ class Compiled:
     def __init__(self, key: str, build: Callable[[Path], None] | None = None) -> None:
         self.key, entry = key, cached("kernels", key, build or _absent)
         if (entry / ARTIFACT).exists():
-            self.run = private.load_artifact(entry / ARTIFACT)
+            self.run = inductor.load_artifact(entry / ARTIFACT)
         else:
             allocator.keep_freed_memory()
-            self.run = private.load_library(entry / "stage.so")
+            self.run = inductor.load_library(entry / "stage.so")
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         return self.run(tensors)
@@ -49,12 +51,17 @@ def makes_libraries(tensors: Sequence[Tensor]) -> bool:
     return sys.platform != "win32" and all(x.is_cpu for x in tensors)
 
 
+def preparing(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
+    """A context in which to trace and compile a function of these tensors."""
+    return inductor.preparing_the_toolchain() if makes_libraries(tensors) else nullcontext()
+
+
 def compile_stage(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
     def build(entry: Path) -> None:
         if not makes_libraries(inputs):
-            return private.build_artifact(graph, inputs, entry / ARTIFACT)
+            return inductor.build_artifact(graph, inputs, entry / ARTIFACT)
         with tempfile.TemporaryDirectory() as folder:
-            private.build_library(graph, inputs, Path(folder, "stage.so"))
+            inductor.build_library(graph, inputs, Path(folder, "stage.so"))
             # The JSON file, if any, lists the operators that the library calls back into.
             for file in (*Path(folder).glob("stage.so"), *Path(folder).glob("*.wrapper.json")):
                 shutil.move(file, entry / f"stage{file.suffix}")
@@ -92,7 +99,7 @@ def _chip(device: torch.device) -> object:
 @functools.cache
 def _toolchain() -> tuple[object, ...]:
     cpu = sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()
-    return sys.version, torch.__version__, torch.__file__, cpu, source_hash(Path(private.__file__))
+    return sys.version, torch.__version__, torch.__file__, cpu, source_hash(Path(inductor.__file__))
 
 
 @functools.cache

@@ -25,6 +25,9 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Write beside `path`, sync, then rename over it. On an error `path` is left as it was."""
     partial = path.with_name(f".{path.name}.{uuid4().hex[:8]}{PARTIAL}")
     try:
+        if hasattr(os, "posix_fadvise") and path.is_file():
+            with path.open("rb") as old:  # Its cached pages then serve the new file.
+                os.posix_fadvise(old.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         with partial.open("wb") as file:
             yield file
             file.flush()

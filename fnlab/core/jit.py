@@ -8,6 +8,7 @@ import time
 import types
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +118,7 @@ class Jitted:
                 rebuilds.append(rebuild)
                 return overwrite([inputs[i] for i in donated], outputs)
 
-            with torch.no_grad():
+            with torch.no_grad(), compiler.preparing(tensors) if native else nullcontext():
                 traced = private.trace(flat, tensors)
                 backend = compiler.compile_stage if native else compiler.interpret
                 return assemble(traced, backend), rebuilds[0]

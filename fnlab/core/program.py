@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, fx
 
 from fnlab.core import matmuls, scan
-from fnlab.core.private import Kernel, aten
+from fnlab.core.private import aten
+from fnlab.core.private.inductor import Kernel
 from fnlab.core.rewrites import NEW_STAGE, rewrite
 
 Slots = dict[str, Tensor]

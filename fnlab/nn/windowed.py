@@ -51,7 +51,8 @@ def windowed_attention(
     length = q.shape[2]
     fused = _has_kernels(q) and (length >= LONG or private.is_tracing())
     if (fused or (q.is_cpu and length >= LONG)) and not private.transforms():
-        return _turned(_following(*_turned((q, keys, values)), starts.int(), window, reach)[0])
+        inputs = tree.map(lambda x: x.to(values[0].dtype), _turned((q, keys, values)))  # Autocast.
+        return _turned(_following(*inputs, starts.int(), window, reach)[0])
     size, parts = max(window, -(-length // 4)), []
     for first in range(0, length, size):
         block = slice(first, min(length, first + size))
@@ -123,8 +124,8 @@ def _forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     if _has_kernels(q):
         _launch("forward", out, normalizer, q, *rest)
         return out, normalizer
-    for at, _, inputs, bias in _blocks(q, *rest):
-        _turned(out)[at], normalizer[at] = private.flash_forward(*inputs, bias)
+    for at, _, (queries, k, v), bias in _blocks(q, *rest):
+        _turned(out)[at], normalizer[at] = private.flash_forward(queries, k, v, bias)
     return out, normalizer
 
 

@@ -45,7 +45,7 @@ def profile(
         }.items():
             predict = torch.no_grad()(partial(job.predict, state[0], part))
             predict()
-            seconds = seconds_a_call(predict, device, 3, 0.3)
+            seconds = seconds_a_call(predict, device, 1, 0.3)
             row[f"latency_{name}_ms"] = 1e3 * seconds / _examples(part)
     rates = loader_rates(data, workers)
     return row | {f"{name}_examples_per_second": rate for name, rate in rates.items()}

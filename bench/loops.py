@@ -1,0 +1,65 @@
+"""Each system's network in an ordinary eager loop, with autocast and fused AdamW."""
+
+import torch
+import torch.nn.functional as F
+
+import fnlab
+from bench import peers
+from experiments import nova
+from fnlab import models
+from fnlab.train import cli
+
+
+def language(model, rows):
+    return model.loss(rows)[0]
+
+
+def flow(model, batch):
+    x = batch["x"]
+    t, target = torch.randn_like(x[:, 0, 0, 0]).sigmoid(), torch.randn_like(x) - x
+    velocity = model(x + t[:, None, None, None] * target, t, batch["condition"])
+    return (velocity - target).square().mean()
+
+
+def likelihood(model, batch):
+    return -model(batch["past"], batch["future"]).log_prob(batch["target"].nan_to_num()).mean()
+
+
+def segments(config):
+    """As many as one of fnlab's steps runs."""
+    count = config["max_segments"] if config["update"] == "accumulate" else 1
+
+    def loss(model, batch):
+        carry, total, targets = (
+            model.start(batch),
+            0,
+            batch["targets"] - int(config["task"] != "text"),
+        )
+        for _ in range(count):
+            logits, carry, _ = model(fnlab.tree.map(torch.detach, carry), batch)
+            total = total + F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        return total
+
+    return loss
+
+
+def network(config):
+    """The model of a job's config, and `loss(model, batch)`."""
+    match config["system"], config.get("model"):
+        case "agent", shape:
+            return models.Agent(models.AgentConfig(**shape)), language
+        case "ternary", shape:
+            return models.Arb(models.ArbConfig(**shape)), language
+        case "iris", shape:
+            return models.Iris(models.IrisConfig(**shape)), flow
+        case "forecast", shape:
+            return models.Mrpt(models.MrptConfig(**shape)), likelihood
+    return nova.build(cli.stored_options(nova.Options, config), config).model, segments(config)
+
+
+def plain_step(job):
+    """A function that takes one step, on a batch that is ready."""
+    (model, loss), batch = network(job.config), fnlab.tree.to(job.data(0), job.device)
+    dtype = fnlab.compute_dtype("auto", job.device)
+    mixed = torch.autocast(job.device.type, dtype, enabled=dtype != torch.float32)(loss)
+    return peers.torch_loop(model.to(job.device).train(), lambda model: mixed(model, batch))
