@@ -18,6 +18,32 @@ ZONES = (
 TIME = r"\d:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?"
 OFFSET = rf"{TIME} ?(?:Z|[-+]\d\d(?::?\d\d)?)$"
 LOOSE_OFFSET = rf"({TIME}) ?\(?(?:UTC|GMT)? ?([-+])(\d\d?)(?::?(\d\d))?\)?(?: \(.*\))?$"
+NAMED_ZONE = rf"(?i)(\d?{TIME}) ?([-+]\d\d:?\d\d )?\(?(?![ap]m\b)([a-z]{{2,5}})\)?( \d{{4}})?$"
+ABBREVIATIONS = {
+    name: offset
+    for offset, names in {
+        "-10:00": "HST",
+        "-09:00": "AKST",
+        "-08:00": "PST AKDT",
+        "-07:00": "MST PDT",
+        "-06:00": "MDT",
+        "-05:00": "EST CDT",
+        "-04:00": "EDT",
+        "+00:00": "UTC GMT WET",
+        "+01:00": "CET MEZ BST WEST",
+        "+02:00": "CEST MESZ EET SAST",
+        "+03:00": "EEST MSK",
+        "+08:00": "HKT SGT AWST",
+        "+09:00": "JST KST",
+        "+09:30": "ACST",
+        "+10:00": "AEST",
+        "+10:30": "ACDT",
+        "+11:00": "AEDT",
+        "+12:00": "NZST",
+        "+13:00": "NZDT",
+    }.items()
+    for name in names.split()
+}
 HAS_YEAR = rf"(?i)\d{{4}}|\d\d?[-. ]*{MONTH}[-, ]*\d\d"
 EPOCHS: dict[Any, float] = {"ns": 1e17, "us": 1e14, "ms": 1e11, "s": 1e8}
 
@@ -37,7 +63,7 @@ def read_times(cells: pd.Series, order: str | None) -> tuple[pd.Series, str | No
     counts = cells.dtype.kind != "O" or text.str.fullmatch(r"-?\d+(?:\.\d+)?").all()
     if counts and not (text.str.match(MONTH_YEAR).all() or text.str.match(YEAR_WEEK).all()):
         return _counted(pd.to_numeric(cells)), order
-    text, order = spell_out(_iso_offsets(text), order)
+    text, order = spell_out(_iso_offsets(_named_offsets(text)), order)
     times = _parsed(text.where(text.str.contains(HAS_YEAR)))
     if times.isna().any():
         line = times.index[times.isna()][0]
@@ -67,6 +93,25 @@ def _parsed(text: pd.Series) -> pd.Series:
             others = pd.to_datetime(text[rest], format="mixed", utc=True, errors="coerce")
         times = times.fillna(others.dt.as_unit("us"))
     return times
+
+
+def _named_offsets(text: pd.Series) -> pd.Series:
+    """09:30 CET as 09:30 +01:00. An offset that stands before the name counts instead."""
+    if not text.str.contains(r"[A-Za-z]{2}").any():
+        return text
+    parts = text.str.extract(NAMED_ZONE)
+    names = parts[2].str.upper()
+    # CST is also China's time, which has no CDT.
+    known = ABBREVIATIONS | ({"CST": "-06:00"} if names.eq("CDT").any() else {})
+    offsets = parts[1].str.strip().fillna(names.map(known).astype("string"))
+    if (unsure := names.notna() & offsets.isna()).any():
+        line: Any = unsure.idxmax()
+        raise ValueError(
+            f"line {line}: {parts[2][line]!r} does not name one time zone: write an offset such "
+            "as +05:30 in its place, or remove it and give --timezone"
+        )
+    date = text.str.replace(NAMED_ZONE, r"\4", regex=True).str.replace("  ", " ").str.rstrip("T ")
+    return text.mask(names.notna(), date + " " + parts[0] + " " + offsets)
 
 
 def _iso_offsets(text: pd.Series) -> pd.Series:

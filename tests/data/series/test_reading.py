@@ -7,6 +7,7 @@ from hypothesis import given, settings, strategies as st
 
 from fnlab.data.series import Layout, load_series
 from fnlab.data.series.numbers import read_numbers
+from fnlab.data.series.times import ZONES
 
 TIMES = pd.date_range("2024-01-10", periods=40, freq="6h", name="date")
 CLEAN = pd.DataFrame({"a": np.arange(40) * 100.25 - 900, "b": np.arange(40.0) ** 2}, TIMES)
@@ -178,6 +179,31 @@ def test_dates_read_as_they_were_meant(read, times, spelling):
     text = pd.DataFrame({"date": times.strftime(spelling), "a": 1}).to_csv(index=False)
     panel = read(text, date_order="mdy" if "%p" in spelling else None)
     assert panel.times(slice(None)).tolist() == times.tolist()
+
+
+@pytest.mark.parametrize(
+    ("zone", "spelling"),
+    [
+        *((zone, "%Y-%m-%d %H:%M %Z") for zone in ZONES),
+        ("Europe/Berlin", "%d.%m.%Y %H:%M (%Z)"),
+        ("Europe/Berlin", "%Y-%m-%dT%H:%M:%S%Z"),
+        ("America/New_York", "%m/%d/%Y %I:%M %p %Z"),
+        ("America/New_York", "%a %b %d %H:%M:%S %Z %Y"),
+        ("Asia/Kolkata", "%Y-%m-%d %H:%M:%S %z %Z"),
+    ],
+)
+@pytest.mark.parametrize("case", [str, str.lower])
+def test_zone_abbreviations_across_clock_changes(read, zone, spelling, case):
+    times = pd.date_range("2024-09-20", "2024-11-10", freq="h", tz=zone)
+    frame = pd.DataFrame({"date": times.strftime(spelling).map(case), "a": 1})
+    found = read(frame.to_csv(index=False)).times(slice(None))
+    assert found.astype(str).tolist() == times.astype(str).tolist()
+
+
+@pytest.mark.parametrize("name", ["IST", "CST", "AST", "ET"])
+def test_a_doubtful_zone_is_refused_by_name(read, name):
+    with pytest.raises(ValueError, match=f"line 2: '{name}' does not name one time zone"):
+        read(CLEAN.to_csv(date_format=f"%Y-%m-%d %H:%M {name}"))
 
 
 def test_every_column_is_read_or_named_as_ignored(read):
