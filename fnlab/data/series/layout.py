@@ -17,6 +17,8 @@ ID_NAMES = {"id", "uniqueid", *(f"{name}{end}" for name in KEY_NAMES for end in 
 SURE_NAMES = {"series", "symbol", "ticker", *ID_NAMES}
 VALUE_NAMES = ("target", "y", "value")
 CLOSE_NAMES = ("adjclose", "adjustedclose", "close", "closelast")
+HOUR_NAMES = {"hour", "hr", "hourofday", "hourending", "stunde", "heure", "hora"}
+MIDNIGHT = r"[ T](?:0?0:00(?::00)?|12:00(?::00)? AM)$"
 PARTS = ("year", "month", "day", "hour", "minute")
 
 
@@ -88,7 +90,13 @@ def time_cells(table: pd.DataFrame, layout: Layout) -> tuple[pd.Series, list[str
     hours = [name for name in table.columns if _mostly(table[name], r"\d\d?:\d\d")]
     if len(hours) == 1 and not _mostly(times.astype("string"), r".*\d:\d\d"):
         return (times.astype("string") + " " + table[hours[0]]).rename(found[0]), found + hours
-    return times, found + [name for name in dates if name not in found]
+    used = found + [name for name in dates if name not in found]
+    if hour := _hour_column(table, times, layout):
+        days = times.astype("string").str.replace(MIDNIGHT, "", regex=True)
+        numbers = table[hour].astype("string").str.removesuffix(".0").replace("", None)
+        times = (days + " " + numbers.str.zfill(2) + ":00").rename(found[0])
+        used += [hour] * (plain(hour) not in map(plain, layout.covariates))
+    return times, used
 
 
 def key_columns(table: pd.DataFrame, times: pd.Series, layout: Layout) -> list[str]:
@@ -136,6 +144,17 @@ def target_columns(table: pd.DataFrame, long: bool) -> list[str]:
 
 def are_closes(targets: Iterable[str]) -> bool:
     return all(plain(name) in CLOSE_NAMES for name in targets)
+
+
+def _hour_column(table: pd.DataFrame, times: pd.Series, layout: Layout) -> str | None:
+    """The column that numbers the hours of each day, if the times are days that repeat."""
+    names = HOUR_NAMES - {plain(name) for name in (*layout.targets, *layout.series_columns)}
+    for name in (name for name in table.columns if plain(name) in names):
+        days = times.astype("string").str.replace(MIDNIGHT, "", regex=True)
+        numbered = _mostly(table[name].astype("string"), r"(?:[01]?\d|2[0-4])(?:\.0)?$")
+        if numbered and days.nunique() < max(2, len(days)) and not days.str.contains(":").any():
+            return name
+    return None
 
 
 def _names_series(cells: pd.Series, times: pd.Series) -> bool:

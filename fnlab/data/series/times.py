@@ -44,6 +44,7 @@ ABBREVIATIONS = {
     }.items()
     for name in names.split()
 }
+DAY_END = r"[ T]24:00(?::00)?(?![:.\d])"
 HAS_YEAR = rf"(?i)\d{{4}}|\d\d?[-. ]*{MONTH}[-, ]*\d\d"
 EPOCHS: dict[Any, float] = {"ns": 1e17, "us": 1e14, "ms": 1e11, "s": 1e8}
 
@@ -87,6 +88,9 @@ def require_zone(name: str) -> None:
 
 def _parsed(text: pd.Series) -> pd.Series:
     """In UTC, and NaT where unreadable. Only what is not ISO 8601 takes the slow parser."""
+    if (late := text.str.contains(DAY_END, na=False)).any():
+        midnights = _parsed(text.str.replace(DAY_END, " 00:00", regex=True))
+        return midnights.mask(late, midnights + timedelta(days=1))
     times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce").dt.as_unit("us")
     if (rest := times.isna()).any():
         with warnings.catch_warnings(action="ignore"):

@@ -206,6 +206,52 @@ def test_a_doubtful_zone_is_refused_by_name(read, name):
         read(CLEAN.to_csv(date_format=f"%Y-%m-%d %H:%M {name}"))
 
 
+def by_hour(first, spelling="%Y-%m-%d", hour="{}"):
+    """Three days with the hours from `first`, and the times that they stand for."""
+    starts = pd.date_range("2024-01-30", periods=72, freq="h")
+    hours = (starts.hour + first).map(hour.format)
+    frame = pd.DataFrame({"Date": starts.strftime(spelling), "Hour": hours, "a": range(72)})
+    return frame, frame[["a"]].set_index(starts + pd.Timedelta(hours=first))
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize(
+    ("spelling", "hour"),
+    [
+        *((s, "{}") for s in ("%Y-%m-%d", "%d.%m.%y", "%d-%b-%y", "%Y%m%d", "%Y-%m-%d 00:00:00")),
+        *(("%m/%d/%Y", hour) for hour in ("{:02}", "{:.1f}", "{}:00", "{:02}:00:00")),
+    ],
+)
+def test_a_date_and_an_hour(read, first, spelling, hour):
+    frame, expected = by_hour(first, spelling, hour)
+    assert_reads_as(read(frame.to_csv(index=False)), expected)
+
+
+def test_a_date_and_an_hour_in_parquet(tmp_path):
+    pytest.importorskip("pyarrow")
+    frame, expected = by_hour(1)
+    frame.astype({"Date": "M8[us]"}).to_parquet(tmp_path / "data.parquet")
+    assert_reads_as(load_series(tmp_path / "data.parquet"), expected)
+
+
+def test_the_hour_may_also_be_a_covariate(read):
+    panel = read(by_hour(0)[0].to_csv(index=False), future_covariates=("hour",))
+    assert (str(panel.clock), panel.values[25].tolist()) == ("1 hour", [25, 1])
+
+
+@pytest.mark.parametrize(
+    ("hour", "message"), [("25", "'2024-01-30 25:00' is not"), ("", "no time")]
+)
+def test_a_wrong_hour_is_refused(read, hour, message):
+    with pytest.raises(ValueError, match=f"line 25.*{message}"):
+        read(by_hour(1)[0].replace({"Hour": {"24": hour}}).to_csv(index=False))
+
+
+def test_an_hour_beside_whole_times_or_single_days_is_a_value(read):
+    assert read(CLEAN.assign(hour=TIMES.hour).to_csv()).names == ("a", "b", "hour")
+    assert read("date,hour\n2024-01-01,7\n2024-01-02,9\n").names == ("hour",)
+
+
 def test_every_column_is_read_or_named_as_ignored(read):
     panel = read(CLEAN.assign(b=["n.a."] * 30 + [5] * 10, c="about 12", store=7).to_csv())
     assert (panel.names, panel.ignored) == (("7/a", "7/b"), ("c",))
