@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fnlab.data.series.numbers import is_flag, is_numeric
-from fnlab.data.series.tables import DATE, TIME_NAMES, plain
+from fnlab.data.series.tables import DATE, TIME_NAMES, plain, refuse_dates_across
 
 KEY_NAMES = {
     *("series", "symbol", "ticker", "name", "item", "store", "shop", "sku", "product", "key"),
@@ -84,6 +84,7 @@ def time_cells(table: pd.DataFrame, layout: Layout) -> tuple[pd.Series, list[str
         found = [name for name in found if not _mostly(table[name], r"\d\d?:\d\d")]
         found = [name for name in found if plain(name) != "index"]
     if len(found) != 1:
+        refuse_dates_across(table.columns)
         cause = f"{' and '.join(found)} may each hold the times" if found else "no column has times"
         raise ValueError(f"{cause}: name one of {', '.join(table.columns[:12])} with --time_column")
     times = table[found[0]]

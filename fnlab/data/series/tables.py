@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 
@@ -26,6 +27,7 @@ DATE = re.compile(
     rf"|(?:[a-z]+,? )?(?:\d{{1,4}}[-. ]*{MONTH}|{MONTH}[-/ ]*\d)|\d{{8}}[t ]\d\d",
     re.IGNORECASE,
 )
+PERIOD = re.compile(r"(?:\d\d?[-.])?(?:19|20)\d\d(?:\d\d){0,2}$")  # 2024, 202401 or 01.2024.
 NUMBER = re.compile(r"[-+]?[\d.,]*\d(?:e[-+]?\d+)?$", re.IGNORECASE)
 
 
@@ -50,6 +52,17 @@ def read_table(path: Path) -> pd.DataFrame:
     if twice := [name for name, count in Counter(table.columns).items() if count > 1]:
         raise ValueError(f"two columns are named {twice[0]!r}")
     return table
+
+
+def refuse_dates_across(header: Iterable[str]) -> None:
+    """Raise if most of a header's cells are dates. For tables that have no column of times."""
+    cells = [cell for cell in header if cell]
+    dates = [cell for cell in cells if DATE.match(cell) or PERIOD.match(cell)]
+    if len(dates) >= max(3, len(cells) / 2):
+        raise ValueError(
+            f"its dates are column headers ({dates[0]} to {dates[-1]}), with a row for each "
+            "series: transpose it, so that each date has a row and each series a column"
+        )
 
 
 def _parquet(path: Path) -> pd.DataFrame:
@@ -127,6 +140,9 @@ def _header(rows: dict[int, list[str]]) -> tuple[list[str], int]:
     first = next((line for line in data if line > min(named, default=-1)), None)
     if first is None:
         raise ValueError("it has no rows of data")
+    if pattern is NUMBER and not named:  # A header of years passes for the first row of data.
+        for line in (line for line in rows if line <= first):
+            refuse_dates_across(rows[line])
     above = [line for line in rows if line < first]
     if not above:
         return [], first

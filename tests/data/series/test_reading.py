@@ -252,6 +252,30 @@ def test_an_hour_beside_whole_times_or_single_days_is_a_value(read):
     assert read("date,hour\n2024-01-01,7\n2024-01-02,9\n").names == ("hour",)
 
 
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%m/%d/%y", "%b-%y", "%Y", "%Y%m", "%m.%Y"])
+@pytest.mark.parametrize("corner", ["store", "Date", ""])
+@pytest.mark.parametrize(("title", "rows"), [("", 1), ("Sales\nUpdated,2024-03-01\n\n", 9)])
+def test_dates_as_headers_are_refused_with_the_fix(read, spelling, corner, title, rows):
+    dates = pd.date_range("2015", periods=6, freq="YS").strftime(spelling)
+    frame = pd.DataFrame(1.5, pd.Index(list("abcdefghi")[:rows], name=corner), dates)
+    with pytest.raises(ValueError, match=f"column headers .{dates[0]} to {dates[-1]}.*transpose"):
+        read(title + frame.to_csv())
+
+
+def test_dates_as_headers_in_parquet(tmp_path):
+    pytest.importorskip("pyarrow")
+    CLEAN.T.rename(columns=str).to_parquet(tmp_path / "data.parquet")
+    with pytest.raises(ValueError, match="dates are column headers"):
+        load_series(tmp_path / "data.parquet")
+
+
+@pytest.mark.parametrize("header", ["date", "step"])
+def test_series_may_be_named_like_years(read, header):
+    times = TIMES if header == "date" else range(40)
+    frame = pd.DataFrame(1.5, pd.Index(times, name=header), ["2001", "2002", "2003"])
+    assert read(frame.to_csv()).names == ("2001", "2002", "2003")
+
+
 def test_every_column_is_read_or_named_as_ignored(read):
     panel = read(CLEAN.assign(b=["n.a."] * 30 + [5] * 10, c="about 12", store=7).to_csv())
     assert (panel.names, panel.ignored) == (("7/a", "7/b"), ("c",))
