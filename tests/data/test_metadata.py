@@ -51,3 +51,10 @@ def test_files_as_people_save_them(tmp_path, suffix, content):
 def test_faults_are_named(tmp_path, suffix, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, suffix, content)
+
+
+@pytest.mark.parametrize(("start", "end"), [("[", "]"), ('{"text":', "}")])
+def test_deeply_nested_json_is_refused(tmp_path, start, end):
+    row = '{"file": "a.png", "text":' + start * 100_000 + '"x"' + end * 100_000 + "}"
+    with pytest.raises(ValueError, match=r"metadata\.jsonl, line 2: it is nested too deeply$"):
+        read(tmp_path, "jsonl", f"\n{row}")

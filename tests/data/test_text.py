@@ -101,6 +101,13 @@ def test_bad_files(write, small_pieces, name, content, message, tokenizer):
         load_text(write(name, content), tokenizer=tokenizer)
 
 
+@pytest.mark.parametrize(("start", "end"), [("[", "]"), ('{"text":', "}")])
+def test_deeply_nested_json_is_refused(write, start, end):
+    row = '{"text":' + start * 100_000 + '"x"' + end * 100_000 + "}"
+    with pytest.raises(ValueError, match=r"a\.jsonl, line 2: it is nested too deeply$"):
+        load_text(write("a.jsonl", f'"fine"\n{row}'))
+
+
 def test_bad_options(write, tmp_path):
     path = write("a.txt", TEXT)
     with pytest.raises(ValueError, match="no such file or folder"):
