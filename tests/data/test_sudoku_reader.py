@@ -68,6 +68,8 @@ def test_nothing_is_solved(read):
         (f"7,8.302E+79,{SOLVED_A}", r"8.302E\+79 .* spreadsheet"),
         ("7;8,302E+79", r"8,302E\+79 .* spreadsheet"),
         (f'{A},"{int(SOLVED_A):,}"', "groups of three"),
+        (f"{A};{int(SOLVED_A):,}".replace(",", "."), "formatted a grid as a number"),
+        (f"{A},{SOLVED_A}.0", "formatted a grid as a number"),
         (" ".join(A), "in one piece"),
         (f"{A},{B}", "both grids have blanks"),
         (f"{A},{A},{A}", "3 grids"),

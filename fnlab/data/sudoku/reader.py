@@ -23,6 +23,7 @@ GRID = re.compile(r"[0-9.]{81}")
 SEPARATORS = str.maketrans(dict.fromkeys(",;:|=\"'\ufeff", " "))
 COMMENT = re.compile(r'[\s"\ufeff]*(//|#(?!\d{1,9}[\s",;:]))')  # But `#12` numbers a puzzle.
 ROUNDED = re.compile(r"\d[\d.,]{0,20}[eE]\+[4-8]\d\b")
+AS_NUMBER = re.compile(r"\d{1,3}(\.\d{3}){21,}|\d{81}\.0+")
 GROUPED = re.compile(r"(\d{3}[,\s']){20}")
 
 
@@ -130,6 +131,8 @@ def _parse(line: str, *, above_puzzles: bool) -> list[bytes]:
 
 def _refuse_damaged(field: str) -> None:
     """Raise if a long field was meant as a grid. A hash or an address has many other letters."""
+    if AS_NUMBER.fullmatch(field):
+        raise ValueError("a spreadsheet formatted a grid as a number; import the original as text")
     strays = set(field).difference(CELLS)
     if not strays:
         lost = len(field) < 81 and field.isdigit() and field[0] != "0"
