@@ -65,11 +65,14 @@ def read_times(cells: pd.Series, order: str | None) -> tuple[pd.Series, str | No
     if counts and not (text.str.match(MONTH_YEAR).all() or text.str.match(YEAR_WEEK).all()):
         return _counted(pd.to_numeric(cells)), order
     text, order = spell_out(_iso_offsets(_named_offsets(text)), order)
-    times = _parsed(text.where(text.str.contains(HAS_YEAR)))
+    zoned = text.str.contains(OFFSET)
+    # The slow parser would shift by what only looks like an offset, as in 09:00 - 10:00.
+    stray = text.str.contains(rf"{TIME} *[A-Za-z]* *[-+] *\d") & ~zoned
+    stray |= text.str.contains(rf"{TIME} ?-(?:1[3-9]|2\d):00$")
+    times = _parsed(text.where(text.str.contains(HAS_YEAR) & ~stray))
     if times.isna().any():
         line = times.index[times.isna()][0]
         raise ValueError(f"line {line}: {cells[line]!r} is not a date such as 2024-01-31 09:30")
-    zoned = text.str.contains(OFFSET)
     if zoned.all():
         local = _parsed(text.str.replace(r" ?(?:Z|[-+]\d\d(?::?\d\d)?)$", "", regex=True))
         times = times.dt.tz_convert(_zone_of(times, local - times))

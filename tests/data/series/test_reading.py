@@ -206,6 +206,14 @@ def test_a_doubtful_zone_is_refused_by_name(read, name):
         read(CLEAN.to_csv(date_format=f"%Y-%m-%d %H:%M {name}"))
 
 
+@pytest.mark.parametrize(
+    "spelling", ["%F %H:00-%H:00", "%F %H:00 - %H:59", "%F %H:00 CET+1", "%a %b %d %T +0100 %Y"]
+)
+def test_no_time_is_shifted_by_a_doubtful_offset(read, spelling):
+    with pytest.raises(ValueError, match=r"line \d+: .* is not a date such as"):
+        read(CLEAN.to_csv(date_format=spelling))
+
+
 def by_hour(first, spelling="%Y-%m-%d", hour="{}"):
     """Three days with the hours from `first`, and the times that they stand for."""
     starts = pd.date_range("2024-01-30", periods=72, freq="h")
