@@ -131,7 +131,7 @@ def test_a_whole_step_matches_eager_and_repeats_to_the_bit():
 
 
 @pytest.mark.compiled
-def test_the_path_for_other_devices_compiles_in_process(monkeypatch):
+def test_the_path_for_other_devices_needs_no_library(monkeypatch):
     monkeypatch.setattr("fnlab.core.compiler.makes_libraries", lambda tensors: False)
     x = torch.randn(8)
     expected = x + random.normal(random.key(3), (8,))
@@ -196,3 +196,29 @@ def test_a_large_product_is_used_up_before_the_next_is_made():
     torch.testing.assert_close(fast(*args), signs(*args))
     stages = fast.variant(args, {}).program.block
     assert [sum(name.startswith("gt") for name in x.outputs) for x in stages[:3]] == [1, 1, 1]
+
+
+def test_a_wide_activation_does_not_cut_a_step_into_stages():
+    fast = fnlab.jit(lambda x, ws: [(x @ w).relu().sum() for w in ws])
+    args = torch.randn(1024, 2), list(torch.randn(3, 2, 512))
+    assert len(fast.variant(args, {}).program.block) == 1
+
+
+def test_large_products_keep_all_of_float32_and_torchs_settings():
+    a, b = torch.randn(2, 4, 256, 256)
+    got = fnlab.jit(lambda a, b: (a @ b, a[0].T @ b[0]))(a, b)
+    exact = a.double() @ b.double(), a[0].T.double() @ b[0].double()
+    assert_close(got, exact, atol=2e-4, rtol=0, check_dtype=False)
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_a_16_bit_product_feeds_the_next_without_passing_through_float32():
+    def fn(x, w):
+        y = x @ w
+        return y.view(4, 16).T @ x.view(4, 16), y
+
+    mixed, args = fnlab.with_precision(fn, torch.bfloat16), tuple(torch.randn(2, 8, 8))
+    fast = fnlab.jit(mixed)
+    assert_close(fast(*args), mixed(*args), atol=0, rtol=0)
+    (stage,) = fast.variant(args, {}).program.block
+    assert stage.kernel.args[0].code.count("dtype = torch.bfloat16") == 3  # Of x, w and x again.

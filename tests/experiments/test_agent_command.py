@@ -113,3 +113,10 @@ def test_a_run_keeps_its_tokenizer_and_notices_other_data(command, tmp_path):
 def test_ids_that_are_not_text_are_all_scored(tmp_path):
     np.save(tmp_path / "ids.npy", np.arange(256))
     assert fnlab.data.load_text(tmp_path / "ids.npy").tokenizer.token_bytes.min() == 1
+
+
+def test_options_that_cannot_apply_are_refused(command):
+    with pytest.raises(SystemExit, match=r"--token_dtype is for a \.bin file"):
+        command("agent", "--token_dtype", "uint8")
+    with pytest.raises(SystemExit, match="--seed must be at least 0"):
+        command("agent", "sample", "run", "--seed=-1")

@@ -135,3 +135,9 @@ def test_contract_a_zero_gradient_stays_finite(rule):
     params, _ = problem()
     result = descend(rule(0.2), params, [tree.zeros_like(params)])
     assert all(x.isfinite().all() for x in tree.leaves(result))
+
+
+def test_a_stack_is_orthogonalised_as_its_members_are():
+    stack = torch.randn(3, 12, 5) * torch.tensor([1e-3, 1, 1e3])[:, None, None]
+    each = torch.stack([optim.orthogonalize(x) for x in stack])
+    assert_close(optim.orthogonalize(stack), each, atol=1e-4, rtol=0)
