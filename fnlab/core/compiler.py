@@ -5,7 +5,6 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -51,16 +50,11 @@ def makes_libraries(tensors: Sequence[Tensor]) -> bool:
     return sys.platform != "win32" and all(x.is_cpu for x in tensors)
 
 
-def preparing(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
-    """A context in which to trace and compile a function of these tensors."""
-    return inductor.preparing_the_toolchain() if makes_libraries(tensors) else nullcontext()
-
-
 def compile_stage(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
     def build(entry: Path) -> None:
         if not makes_libraries(inputs):
             return inductor.build_artifact(graph, inputs, entry / ARTIFACT)
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, inductor.preparing_the_toolchain():
             inductor.build_library(graph, inputs, Path(folder, "stage.so"))
             # The JSON file, if any, lists the operators that the library calls back into.
             for file in (*Path(folder).glob("stage.so"), *Path(folder).glob("*.wrapper.json")):

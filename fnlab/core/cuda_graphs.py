@@ -41,7 +41,7 @@ class Graphed:
 
 
 def _capture(run: Run, tensors: Sequence[Tensor], steady: set[int]) -> Run | None:
-    """`None` if the program waits for the GPU, as some of `torch.linalg` does."""
+    """`None` if the program turns out to wait for the GPU."""
     layout = torch.contiguous_format
     copies = {i: x.clone(memory_format=layout) for i, x in enumerate(tensors) if i not in steady}
     inputs, graph = [copies.get(i, x) for i, x in enumerate(tensors)], torch.cuda.CUDAGraph()

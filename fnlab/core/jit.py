@@ -8,7 +8,6 @@ import time
 import types
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +117,7 @@ class Jitted:
                 rebuilds.append(rebuild)
                 return overwrite([inputs[i] for i in donated], outputs)
 
-            with torch.no_grad(), compiler.preparing(tensors) if native else nullcontext():
+            with torch.no_grad():
                 traced = private.trace(flat, tensors)
                 backend = compiler.compile_stage if native else compiler.interpret
                 return assemble(traced, backend), rebuilds[0]
@@ -135,14 +134,15 @@ class _Variant:
         self, program: Program, rebuild: Rebuild, donated: list[int], like: list[Tensor]
     ) -> None:
         constants = [*program.literals.values(), *program.captured.values()]
-        self.on_cuda = like and all(x.is_cuda for x in (*like, *constants))
+        on_cuda = like and all(x.is_cuda for x in (*like, *constants))
+        self.graphs = on_cuda and not program.waits and ranks.stay_on_the_gpu()
         self.program, self.rebuild, self.donated = program, rebuild, donated
         self.run = self.runner()
         self.captured = {x.untyped_storage().data_ptr() for x in program.captured.values()}
 
     def runner(self) -> Callable[[list[Tensor]], list[Tensor]]:
         """The program, with a CUDA graph of its own."""
-        return Graphed(self.program) if self.on_cuda else self.program
+        return Graphed(self.program) if self.graphs else self.program
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         if self.donated:

@@ -1,6 +1,7 @@
 """A traced function as a list of instructions: compiled stages, with loops around them."""
 
 import operator
+import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from fnlab.core.private.inductor import Kernel
 from fnlab.core.rewrites import NEW_STAGE, rewrite
 
 Slots = dict[str, Tensor]
+
+_SOLVERS = re.compile(r"aten\._?(linalg_(?!vector_norm|cross)|cholesky|geqrf|ormqr|triangular_s)")
 
 
 @dataclass
@@ -83,6 +86,7 @@ class Program:
     outputs: list[str]
     literals: Slots  # From `torch.tensor(...)` in the function.
     captured: Slots  # Tensors that the function closes over.
+    waits: bool  # Whether it calls a solver, which waits for the GPU and would spoil a capture.
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         slots = dict(zip(self.inputs, tensors, strict=True)) | self.literals | self.captured
@@ -115,7 +119,8 @@ def assemble(traced: fx.GraphModule, compiler: Compiler) -> Program:
     outputs = _names(traced.graph.output_node().args[0])
     block = _block(nodes, outputs, compiler)
     inputs = _names(traced.graph.find_nodes(op="placeholder"))
-    return Program(block, inputs, outputs, literals, captured)
+    waits = any(_SOLVERS.match(str(node.target)) for node in nodes)
+    return Program(block, inputs, outputs, literals, captured, waits)
 
 
 def _block(nodes: list[fx.Node], needed: list[str], compiler: Compiler) -> Block:

@@ -66,6 +66,11 @@ def index() -> int:
     return dist.get_rank() if _spread.get() else 0
 
 
+def stay_on_the_gpu() -> bool:
+    """Whether the collectives on CUDA tensors, if any, need nothing of the CPU."""
+    return size() == 1 or "nccl" in dist.get_backend()
+
+
 def from_first(value: Any) -> Any:
     """Rank 0's Python value."""
     held = [value]

@@ -20,9 +20,8 @@ _VIEWS: dict[Any, Any] = {
 
 def rewrite(graph: fx.Graph) -> None:
     _select_rows(graph)
+    _skip_round_trips(graph)
     _protect_moves(graph)
-    if not any(private.mutates(x.target) and x.args[0].op != "placeholder" for x in graph.nodes):
-        _skip_round_trips(graph)
     for node in graph.find_nodes(op="call_function", target=aten.embedding_dense_backward.default):
         if node.meta["val"].is_cuda:
             node.target = private.EMBEDDING_BACKWARD
@@ -64,6 +63,8 @@ def _protect_moves(graph: fx.Graph) -> None:
 def _skip_round_trips(graph: fx.Graph) -> None:
     """Where one 16-bit product feeds the next, view its result, and do not copy it through
     float32."""
+    if any(private.mutates(node.target) for node in _before_donation(graph)):
+        return
     for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
         if node.meta["val"].itemsize != 2 or not node.all_input_nodes:
             continue
@@ -73,12 +74,27 @@ def _skip_round_trips(graph: fx.Graph) -> None:
             wide = wide.all_input_nodes[0]
         widens = wide.target is aten._to_copy.default and wide.meta["val"].dtype == torch.float32
         for source in wide.all_input_nodes if widens else ():
-            if _kind(source.meta["val"]) == _kind(node.meta["val"]):
+            if _kind(source.meta["val"]) == _kind(node.meta["val"]) and _is_computed(source):
                 for view in reversed(views):
                     with graph.inserting_before(node):
                         source = graph.call_function(_VIEWS[view.target], (source, *view.args[1:]))
                     source.meta["val"] = view.meta["val"].to(node.meta["val"].dtype)
                 node.replace_all_uses_with(source, lambda user: user.op != "output")
+
+
+def _is_computed(node: fx.Node) -> bool:
+    """Whether it is neither one of the caller's tensors nor a view of one."""
+    while node.target is operator.getitem or getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node.op == "call_function"
+
+
+def _before_donation(graph: fx.Graph) -> list[fx.Node]:
+    """The operators, without the copies into donated tensors that end a graph."""
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    while nodes and nodes[-1].target is aten.copy_.default:
+        nodes.pop()
+    return nodes
 
 
 def _kind(x: torch.Tensor) -> tuple[torch.dtype, torch.device]:
@@ -88,9 +104,7 @@ def _kind(x: torch.Tensor) -> tuple[torch.dtype, torch.device]:
 def _consume_early(graph: fx.Graph) -> None:
     """After a weight's gradient that is far larger than its factors, as at a small batch, do all
     that can be done with it, so that it is freed before the next is made."""
-    nodes = [node for node in graph.nodes if node.op == "call_function"]
-    while nodes and nodes[-1].target is aten.copy_.default:  # Donation, which stays last.
-        nodes.pop()
+    nodes = _before_donation(graph)
     products = [node for node in nodes if _expands(node)]
     if not products or any(x.target is scan.BEGIN or private.mutates(x.target) for x in nodes):
         return

@@ -222,3 +222,20 @@ def test_a_16_bit_product_feeds_the_next_without_passing_through_float32():
     assert_close(fast(*args), mixed(*args), atol=0, rtol=0)
     (stage,) = fast.variant(args, {}).program.block
     assert stage.kernel.args[0].code.count("dtype = torch.bfloat16") == 3  # Of x, w and x again.
+
+
+def test_a_copy_through_float32_stays_a_copy():
+    def changed_later(x):
+        y = x * 1
+        wide = y.float()
+        torch._foreach_add_([y], 1)
+        return wide.bfloat16() * 1
+
+    x = torch.ones(2, 2, dtype=torch.bfloat16)
+    assert_close(fnlab.jit(changed_later)(x), x)
+    assert fnlab.jit(lambda x: x.T.float().bfloat16()[0])(x).data_ptr() != x.data_ptr()
+
+
+@pytest.mark.parametrize(("fn", "waits"), [(torch.linalg.eigvalsh, True), (torch.norm, False)])
+def test_a_program_knows_whether_it_calls_a_solver(fn, waits):
+    assert fnlab.jit(lambda x: fn(x)).variant((torch.eye(3),), {}).program.waits == waits

@@ -15,6 +15,7 @@ def test_a_run_resumes_to_the_bit_with_new_kernels_and_scores_on_a_cpu(
     def command(*args, cache):
         env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / cache)}
         env |= {"FNLAB_CACHE": str(tmp_path / cache), "PYTHONWARNINGS": "error:jit"}
+        env |= {"TORCHINDUCTOR_COMPILE_THREADS": "2"}
         done = subprocess.run(
             [sys.executable, "-m", "experiments", *map(str, args)], env=env, capture_output=True
         )

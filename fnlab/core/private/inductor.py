@@ -184,7 +184,7 @@ def _building_side_by_side() -> Iterator[None]:
 @contextmanager
 def preparing_the_toolchain() -> Iterator[None]:
     """Before a machine's first library, Inductor probes the compiler and precompiles headers. That
-    takes as long as tracing and lowering a step, so another process does it meanwhile."""
+    takes as long as lowering a step, so another process does it meanwhile."""
     from torch._inductor.codecache import _HEADER_DIR
 
     if Path(_HEADER_DIR).exists():
