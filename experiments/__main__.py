@@ -1,6 +1,6 @@
 """`fnlab NAME ...` is `python -m experiments.NAME ...`."""
 
-import importlib
+import importlib.metadata
 import pkgutil
 import sys
 
@@ -13,8 +13,12 @@ def main() -> None:
     name, *args = sys.argv[1:] or ["--help"]
     if name in modules:
         return modules[name].main(args)
+    if name == "--version":
+        return print(f"fnlab {importlib.metadata.version('fnlab')}")
     lines = (f"  {n:10}{str(module.__doc__).splitlines()[0]}" for n, module in modules.items())
-    usage = "\n".join(["usage: fnlab NAME [OPTIONS], or fnlab NAME --help", *lines])
+    usage = "\n".join(
+        ["usage: fnlab NAME [OPTIONS], fnlab NAME --help, or fnlab --version", *lines]
+    )
     if name not in ("-h", "--help"):
         sys.exit(f"error: there is no command {name}\n{usage}")
     print(usage)

@@ -78,7 +78,9 @@ def profile(options: Options) -> None:
         results.add(named, rows[-1])
     fnlab.train.table([{title: x[key] for key, title in COLUMNS.items() if key in x} for x in rows])
     print("Examples a second from fnlab's loader, and from a DataLoader with N workers:")
-    fnlab.train.table([{"batch": x["batch_size"]} | loader_columns(x) for x in rows])
+    fnlab.train.table(
+        [{"preset": x["preset"], "batch": x["batch_size"]} | loader_columns(x) for x in rows]
+    )
     print(f"Wrote {path}.")
 
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import shlex
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -133,7 +134,8 @@ def recommend(options: Options, rows: list[dict[str, Any]], memory_gib: float) -
     if best:
         steps = math.ceil(best["steps_per_second"] * 3600 * options.hours)
         args = ["--data", options.data, *arguments(options, best["config"], best["engram"])]
-        print(f"python -m experiments.agent {shlex.join(args)} --num_steps {steps}")
+        program = "fnlab " if Path(sys.argv[0]).stem == "fnlab" else "python -m experiments."
+        print(f"{program}agent {shlex.join(args)} --num_steps {steps}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from tyro.conf import Suppress
+from tyro.conf import Suppress, arg
 
 import fnlab
 from fnlab.core.files import to_json
@@ -46,7 +46,7 @@ class Options(TextOptions):
     """Features of a position."""
     layers: int = 2
     """Blocks in the stack."""
-    ctx: int = 128
+    ctx: Annotated[int, arg(aliases=["--context"])] = 128
     """Bytes in a training window."""
     rule: Literal["orthogonal", "rms", "sign"] = "orthogonal"
     """How gradients become votes. sign is the classic rule."""
@@ -100,8 +100,8 @@ def build(model: dict[str, Any]) -> Any:
 
 
 def train(options: Options) -> "fnlab.Job":
-    fnlab.train.start(options)
     ternary = fnlab.methods.ternary
+    ternary.check_backend(options.backend, fnlab.train.start(options))
     if options.base:
         return finetune(options, Path(options.base))
     task = fnlab.train.TextTask(options, options.ctx)

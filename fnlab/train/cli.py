@@ -63,6 +63,8 @@ def _plain_errors() -> Iterator[None]:
             raise
         if is_out_of_memory(error):
             sys.exit("error: out of memory: try a smaller batch or model, or a larger --accum")
+        if isinstance(error, FileExistsError):
+            sys.exit(f"error: {error.filename} exists: choose another name")
         if isinstance(error, OSError) and error.strerror and error.filename:
             sys.exit(f"error: {error.filename}: {error.strerror}")
         sys.exit(f"error: {error}")
@@ -70,7 +72,7 @@ def _plain_errors() -> Iterator[None]:
 
 def preset(presets: Mapping[str, Mapping[str, Any]], name: str) -> dict[str, Any]:
     if name not in presets:
-        raise ValueError(f"there is no preset {name}: --config takes {', '.join(presets)}")
+        raise ValueError(f"there is no preset {name}: there are {', '.join(presets)}")
     return dict(presets[name])
 
 
@@ -152,7 +154,7 @@ def training_options(name: str, kind: type[T], defaults: Defaults, args: list[st
         if origin is None:
             raise ValueError("--resume needs --output_dir, or the path of a checkpoint")
         if typed.resume and not typed.resume[0].is_file():
-            raise ValueError(f"{typed.resume[0]} is not a checkpoint file")
+            raise ValueError(f"{typed.resume[0]} is not a file, and --resume takes a checkpoint")
         # With nothing else typed, an absent run is a mistyped folder, not a start cut short.
         bare = vars(typed) == vars(_parse(kind, program, [])) | typed.given("output_dir", "resume")
         if fnlab.Run(origin).exists() or bare:

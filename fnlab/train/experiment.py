@@ -14,6 +14,7 @@ from torch import Tensor
 from fnlab import optim
 from fnlab.core import compiler, ranks, tree
 from fnlab.core.devices import find_device
+from fnlab.core.extras import require
 from fnlab.core.files import to_json
 from fnlab.core.precision import compute_dtype
 from fnlab.core.tree import Tree
@@ -23,12 +24,14 @@ from fnlab.train.console import duration, figures, quiet, say
 from fnlab.train.jobs import Job
 from fnlab.train.loop import run
 from fnlab.train.options import MAY_CHANGE, TrainOptions
-from fnlab.train.run import Row, Run
+from fnlab.train.run import SUMMARY, Row, Run
 from fnlab.train.sources import Data
 
 
 def start(options: TrainOptions) -> torch.device:
     """Set the threads, seed the weights that are about to be made, and find the device."""
+    if options.tensorboard:
+        require("tensorboard")
     if options.num_threads:
         torch.set_num_threads(options.num_threads)
     torch.manual_seed(options.seed)
@@ -131,7 +134,8 @@ def stored_config(folder: Path, system: str) -> Row:
     """The config of a run of this system."""
     config = Run(folder).config()
     if "sweep" in config:
-        first = next(iter(grid.members(config["sweep"])))
+        ranked = Run(folder).summary()["members"] if (folder / SUMMARY).exists() else []
+        first = ranked[0]["name"] if ranked else next(iter(grid.members(config["sweep"])))
         raise ValueError(f"{folder} is a sweep: name one of its members, such as {folder / first}")
     if config.get("system") != system:
         raise ValueError(f"{folder} is a run of {config.get('system', 'fit')}, not of {system}")

@@ -30,7 +30,10 @@ def figure(path: Path, width: float, height: float) -> Iterator[Any]:
 def plot_losses(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     with figure(path, 6.4, 3.8) as drawn:
         axes = drawn.subplots()
-        for name, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
+        for name, label, style in (
+            ("loss", "training", ".-" if len(rows) < 30 else "-"),
+            ("val_loss", "validation", "o-"),
+        ):
             if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
                 axes.plot(*zip(*points, strict=True), style, label=label, markersize=3)
                 axes.legend()

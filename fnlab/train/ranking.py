@@ -4,6 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from fnlab.core import tree
 from fnlab.core.tree import Tree
@@ -55,7 +56,7 @@ def report(members: list[Member], run: Run | None) -> list[Member]:
     others = (n for n, x in members[0].summary.items() if isinstance(x, float))
     columns = [score, *[name for name in others if not name.endswith(BOOKKEEPING)][:3]]
     rows = [
-        {"rank": place, "member": x.name}
+        {"rank": place, "member": unquote(x.name)}
         | {name: "diverged" if x.error else x.summary.get(name) for name in columns}
         for place, x in enumerate(members, 1)
     ]
@@ -81,7 +82,7 @@ def _plot(run: Run, members: list[Member], score: str) -> None:
         for place, member in reversed(list(enumerate(members))):
             rows = [row for row in Run(member.folder).metrics() if row.get(score) is not None]
             named = {
-                "label": member.name + " (diverged)" * bool(member.error),
+                "label": unquote(member.name) + " (diverged)" * bool(member.error),
                 "color": f"C{place}",
             }
             style = named if place < NAMED_CURVES else {"color": "0.8"}

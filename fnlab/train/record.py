@@ -32,6 +32,8 @@ class Record:
     def __init__(self, job: Job, name: str) -> None:
         if job.output_dir is None and (job.resume or job.tensorboard):
             raise ValueError("resume and tensorboard need an output_dir")
+        if job.tensorboard:
+            require("tensorboard")
         self.job, self.name, self.leads = job, name, ranks.index() == 0
         self.state, self.step = job.initial_state(), 0
         self.source = Source(job.data, job.seed, device_of(self.state))
@@ -63,7 +65,6 @@ class Record:
                 if not self.leads:
                     self._adopt(saved)
             if run and job.tensorboard:
-                require("tensorboard")
                 from torch.utils.tensorboard import SummaryWriter
 
                 board = SummaryWriter(run.folder / "tensorboard", purge_step=self.step + 1)

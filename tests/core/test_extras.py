@@ -16,3 +16,9 @@ def test_only_a_failed_allocation_is_out_of_memory():
         torch.zeros(1).expand(2).add_(1)
     assert is_out_of_memory(failed.value) and not is_out_of_memory(other.value)
     assert is_out_of_memory(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"))
+
+
+def test_an_extra_that_is_too_new_names_the_version_to_install(monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(ValueError, match='pip install "tokenizers<1"'):
+        require("tokenizers")

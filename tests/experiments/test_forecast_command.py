@@ -184,9 +184,10 @@ def test_an_input_is_never_overwritten(train, command):
         command("forecast", "predict", "run", "--data", "data.csv", "--out", "run/../data.csv")
     assert Path("data.csv").read_bytes() == before
     for name in ("config.json", "backtest.csv", "checkpoints/step_000000004.msgpack"):
-        with pytest.raises(SystemExit, match="a file of the run"):
+        with pytest.raises(SystemExit, match="is not a forecast"):
             command("forecast", "predict", "run", "--out", f"run/{name}")
-    command("forecast", "predict", "run", "--out", "run/next.csv")
+    for _ in range(2):
+        command("forecast", "predict", "run", "--out", "run/next.csv")
 
 
 def test_the_options_load_without_torch_or_pandas():

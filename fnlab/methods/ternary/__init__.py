@@ -1,9 +1,18 @@
 """Train any model with ternary weights, and no float parameter, master copy or optimizer state."""
 
 from fnlab.methods.ternary.auditing import audit
-from fnlab.methods.ternary.linear import with_packed_matmuls
+from fnlab.methods.ternary.linear import check_backend, with_packed_matmuls
 from fnlab.methods.ternary.packing import count, pack, unpack
 from fnlab.methods.ternary.stepping import make_step
 from fnlab.methods.ternary.voting import updater
 
-__all__ = ["audit", "count", "make_step", "pack", "unpack", "updater", "with_packed_matmuls"]
+__all__ = [
+    "audit",
+    "check_backend",
+    "count",
+    "make_step",
+    "pack",
+    "unpack",
+    "updater",
+    "with_packed_matmuls",
+]

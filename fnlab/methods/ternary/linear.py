@@ -58,13 +58,14 @@ class _Packed(scope.Scope):
         if self.backend == "auto":
             few = x.is_cuda and x.shape[:-1].numel() <= FEW_ROWS
             return few and importlib.util.find_spec("triton") is not None
-        if self.backend == "triton" and not (
-            x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
-        ):
-            raise ValueError(
-                "the triton backend needs a GPU, or TRITON_INTERPRET=1 to try it slowly"
-            )
+        check_backend(self.backend, x.device)
         return self.backend == "triton"
+
+
+def check_backend(backend: str, device: torch.device) -> None:
+    """Refuse a backend that cannot run on the device."""
+    if backend == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ValueError("the triton backend needs a GPU, or TRITON_INTERPRET=1 to try it slowly")
 
 
 class _Linear(torch.autograd.Function):

@@ -1,13 +1,14 @@
 """Tables as CSV, written where they harm no input."""
 
 import os
+import re
 from pathlib import Path
 
 import pandas as pd
 
 from fnlab.core.files import write_text
 
-BACKTEST = "backtest.csv"
+HEADER = re.compile(rb"(series,time,mean(,q[\d.e-]+)*\n)?")  # Or nothing, in an empty file.
 
 
 def to_csv(table: pd.DataFrame) -> str:
@@ -22,14 +23,13 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 
 def require_apart(out: Path, *inputs: str | os.PathLike[str] | None) -> None:
-    """Refuse to write over an input or a run's file, or into a folder that is read as series."""
+    """Refuse to write over anything but an earlier forecast, or into a folder of series."""
     if out.is_dir():
         raise ValueError(f"--out {out} is a folder: name a file")
-    target = out.resolve()
-    if target.suffix.lower() != ".csv" or target.name.lower() == BACKTEST:
-        for folder in target.parents:
-            if (folder / "config.json").is_file() and (folder / "checkpoints").is_dir():
-                raise ValueError(f"--out {out} could replace a file of the run: name a new .csv")
     for source in (Path(each) for each in inputs if each and Path(each).exists()):
         if any(place.exists() and place.samefile(source) for place in (out, out.parent)):
             raise ValueError(f"--out {out} would change the data in {source}: choose another place")
+    if out.exists():
+        with out.open("rb") as file:
+            if not HEADER.fullmatch(file.readline(10_000)):
+                raise ValueError(f"{out} exists, and is not a forecast: choose another name")

@@ -17,7 +17,7 @@ from fnlab.train.forecasting.backtest import MODEL, Tally, backtest, by_series, 
 from fnlab.train.forecasting.baselines import baselines
 from fnlab.train.forecasting.calibration import Calibration, Chunks, Validation
 from fnlab.train.forecasting.forecaster import PARTS, Forecaster
-from fnlab.train.forecasting.output import BACKTEST, write_csv
+from fnlab.train.forecasting.output import write_csv
 from fnlab.train.forecasting.pictures import plot_calibration, plot_fans
 
 CHUNK = 1024
@@ -124,7 +124,7 @@ class Task:
         forecaster.calibration = self.validation.calibration(*ends)
         tallies = self.backtest(forecaster)
         show(tallies)
-        write_csv(by_series(tallies, self.panel.names), folder / BACKTEST)
+        write_csv(by_series(tallies, self.panel.names), folder / "backtest.csv")
         plot_fans(folder / "forecast.png", self.windows, forecaster, self.origins["test"])
         plot_calibration(folder / "calibration.png", tallies)
         return self.scores(tallies) | asdict(forecaster.calibration)
