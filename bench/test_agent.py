@@ -45,7 +45,9 @@ def test_attention(race, report, reach, target):
     report("speed over a dense mask", seconds["dense"] / seconds["ours"], target)
 
 
-@pytest.mark.parametrize(("preset", "count"), [("micro", 200), ("S", 40)])
+@pytest.mark.parametrize(
+    ("preset", "count"), [("micro", 200), pytest.param("S", 40, marks=pytest.mark.long)]
+)
 def test_generation(race, report, preset, count):
     transformers = pytest.importorskip("transformers")
     config = AgentConfig.preset(preset)

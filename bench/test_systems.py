@@ -28,8 +28,8 @@ LARGE = {
     "iris-small": "iris --config iris-small",
     "agent-mini": "agent --config mini",
     "arb-small": "ternary --config arb-small",
-    "nova-small": "nova --config nova-small",
-    "forecast-base": "forecast --config base",
+    "nova-small": "nova --config nova-small --batch_size 4",
+    "forecast-base": "forecast --config base --batch_size 64",
 }
 FIRST_STEP = """
 import importlib, os, sys, time

@@ -24,7 +24,7 @@ _SOLVERS = re.compile(r"aten\._?(linalg_(?!vector_norm|cross)|cholesky|geqrf|orm
 class Stage:
     """Straight-line code. `frees` are the slots that nothing reads afterwards."""
 
-    kernel: Kernel
+    kernel: Kernel = field(init=False)
     inputs: list[str]
     outputs: list[str]
     onednn: bool
@@ -102,6 +102,7 @@ def _run(block: Block, slots: Slots) -> None:
 
 
 Compiler = Callable[[fx.GraphModule, list[Tensor]], Kernel]
+Pending = list[tuple[Stage, fx.GraphModule, list[Tensor]]]  # Stages that have no kernel yet.
 
 
 def assemble(traced: fx.GraphModule, compiler: Compiler) -> Program:
@@ -117,24 +118,28 @@ def assemble(traced: fx.GraphModule, compiler: Compiler) -> Program:
         (literals if fresh else captured)[node.name] = value.detach()
     nodes = [node for node in traced.graph.nodes if node.op == "call_function"]
     outputs = _names(traced.graph.output_node().args[0])
-    block = _block(nodes, outputs, compiler)
+    pending: Pending = []
+    block = _block(nodes, outputs, pending)
+    # The largest goes first, since a machine's first compile has work to do beside its lowering.
+    for stage, graph, like in sorted(pending, key=lambda x: -len(x[1].graph.nodes)):
+        stage.kernel = compiler(graph, like)
     inputs = _names(traced.graph.find_nodes(op="placeholder"))
     waits = any(_SOLVERS.match(str(node.target)) for node in nodes)
     return Program(block, inputs, outputs, literals, captured, waits)
 
 
-def _block(nodes: list[fx.Node], needed: list[str], compiler: Compiler) -> Block:
+def _block(nodes: list[fx.Node], needed: list[str], pending: Pending) -> Block:
     block: Block = []
     while nodes:
         if nodes[0].target is scan.BEGIN:
             end = _matching_end(nodes)
-            block.append(_loop(nodes[0], nodes[1:end], nodes[end], compiler))
+            block.append(_loop(nodes[0], nodes[1:end], nodes[end], pending))
             nodes = nodes[end + 1 :]
             continue
         starts = (x.target is scan.BEGIN or x.meta.get(NEW_STAGE) for x in nodes)
         end = next((i for i, start in enumerate(starts) if i and start), len(nodes))
         if straight := [node for node in nodes[:end] if not _unpacks_marker(node)]:
-            block.append(_stage(straight, compiler))
+            block.append(_stage(straight, pending))
         nodes = nodes[end:]
     live = set(needed)
     for instruction in reversed(block):
@@ -152,16 +157,16 @@ def _matching_end(nodes: list[fx.Node]) -> int:
     raise AssertionError("a scan has no end")
 
 
-def _loop(begin: Any, nodes: list[fx.Node], end: Any, compiler: Compiler) -> Loop:
+def _loop(begin: Any, nodes: list[fx.Node], end: Any, pending: Pending) -> Loop:
     starts, gives = _names(begin.args[0]), _names(end.args[0])
-    takes, body = _unpacked(begin), _block(nodes, gives, compiler)
+    takes, body = _unpacked(begin), _block(nodes, gives, pending)
     own = {*takes, *(name for instruction in body for name in instruction.outputs)}
     read = {*gives, *(name for instruction in body for name in instruction.inputs)}
     inputs = sorted({*starts, *(read - own)})
     return Loop(body, starts, takes, gives, _unpacked(end), inputs, *end.args[1:])
 
 
-def _stage(nodes: list[fx.Node], compiler: Compiler) -> Stage:
+def _stage(nodes: list[fx.Node], pending: Pending) -> Stage:
     own = set(nodes)
     inputs = list({x: None for node in nodes for x in node.all_input_nodes if x not in own})
     outputs = [node for node in nodes if not own.issuperset(node.users)]
@@ -173,8 +178,9 @@ def _stage(nodes: list[fx.Node], compiler: Compiler) -> Stage:
         target: Any = aten.reshape.default if node.target in _VIEWS else node.target
         copies[node] = graph.call_function(target, args, kwargs)
     graph.output(tuple(copies[node] for node in outputs))
-    kernel = compiler(fx.GraphModule({}, graph), [node.meta["val"] for node in inputs])
-    return Stage(kernel, _names(inputs), _names(outputs), matmuls.gain_from_onednn(nodes))
+    stage = Stage(_names(inputs), _names(outputs), matmuls.gain_from_onednn(nodes))
+    pending.append((stage, fx.GraphModule({}, graph), [node.meta["val"] for node in inputs]))
+    return stage
 
 
 _VIEWS = (aten.view.default, aten._unsafe_view.default)

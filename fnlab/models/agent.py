@@ -11,7 +11,7 @@ from fnlab.core import tree
 from fnlab.models.agent_presets import SHAPES
 from fnlab.models.language_model import LanguageModel
 from fnlab.nn.engram import ORDERS, Engram
-from fnlab.nn.layers import rms_norm
+from fnlab.nn.layers import embedding, rms_norm
 from fnlab.nn.transformer import Transformer, TransformerConfig
 
 
@@ -56,8 +56,7 @@ class Agent(LanguageModel):
     def __init__(self, config: AgentConfig) -> None:
         super().__init__(config.width, config.vocab_size, config.separator)
         self.config, width = config, config.width
-        self.embed = nn.Embedding(config.vocab_size, width)
-        nn.init.normal_(self.embed.weight, std=0.1)
+        self.embed = embedding(config.vocab_size, width)
         self.body = Transformer(config)
         size = max(1, width // (2 * len(ORDERS) * config.engram_heads))
         memory = partial(Engram, width, config.engram_rows, config.engram_heads, size)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fnlab.core.tree import Tree
 from fnlab.methods.ternary import pack
 from fnlab.models.language_model import LanguageModel
-from fnlab.nn.layers import MLP, linear, one_hot, rms_norm
+from fnlab.nn.layers import MLP, embedding, linear, one_hot, rms_norm
 from fnlab.nn.transformer import Transformer, TransformerConfig
 
 PARTS = ("vq", "graph", "moe", "attention")
@@ -43,8 +43,7 @@ class Arb(LanguageModel):
     def __init__(self, config: ArbConfig) -> None:
         super().__init__(config.width, config.vocab_size, config.separator)
         self.config, width, parts = config, config.width, config.parts
-        self.embed = nn.Embedding(3 * (config.vocab_size + 1), width)
-        nn.init.normal_(self.embed.weight, std=0.1)
+        self.embed = embedding(3 * (config.vocab_size + 1), width)
         self.codes = Codes(width, "graph" in parts) if "vq" in parts else None
         self.experts = Experts(width) if "moe" in parts else None
         if "attention" in parts:

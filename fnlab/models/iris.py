@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fnlab.core.remat import remat
 from fnlab.nn.attention import attention
-from fnlab.nn.layers import MLP, linear, rms_norm, rope_tables, rotate, sinusoids
+from fnlab.nn.layers import MLP, embedding, linear, rms_norm, rope_tables, rotate, sinusoids
 
 TIME_FEATURES, PROGRESS_FEATURES, SKETCH_FEATURES = 32, 8, 16
 
@@ -110,9 +110,7 @@ class TextEncoder(nn.Module):
     def __init__(self, config: IrisConfig) -> None:
         super().__init__()
         width, words = config.width, config.vocab_size
-        self.embed = nn.Embedding(words, width) if words else linear(config.text_dim, width)
-        if words:
-            nn.init.normal_(self.embed.weight, std=0.05)  # Small, so a rare word learns quickly.
+        self.embed = embedding(words, width, 0.05) if words else linear(config.text_dim, width)
         self.positions = nn.Parameter(0.3 * torch.randn(config.text_length, width))
         self.mlp = MLP(width, 2 * width)
 

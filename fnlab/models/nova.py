@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fnlab.methods.deep_supervision import Segment
-from fnlab.nn.layers import linear, one_hot, rms_norm
+from fnlab.nn.layers import embedding, linear, one_hot, rms_norm
 from fnlab.nn.mixers import MIXERS, GridStack
 from fnlab.nn.transformer import Transformer, TransformerConfig
 from fnlab.nn.windowed import document_starts
@@ -118,8 +118,7 @@ class TextNova(Nova):
         if config.mixer != "attention":
             raise ValueError(f"the mixer {config.mixer} is not causal: text needs attention")
         super().__init__(config, vocab_size)
-        self.embed, self.separator = nn.Embedding(vocab_size, config.width), separator
-        nn.init.normal_(self.embed.weight, std=0.1)
+        self.embed, self.separator = embedding(vocab_size, config.width), separator
         self.context = context
         shape = {"heads": config.heads, "kv_heads": config.heads, "layers": config.layers}
         lengths = {"width": config.width, "context": context, "swa_window": context}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fnlab.core.random import mix
-from fnlab.nn.layers import linear, rms_norm
+from fnlab.nn.layers import embedding, linear, rms_norm
 
 ORDERS = (2, 3)
 
@@ -34,8 +34,7 @@ class Engram(nn.Module):
     def __init__(self, width: int, rows: int, heads: int, size: int) -> None:
         super().__init__()
         self.heads, self.sizes = heads, primes_from(rows, heads * len(ORDERS))
-        self.table = nn.Embedding(sum(self.sizes), size)
-        nn.init.normal_(self.table.weight, std=0.1)
+        self.table = embedding(sum(self.sizes), size)
         self.key = linear(len(self.sizes) * size, width)
         self.value = linear(len(self.sizes) * size, width, gain=0)
 

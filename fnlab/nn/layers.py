@@ -27,6 +27,15 @@ def linear(inputs: int, outputs: int, *, gain: float = 1.0, bias: bool = False) 
     return layer
 
 
+def embedding(rows: int, width: int, std: float = 0.1) -> nn.Embedding:
+    """A table that starts small, so that a rare row learns quickly."""
+    weight = torch.empty(rows, width)
+    # On the meta device, a normal draw would spend a second importing the compiler.
+    return nn.Embedding.from_pretrained(
+        weight if weight.is_meta else weight.normal_(std=std), False
+    )
+
+
 class MLP(nn.Module):
     """Squared ReLU between two matrices. It starts at zero, as a residual branch should."""
 

@@ -37,6 +37,8 @@ def build_library(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> N
         # The wrapper only calls kernels. Optimising it would double the compile time.
         "aot_inductor.compile_wrapper_opt_level": "O0",
         "aot_inductor.enable_line_tables": False,
+        # Any compiler that builds torch's headers knows AVX2 and AVX-512. Later sets are probed.
+        "cpp.vec_isa_ok": torch.cpu.get_capabilities().get("avx2") or None,
     }
     with ExitStack() as stack:
         for change in (
