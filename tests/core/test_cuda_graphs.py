@@ -1,6 +1,8 @@
 """When a graph is captured and replayed. tests/gpu runs real ones."""
 
+import contextlib
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -48,3 +50,28 @@ def test_a_capture_that_fails_is_not_tried_again(monkeypatch):
     graphed = cuda_graphs.Graphed(lambda tensors: [tensors[0] + 1])
     assert [graphed([torch.tensor(i)])[0] for i in range(9)] == list(range(1, 10))
     assert tries == [1]
+
+
+def test_a_replay_gives_the_callers_state_and_fresh_results(monkeypatch):
+    """The stand-in graph, like a real one, computes nothing at first and then uses fixed memory."""
+    captured = []
+
+    def program(tensors):
+        state, batch = tensors
+        if captured == [None]:
+            captured[:] = [tensors, outputs := [state, torch.empty(()), batch]]
+            return outputs
+        return [state.add_(batch), state.sum(), batch]
+
+    def replay():
+        captured[1][1].copy_(program(captured[0])[1])
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=replay))
+    monkeypatch.setattr(
+        cuda_graphs, "_capturing", lambda *_: contextlib.nullcontext(captured.append(None))
+    )
+    graphed, state, batches = cuda_graphs.Graphed(program), torch.zeros(2), torch.randn(5, 2)
+    states, sums, echoes = zip(*(graphed([state, batch]) for batch in batches), strict=True)
+    assert len(captured) == 2 and all(x is state for x in states)
+    torch.testing.assert_close(torch.stack(sums), batches.cumsum(0).sum(1))
+    torch.testing.assert_close(torch.stack(echoes), batches)
