@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -53,7 +54,8 @@ def test_attention_on_a_gpu(once, report):
     )
 
     def ours(q, k, v, far_k, far_v):
-        return windowed_attention(q, [(k, v), (far_k, far_v)], starts, *limits)
+        with mock.patch("fnlab.core.private.is_tracing", lambda: True):  # As in a compiled step.
+            return windowed_attention(q, [(k, v), (far_k, far_v)], starts, *limits)
 
     def flex_attention(q, k, v, far_k, far_v):
         return flexible(

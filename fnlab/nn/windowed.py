@@ -49,8 +49,9 @@ def windowed_attention(
     """
     keys, values = (list(part) for part in zip(*sources, strict=True))
     length = q.shape[2]
-    fused = _has_kernels(q) and (length >= LONG or private.is_tracing())
-    if (fused or (q.is_cpu and length >= LONG)) and not private.transforms():
+    # An eager call on CUDA needs no Triton, so it works wherever compiling does not.
+    follows = length >= LONG if q.is_cpu else _has_kernels(q) and private.is_tracing()
+    if follows and not private.transforms():
         inputs = tree.map(lambda x: x.to(values[0].dtype), _turned((q, keys, values)))  # Autocast.
         return _turned(_following(*inputs, starts.int(), window, reach)[0])
     size, parts = max(window, -(-length // 4)), []

@@ -19,9 +19,10 @@ def error(got, expected):
 @pytest.mark.parametrize(
     "sizes", [(2048, 128, 2048, 3, 64), (777, 50, 300, 9, 48), (700, 900, 700, 0, 128)]
 )
-def test_attention_equals_a_dense_mask_and_repeats(sizes, dtype, most):
+def test_attention_equals_a_dense_mask_and_repeats(sizes, dtype, most, monkeypatch):
+    monkeypatch.setenv("FNLAB_JIT", "trace")
     inputs, rest = tree.to(case(*sizes), "cuda")
-    ours = value_and_grads(fnlab.with_precision(windowed_attention, dtype))
+    ours = fnlab.jit(value_and_grads(fnlab.with_precision(windowed_attention, dtype)))
     got, exact = (
         ours(inputs, rest),
         value_and_grads(dense)(tree.map(torch.Tensor.double, inputs), rest),

@@ -193,7 +193,7 @@ def preparing_the_toolchain() -> Iterator[None]:
         yield
         return
     nowhere: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, "-m", __name__], **nowhere):
+    with subprocess.Popen([sys.executable, "-P", "-m", __name__], **nowhere):
         yield
 
 
