@@ -89,7 +89,8 @@ def test_one_model(name, once, report):
         )
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long
+@pytest.mark.parametrize("name", small.MODELS)
 def test_sixteen_models(name, once, report):
     batch = small.examples(name, small.BATCH[name])
 

@@ -15,12 +15,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TUNING: dict[str, Any] = {
-    "forward": {"queries": 64, "tile": 64, "num_warps": 4, "num_stages": 2},
-    "queries": {"queries": 64, "tile": 64, "num_warps": 4, "num_stages": 2},
-    "keys": {"queries": 64, "tile": 64, "num_warps": 4, "num_stages": 2},
-}
-
 
 @triton.jit
 def _places(x, head, at, length, heads: tl.constexpr, size: tl.constexpr, padded: tl.constexpr):
@@ -68,20 +62,19 @@ def _by_queries(
     groups: tl.constexpr,
     size: tl.constexpr,
     padded: tl.constexpr,
-    queries: tl.constexpr,
     tile: tl.constexpr,
 ):
     """Write `out` and `normalizer`; or, given `gradients = (grad, dq, along)`, the last two."""
     head, row = tl.program_id(0) % heads, tl.program_id(1)
-    first = tl.program_id(0) // heads * queries
-    i = first + tl.arange(0, queries)
+    first = tl.program_id(0) // heads * tile
+    i = first + tl.arange(0, tile)
     own = (row * heads + head) * length + i
     begins = tl.load(starts + row * length + i, i < length, 0)[:, None]
     floor = tl.load(starts + row * length + first)
     q = _read(q, head, i, length, heads, size, padded)
-    total = tl.zeros((queries, padded), tl.float32)
+    total = tl.zeros((tile, padded), tl.float32)
     if gradients is None:
-        peak, mass = tl.full((queries,), -1e30, tl.float32), tl.zeros((queries,), tl.float32)
+        peak, mass = tl.full((tile,), -1e30, tl.float32), tl.zeros((tile,), tl.float32)
     else:
         peak = tl.load(normalizer + own, i < length, 0.0)
         grad = _read(gradients[0], head, i, length, heads, size, padded)
@@ -89,7 +82,7 @@ def _by_queries(
         tl.store(gradients[2] + own, along, i < length)
     for source in tl.static_range(len(keys)):
         least, most = spans[source][0], spans[source][1]
-        for start in range(tl.maximum(floor, first - most + 1), first + queries - least, tile):
+        for start in range(tl.maximum(floor, first - most + 1), first + tile - least, tile):
             j = start + tl.arange(0, tile)
             k = _read(keys[source], head // groups, j, length, heads // groups, size, padded)
             v = _read(values[source], head // groups, j, length, heads // groups, size, padded)
@@ -128,7 +121,6 @@ def _by_keys(
     groups: tl.constexpr,
     size: tl.constexpr,
     padded: tl.constexpr,
-    queries: tl.constexpr,
     tile: tl.constexpr,
 ):
     """Write `dks` and `dvs`. The far keys have the most to do, so they go first."""
@@ -142,9 +134,9 @@ def _by_keys(
             v = _read(values[source], shared, j, length, heads // groups, size, padded)
             dk, dv = tl.zeros((tile, padded), tl.float32), tl.zeros((tile, padded), tl.float32)
             end = tl.minimum(tl.load(ends + row * length + last), last + most)
-            for turn in range(tl.cdiv(tl.maximum(end - first - least, 0), queries) * groups):
+            for turn in range(tl.cdiv(tl.maximum(end - first - least, 0), tile) * groups):
                 head = shared * groups + turn % groups
-                i = first + least + turn // groups * queries + tl.arange(0, queries)
+                i = first + least + turn // groups * tile + tl.arange(0, tile)
                 own = (row * heads + head) * length + i
                 begins = tl.load(starts + row * length + i, i < length, 0)[None, :]
                 asking = _read(q, head, i, length, heads, size, padded)
@@ -161,7 +153,7 @@ def _by_keys(
 
 def forward(out: Tensor, normalizer: Tensor, *inputs: Any) -> None:
     """Fill the first two from `q, keys, values, starts, spans`."""
-    _launch(_by_queries, "forward", (out, normalizer, None), *inputs)
+    _launch(_by_queries, (out, normalizer, None), *inputs)
 
 
 def backward(
@@ -169,23 +161,19 @@ def backward(
 ) -> None:
     """Fill the gradients of `q`, the keys and the values."""
     (dq, *rest), starts, along = totals, inputs[3], torch.empty_like(normalizer)
-    _launch(_by_queries, "queries", (out, normalizer, (grad, dq, along)), *inputs)
+    _launch(_by_queries, (out, normalizer, (grad, dq, along)), *inputs)
     index = torch.arange(starts.shape[1], dtype=starts.dtype, device=starts.device)
     ends = torch.searchsorted(starts, index.repeat(len(starts), 1), right=True, out_int32=True)
     halves = tuple(rest[: len(rest) // 2]), tuple(rest[len(rest) // 2 :])
-    _launch(_by_keys, "keys", (*halves, grad, along, normalizer, ends), *inputs)
+    _launch(_by_keys, (*halves, grad, along, normalizer, ends), *inputs)
 
 
-def _launch(
-    kernel: Any, name: str, own: Any, q: Tensor, keys: Any, values: Any, *rest: Any
-) -> None:
-    (batch, length, heads, size), shared, tuning = q.shape, keys[0].shape[2], dict(TUNING[name])
+def _launch(kernel: Any, own: Any, q: Tensor, keys: Any, values: Any, *rest: Any) -> None:
+    (batch, length, heads, size), shared = q.shape, keys[0].shape[2]
     padded = max(16, triton.next_power_of_2(size))
-    if padded * q.itemsize > 128:
-        tuning |= {"queries": 32, "tile": 32}
-    grid = (triton.cdiv(length, tuning["queries"]) * heads, batch, 1)
-    if kernel is _by_keys:
-        grid = (triton.cdiv(length, tuning["tile"]) * shared, batch, len(keys))
-    sizes = (length, size**-0.5 / math.log(2), heads, heads // shared, size, padded)
+    tile = 64 if padded * q.itemsize <= 128 else 32  # What fits a processor's shared memory.
+    tiles = triton.cdiv(length, tile)
+    grid = (tiles * shared, batch, len(keys)) if kernel is _by_keys else (tiles * heads, batch)
+    sizes = (length, size**-0.5 / math.log(2), heads, heads // shared, size, padded, tile)
     with torch.cuda.device_of(q):
-        kernel[grid](*own, q, tuple(keys), tuple(values), *rest, *sizes, **tuning)
+        kernel[grid](*own, q, tuple(keys), tuple(values), *rest, *sizes, num_stages=2)
