@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 from uuid import uuid4
@@ -24,10 +24,10 @@ def cache_dir(kind: str) -> Path:
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Write beside `path`, sync, then rename over it. On an error `path` is left as it was."""
     partial = path.with_name(f".{path.name}.{uuid4().hex[:8]}{PARTIAL}")
+    if hasattr(os, "posix_fadvise") and path.is_file():
+        with suppress(OSError), path.open("rb") as old:  # Its cached pages then serve the new file.
+            os.posix_fadvise(old.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     try:
-        if hasattr(os, "posix_fadvise") and path.is_file():
-            with path.open("rb") as old:  # Its cached pages then serve the new file.
-                os.posix_fadvise(old.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         with partial.open("wb") as file:
             yield file
             file.flush()
