@@ -10,12 +10,17 @@ from contextlib import contextmanager
 def deferred_signals() -> Iterator[list[int]]:
     """Gives a list that holds the signal once it has come, and passes it on after the block.
 
-    A second signal acts at once.
+    A second signal acts at once. One that the process ignores, as a background job does Ctrl-C,
+    stays ignored.
     """
     received: list[int] = []
     main = threading.current_thread() is threading.main_thread()
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    before = {number: old for number, old in handlers.items() if main and old is not None}
+    before = {
+        number: old
+        for number, old in handlers.items()
+        if main and old not in (None, signal.SIG_IGN)
+    }
 
     def restore() -> None:
         for number, handler in before.items():

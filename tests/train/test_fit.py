@@ -196,3 +196,17 @@ def test_a_start_that_failed_can_be_repeated_and_a_loader_that_ctrl_c_ended_is_s
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, failing_at(7, lambda: (signal.raise_signal(signal.SIGINT), 1 / 0)))
     assert fnlab.Run(tmp_path).load()["step"] == 7
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """It would not if the tests were started in the background."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_a_signal_that_is_ignored_does_not_stop_a_run(tmp_path):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    train(tmp_path, failing_at(7, lambda: signal.raise_signal(signal.SIGINT)))
+    assert fnlab.Run(tmp_path).summary()["step"] > 8
