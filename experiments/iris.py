@@ -84,7 +84,7 @@ class Options(TrainOptions):
 def defaults(options: Options) -> dict[str, Any]:
     values = cli.preset(PRESETS, options.config)
     if options.data is None:
-        return {"num_steps": 1200, "patch_size": 4} | values
+        return {"num_steps": 1800, "patch_size": 4} | values
     return values | (REFERENCE_RECIPE if options.data == "synthetic" else {})
 
 
