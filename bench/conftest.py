@@ -81,4 +81,4 @@ def pytest_terminal_summary(terminalreporter):
     rows = [("benchmark", "figure", "measured", "target"), *ROWS]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        terminalreporter.line("  ".join(map(str.ljust, row, widths)))
+        terminalreporter.line("  ".join(map(str.ljust, row, widths, strict=True)))

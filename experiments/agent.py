@@ -82,8 +82,8 @@ def defaults(options: Options) -> dict[str, Any]:
     return values
 
 
-def optimizer(options: Options, group: Any) -> "fnlab.optim.Transform":
-    def rule(gain: float, decay: float) -> "fnlab.optim.Transform":
+def optimizer(options: Options, group: Any) -> fnlab.optim.Transform:
+    def rule(gain: float, decay: float) -> fnlab.optim.Transform:
         rate, (b1, b2) = fnlab.train.schedule(options, gain), options.betas
         if options.table_optimizer == "sinkhorn":
             return fnlab.optim.sinkhorn(rate, b1, decay)
@@ -115,7 +115,7 @@ def training_step(options: Options, model: Any, apply: Any) -> tuple[Any, Any]:
     )
 
 
-def train(options: Options) -> "fnlab.Job":
+def train(options: Options) -> fnlab.Job:
     fnlab.train.start(options)
     task = fnlab.train.TextTask(options, options.context)
     config = model_config(options, task.tokenizer.vocab_size, task.tokenizer.separator)
@@ -127,7 +127,7 @@ def train(options: Options) -> "fnlab.Job":
     init, step = training_step(options, model, apply)
     losses = partial(apply, method="losses")
 
-    def finish(result: "fnlab.train.Result") -> dict[str, Any]:
+    def finish(result: fnlab.train.Result) -> dict[str, Any]:
         best = fnlab.train.best_params(options.output_dir, options.device)
         fnlab.train.show_sample(task.tokenizer, partial(apply, method="decode"), best)
         return task.final(losses, best) | {f"{part}_params": n for part, n in counts.items()}

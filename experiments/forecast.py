@@ -114,7 +114,7 @@ def defaults(options: Options) -> dict[str, Any]:
     return cli.preset(SHAPES, options.config) | RECIPES[options.config]
 
 
-def load_task(options: Options) -> "fnlab.train.forecasting.Task":
+def load_task(options: Options) -> fnlab.train.forecasting.Task:
     series, forecasting = fnlab.data.series, fnlab.train.forecasting
     named = options.lists(*SPELLING, "targets", "past_covariates", "future_covariates", "timezone")
     panel, framing, cuts = series.load_framed(
@@ -134,7 +134,7 @@ def load_task(options: Options) -> "fnlab.train.forecasting.Task":
     )
 
 
-def train(options: Options) -> "fnlab.Job":
+def train(options: Options) -> fnlab.Job:
     device, task = fnlab.train.start(options), load_task(options)
     fnlab.train.say(task)
     windows, (batch, most, passes) = len(task.origins["train"]), LENGTHS[options.config]

@@ -88,14 +88,14 @@ def defaults(options: Options) -> dict[str, Any]:
     return values | (REFERENCE_RECIPE if options.data == "synthetic" else {})
 
 
-def load_data(options: Any, encoders: "fnlab.data.Encoders", device: Any) -> Any:
+def load_data(options: Any, encoders: fnlab.data.Encoders, device: Any) -> Any:
     settings = options.given("num_samples", "num_workers")
     return fnlab.data.load_captioned(
         options.data, options.val_data, encoders, device=device, **settings
     )
 
 
-def train(options: Options) -> "fnlab.Job":
+def train(options: Options) -> fnlab.Job:
     device = fnlab.train.start(options)
     named = options.given("vae", "text_encoder", "image_size")
     examples, val, encoders = load_data(options, fnlab.data.Encoders(**named), device)
@@ -139,7 +139,7 @@ def train(options: Options) -> "fnlab.Job":
             fnlab.train.plot_samples(path, pixels.reshape(-1, GRID[1], *pixels.shape[1:]), captions)
         return fnlab.train.average(pipeline.losses(weights, val, CHECKED_EXAMPLES))
 
-    def finish(result: "fnlab.train.Result") -> dict[str, float]:
+    def finish(result: fnlab.train.Result) -> dict[str, float]:
         return scores(pipeline, fnlab.optim.ema_params(result.opt_state), val, options.data is None)
 
     described = {"model": asdict(model), "encoders": asdict(encoders)}

@@ -123,18 +123,18 @@ def build(options: Options, config: dict[str, Any]) -> Any:
     return reasoning.TextReasoner(text.eval(), *settings)
 
 
-def train(options: Options) -> "fnlab.Job":
+def train(options: Options) -> fnlab.Job:
     fnlab.train.start(options)
     return train_sudoku(options) if options.task == "sudoku" else train_text(options)
 
 
-def train_text(options: Options) -> "fnlab.Job":
+def train_text(options: Options) -> fnlab.Job:
     task = fnlab.train.TextTask(options, options.context)
     options = with_epochs(task.sized(options, 12, 1200, 4), len(task.train) // options.context)
     described = task.described | {"model": options.given("context")}
     reasoner, rows = build(options, described), task.batches(options)
 
-    def finish(result: "fnlab.train.Result") -> dict[str, Any]:
+    def finish(result: fnlab.train.Result) -> dict[str, Any]:
         best = trained(options, options.output_dir, options.device)
         fnlab.train.show_sample(task.tokenizer, reasoner.decode, best)
         return task.final(reasoner.losses, best) | reasoner.depth_scores(best, task.sample())
@@ -146,7 +146,7 @@ def train_text(options: Options) -> "fnlab.Job":
     )
 
 
-def train_sudoku(options: Options) -> "fnlab.Job":
+def train_sudoku(options: Options) -> fnlab.Job:
     task = fnlab.train.reasoning.SudokuTask(options)
     steps = options.num_steps or (10_000 if options.data else 2000)
     options = replace(options, batch_size=options.batch_for(16, len(task.train)), num_steps=steps)

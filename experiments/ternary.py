@@ -99,7 +99,7 @@ def build(model: dict[str, Any]) -> Any:
     return fnlab.functional(fnlab.models.Arb.without_weights(fnlab.models.ArbConfig(**model)))[1]
 
 
-def train(options: Options) -> "fnlab.Job":
+def train(options: Options) -> fnlab.Job:
     ternary = fnlab.methods.ternary
     ternary.check_backend(options.backend, fnlab.train.start(options))
     if options.base:
@@ -128,7 +128,7 @@ def train(options: Options) -> "fnlab.Job":
     return fit(options, task, apply, init, step, params, sizes)
 
 
-def finetune(options: Options, base: Path) -> "fnlab.Job":
+def finetune(options: Options, base: Path) -> fnlab.Job:
     resumes = options.origin and fnlab.Run(options.origin).checkpoints()
     config, saved = fnlab.train.open_trained(options.origin if resumes else base, "ternary")  # type: ignore[arg-type]
     if not resumes and "adapters" in stored(saved):
@@ -171,7 +171,7 @@ def fit(
     def predict(params: Any, rows: Any) -> Any:
         return decode(floats({"params": params}), rows[:, :-1])
 
-    def finish(result: "fnlab.train.Result") -> dict[str, Any]:
+    def finish(result: fnlab.train.Result) -> dict[str, Any]:
         best = fnlab.Run(options.output_dir or "").load(
             best=True, device=fnlab.find_device(options.device)
         )
@@ -209,7 +209,7 @@ def reading(apply: Any, method: str, backend: str) -> Any:
     return fnlab.methods.ternary.with_packed_matmuls(partial(apply, method=method), backend)
 
 
-def restore(options: "EvaluateOptions | SampleOptions", method: str) -> tuple[Any, Any, Any]:
+def restore(options: EvaluateOptions | SampleOptions, method: str) -> tuple[Any, Any, Any]:
     config, saved = fnlab.train.open_trained(options.run, "ternary")
     weights = floats(fnlab.tree.to(stored(saved), fnlab.find_device(options.device)))
     return config, reading(build(config["model"]), method, options.backend), weights

@@ -1,5 +1,3 @@
 """Trees, random keys, modules as functions, gradients, precision and compilation."""
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+lazy from fnlab.core import random as random, tree as tree

@@ -18,7 +18,7 @@ Params = dict[str, Tensor]
 _borrowed = ContextVar[tuple[nn.Module, ...]]("borrowed", default=())
 
 
-def functional(module: nn.Module) -> tuple[Params, "Apply"]:
+def functional(module: nn.Module) -> tuple[Params, Apply]:
     """A copy of the trainable parameters by name, and the function that runs the module on them.
 
     A tied weight appears once. Parameters with `requires_grad=False` stay inside `apply`.

@@ -29,7 +29,7 @@ Rebuild = Callable[[Sequence[Tensor]], Any]
 
 def jit(
     fn: Callable[..., Any], *, donate: Sequence[int] = (), cache_key: str | None = None
-) -> "Jitted":
+) -> Jitted:
     """`fn`, compiled on its first call with each set of shapes, dtypes and Python arguments.
 
     As in JAX, `fn` must be pure: its Python code runs once, to be traced.
@@ -70,7 +70,7 @@ class Jitted:
         with private.deterministic():
             return self.fn(*args, **kwargs) if variant is None else variant(tensors)
 
-    def variant(self, args: Any, kwargs: Any, signature: Hashable = None) -> "_Variant | None":
+    def variant(self, args: Any, kwargs: Any, signature: Hashable = None) -> _Variant | None:
         """The compiled function for such arguments, or `None` if they are run eagerly."""
         signature = (signature or describe((args, kwargs))[1], ranks.size())
         variant = self._variants.get(signature)
@@ -78,7 +78,7 @@ class Jitted:
             variant = self._prepare(signature, args, kwargs)
         return variant
 
-    def _prepare(self, signature: Hashable, args: Any, kwargs: Any) -> "_Variant | None":
+    def _prepare(self, signature: Hashable, args: Any, kwargs: Any) -> _Variant | None:
         mode = os.environ.get("FNLAB_JIT", "on")
         if mode not in ("on", "trace", "off"):
             raise ValueError(f"FNLAB_JIT must be on, trace or off, got {mode!r}")
@@ -98,7 +98,7 @@ class Jitted:
         self._variants[signature] = variant
         return variant
 
-    def _compile(self, signature: Hashable, args: Any, kwargs: Any, native: bool) -> "_Variant":
+    def _compile(self, signature: Hashable, args: Any, kwargs: Any, native: bool) -> _Variant:
         tensors, with_inputs = tree.split_tensors((args, kwargs))
         owners = [i for i, arg in enumerate(args) for _ in tree.split_tensors(arg)[0]]
         donated = [position for position, i in enumerate(owners) if i in self.donate]

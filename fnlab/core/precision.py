@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +10,6 @@ from torch import Tensor
 
 from fnlab.core import tree
 from fnlab.core.scope import Scope
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -40,7 +37,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.float32
 
 
-def with_precision(fn: Callable[P, R], dtype: torch.dtype) -> Callable[P, R]:
+def with_precision[**P, R](fn: Callable[P, R], dtype: torch.dtype) -> Callable[P, R]:
     """`fn` with its float32 products computed in `dtype`, and given back as float32.
 
     No tensor that `fn` sees changes type, so any model works. `jit` fuses the casts away.

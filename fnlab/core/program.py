@@ -40,7 +40,7 @@ class Stage:
 class Loop:
     """A `scan`. Its body reads `takes`, a carry then slices, and `gives` a carry then outputs."""
 
-    body: "Block"
+    body: Block
     starts: list[str]
     takes: list[str]
     gives: list[str]

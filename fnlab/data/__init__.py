@@ -1,5 +1,24 @@
 """Files to arrays to batches."""
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+lazy from fnlab.data import series as series, sudoku as sudoku
+lazy from fnlab.data.batching import batches as batches, shuffled as shuffled
+lazy from fnlab.data.captioned import (
+    Encoders as Encoders,
+    load_captioned as load_captioned,
+    load_examples as load_examples,
+)
+lazy from fnlab.data.captions import find_splits as find_splits
+lazy from fnlab.data.image_codecs import load_codec as load_codec
+lazy from fnlab.data.images import load_images as load_images
+lazy from fnlab.data.latents import (
+    load_latents as load_latents,
+    synthetic_latents as synthetic_latents,
+)
+lazy from fnlab.data.shapes import draw_shapes as draw_shapes
+lazy from fnlab.data.text import Corpus as Corpus, load_text as load_text
+lazy from fnlab.data.text_encoders import Vocabulary as Vocabulary, embed_captions as embed_captions
+lazy from fnlab.data.text_windows import (
+    random_windows as random_windows,
+    scoring_windows as scoring_windows,
+)
+lazy from fnlab.data.tokenizer import Tokenizer as Tokenizer

@@ -34,7 +34,7 @@ class Corpus:
     val_start: int
     """The first token of the last 10% of the bytes: the same place under any tokenizer."""
 
-    def split(self, context: int, val: "Corpus | None" = None) -> tuple[np.ndarray, np.ndarray]:
+    def split(self, context: int, val: Corpus | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Training and validation tokens. The last 10% validates, unless `val` is given."""
         window = context + 1
         if val is not None:

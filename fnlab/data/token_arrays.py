@@ -70,7 +70,7 @@ def _open_pt(path: Path) -> tuple[np.ndarray, bool]:
         saved = saved[names[0]]
     try:
         return torch.as_tensor(saved).numpy(), mapped and isinstance(saved, torch.Tensor)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise ValueError(f"{path} should hold one tensor of integer token ids") from None
 
 

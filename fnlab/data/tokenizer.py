@@ -38,7 +38,7 @@ class Tokenizer(ABC):
         """What a model reads in place of an empty prompt."""
         return self.encode("\n") or [0]
 
-    def stream(self) -> "TextStream":
+    def stream(self) -> TextStream:
         """A decoder to call with one id at a time."""
         return TextStream(self._spell)
 
@@ -56,7 +56,7 @@ class Tokenizer(ABC):
         """All that `from_json` needs, with no reference to a file or a hub."""
 
     @staticmethod
-    def from_json(text: str) -> "Tokenizer":
+    def from_json(text: str) -> Tokenizer:
         """The tokenizer that `to_json` described."""
         match json.loads(text):
             case {"kind": "bytes"}:

@@ -8,13 +8,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from typing import TypeVar
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 
-def parallel_map(
+def parallel_map[Job, Result](
     fn: Callable[[Job], Result], jobs: Sequence[Job], num_workers: int | None = None
 ) -> Iterator[Result]:
     """Like `map`, with at most two results a worker in memory. By default, a worker a core."""

@@ -1,5 +1,12 @@
 """The models of the built-in systems."""
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+lazy from fnlab.models.agent import Agent as Agent, AgentConfig as AgentConfig
+lazy from fnlab.models.arb import Arb as Arb, ArbConfig as ArbConfig
+lazy from fnlab.models.iris import Iris as Iris, IrisConfig as IrisConfig
+lazy from fnlab.models.iris_pipeline import IrisPipeline as IrisPipeline
+lazy from fnlab.models.mrpt import Mrpt as Mrpt, MrptConfig as MrptConfig
+lazy from fnlab.models.nova import (
+    NovaConfig as NovaConfig,
+    SudokuNova as SudokuNova,
+    TextNova as TextNova,
+)

@@ -32,7 +32,7 @@ class MrptConfig(WindowShape):
             raise ValueError(f"the width, {self.width}, must be a multiple of the heads")
 
     @classmethod
-    def preset(cls, name: str, **fields: Any) -> "MrptConfig":
+    def preset(cls, name: str, **fields: Any) -> MrptConfig:
         return cls(**SHAPES[name] | fields)
 
 

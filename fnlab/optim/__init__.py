@@ -1,5 +1,39 @@
 """Gradient transformations, optimizers and schedules."""
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+lazy from fnlab.optim.base import (
+    Transform as Transform,
+    apply_updates as apply_updates,
+    chain as chain,
+    find as find,
+    hyper as hyper,
+    partition as partition,
+)
+lazy from fnlab.optim.optimizers import (
+    adamw as adamw,
+    muon as muon,
+    sgd as sgd,
+    sinkhorn as sinkhorn,
+)
+lazy from fnlab.optim.orthogonal import (
+    orthogonalize as orthogonalize,
+    scale_by_muon as scale_by_muon,
+)
+lazy from fnlab.optim.rows import Rows as Rows
+lazy from fnlab.optim.schedules import (
+    Schedule as Schedule,
+    warmup_constant_decay as warmup_constant_decay,
+    warmup_cosine as warmup_cosine,
+)
+lazy from fnlab.optim.tables import on_rows as on_rows, scale_by_sinkhorn as scale_by_sinkhorn
+lazy from fnlab.optim.transforms import (
+    add_decayed_weights as add_decayed_weights,
+    add_momentum as add_momentum,
+    clip as clip,
+    clip_by_global_norm as clip_by_global_norm,
+    ema_params as ema_params,
+    freeze as freeze,
+    global_norm as global_norm,
+    scale_by_adam as scale_by_adam,
+    scale_by_learning_rate as scale_by_learning_rate,
+    track_ema as track_ema,
+)

@@ -44,7 +44,7 @@ def isolated(fn: Callable[..., dict[str, Any]], *args: Any, limit: int | None = 
                 return OUT_OF_MEMORY
         answer = receiver.recv()
         child.join(10)  # It has locks and workers of its own to clear away.
-    except (EOFError, psutil.NoSuchProcess):
+    except EOFError, psutil.NoSuchProcess:
         child.join()
         killed = child.exitcode == -getattr(signal, "SIGKILL", 0)
         return OUT_OF_MEMORY if killed else {"error": f"ended with code {child.exitcode}"}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+lazy from matplotlib.ticker import EngFormatter, LogLocator
 
 from fnlab.train.plots import figure
 
@@ -61,8 +62,6 @@ def pick(
 def plot_sizes(
     path: Path, rows: Sequence[Row], hours: float, tokens_per_param: float, picked: Row | None
 ) -> None:
-    from matplotlib.ticker import EngFormatter, LogLocator
-
     with figure(path, 6.4, 4) as drawn:
         axes = drawn.subplots()
         axes.axhline(tokens_per_param, color="0.4", linestyle="--", label="asked for")

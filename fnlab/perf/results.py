@@ -15,7 +15,7 @@ class Results:
         self.path, self.machine = path, machine
         try:
             self.rows = list(json.loads(path.read_bytes())["results"]) if path.exists() else []
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise ValueError(f"{path} is not a file of results: move it away") from None
         path.parent.mkdir(parents=True, exist_ok=True)
 

@@ -145,7 +145,7 @@ class _Reader:
 
     def fill(self, arrays: list[Array]) -> None:
         """Read every chunk into its array. Threads share the page faults and the hashing."""
-        count = min(_MAX_READERS, os.cpu_count() or 1, 1 + self.size // _BYTES_A_READER)
+        count = min(_MAX_READERS, os.process_cpu_count() or 1, 1 + self.size // _BYTES_A_READER)
         if count == 1:
             return self._read(self.file, self._chunks(arrays))
         with ExitStack() as stack:

@@ -26,7 +26,7 @@ Keys = tuple[Any, ...]
 Array = Tensor | np.ndarray
 
 _SEQUENCES = {"list": list, "tuple": tuple}
-_MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict}
+_MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "frozendict": frozendict}
 _TAGS: dict[type, str] = {kind: tag for tag, kind in (*_SEQUENCES.items(), *_MAPPINGS.items())}
 # A quantized tensor is more than its bytes: it has a scale and a zero point.
 _TORCH_DTYPES = {
@@ -62,7 +62,7 @@ def encode(x: Tree, arrays: list[Array], path: Keys = ()) -> Any:
         return ["str", x.encode(errors="surrogatepass")]
     if x is None or kind in (bool, int, float, str):
         return x
-    if kind in (dict, OrderedDict):
+    if kind in _MAPPINGS.values():
         for key in x:
             if type(key) not in (str, int):
                 raise _refusal(path, f"its key {key!r} is neither a str nor an int")
@@ -109,14 +109,14 @@ def decode(node: Any, fetch: Callable[[Leaf], Any], path: Keys = ()) -> Tree:
             return data.decode(errors="surrogatepass")
         case ["list" | "tuple" as tag, list(items)]:
             return _SEQUENCES[tag](children(items))
-        case ["dict" | "ordered_dict" as tag, list(pairs)]:
-            mapping = _MAPPINGS[tag]()
+        case ["dict" | "ordered_dict" | "frozendict" as tag, list(pairs)]:
+            mapping = {}
             for key_node, value in pairs:
                 key = decode(key_node, fetch, (*path, "(key)"))
                 if type(key) not in (str, int):
                     raise ValueError(f"a bad key in {name(path)}")
                 mapping[key] = decode(value, fetch, (*path, key))
-            return mapping
+            return _MAPPINGS[tag](mapping)
         case ["named_tuple", str(module), str(qualname), list(fields), list(items)] if (
             len(fields) == len(items) <= MAX_FIELDS
         ):

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import tyro
 
@@ -17,15 +17,14 @@ from fnlab.core.extras import is_out_of_memory
 from fnlab.train import grid
 from fnlab.train.options import TrainOptions, launch_name
 
-T = TypeVar("T", bound=TrainOptions)
 Defaults = Callable[[Any], Mapping[str, Any]]
 
 UNSWEPT = ("output_dir", "resume", "sweep", "chunk", "shard", "num_threads")
 
 
-def main(
+def main[T: TrainOptions](
     name: str,
-    train: Callable[[T], "fnlab.Job"],
+    train: Callable[[T], fnlab.Job],
     defaults: Defaults,
     *commands: Callable[[Any], object],
     argv: Sequence[str] | None = None,
@@ -76,7 +75,7 @@ def preset(presets: Mapping[str, Mapping[str, Any]], name: str) -> dict[str, Any
     return dict(presets[name])
 
 
-def stored_options(kind: type[T], config: Mapping[str, Any]) -> T:
+def stored_options[T: TrainOptions](kind: type[T], config: Mapping[str, Any]) -> T:
     """The options that a run's config records."""
     names = {field.name for field in dataclasses.fields(kind)} & config.keys()
     values: Any = {n: tuple(x) if isinstance(x := config[n], list) else x for n in names}
@@ -95,7 +94,9 @@ def _parse(kind: Any, program: str, args: list[str], **default: Any) -> Any:
     return tyro.cli(unchecked, prog=program, args=args, use_underscores=True, **start)
 
 
-def _train(name: str, train: Callable[[T], Any], defaults: Defaults, args: list[str]) -> None:
+def _train[T: TrainOptions](
+    name: str, train: Callable[[T], Any], defaults: Defaults, args: list[str]
+) -> None:
     kind = _options_of(train)
     typed = _parse(kind, f"fnlab {name}", args)
     resumes = typed.resume == () and typed.output_dir and fnlab.Run(typed.output_dir).exists()
@@ -145,7 +146,9 @@ def _new_folder(name: str) -> Path:
     return Path(f"runs/{name}-{launch}") if launch else next(p for p in numbered if not p.exists())
 
 
-def training_options(name: str, kind: type[T], defaults: Defaults, args: list[str]) -> T:
+def training_options[T: TrainOptions](
+    name: str, kind: type[T], defaults: Defaults, args: list[str]
+) -> T:
     program = f"fnlab {name}"
     typed = _parse(kind, program, args)
     folder, values = typed.output_dir, dict(defaults(typed))

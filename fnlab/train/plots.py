@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy import matplotlib
+lazy from matplotlib.figure import Figure
 
 from fnlab.core.files import atomic_write
 from fnlab.data.image_files import to_image
@@ -16,9 +18,6 @@ from fnlab.data.image_files import to_image
 @contextmanager
 def figure(path: Path, width: float, height: float) -> Iterator[Any]:
     """A matplotlib figure, in inches, that is saved as a PNG at the end of the block."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         drawn = Figure((width, height), dpi=110, layout="constrained")

@@ -33,7 +33,7 @@ class Member:
         """Its last `params` and `opt_state`, under those keys."""
         return self._state if self.folder is None else Run(self.folder).load()
 
-    def ended(self, record: Record) -> "Member":
+    def ended(self, record: Record) -> Member:
         state = dict(zip(("params", "opt_state"), record.state, strict=True))
         return dataclasses.replace(
             self,

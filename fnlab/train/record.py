@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
 from torch import Tensor
+lazy from torch.utils.tensorboard import SummaryWriter
 
 from fnlab.core import ranks, tree
 from fnlab.core.devices import device_of
@@ -65,8 +66,6 @@ class Record:
                 if not self.leads:
                     self._adopt(saved)
             if run and job.tensorboard:
-                from torch.utils.tensorboard import SummaryWriter
-
                 board = SummaryWriter(run.folder / "tensorboard", purge_step=self.step + 1)
                 self.board = stack.enter_context(board)
             yield self

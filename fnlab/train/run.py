@@ -74,7 +74,7 @@ class Run:
     def _read(self, name: str) -> Row:
         try:
             return dict(json.loads((self.folder / name).read_bytes()))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             cause = f"it has no {name}" if self.folder.exists() else "it does not exist"
             raise ValueError(f"{self.folder} holds no run: {cause}") from None
         except (ValueError, TypeError) as error:

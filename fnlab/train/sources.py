@@ -12,7 +12,7 @@ from fnlab.core.tree import Tree
 
 Data = Callable[[int], Tree] | Iterable[Tree]
 
-_END = object()
+_END = sentinel("_END")
 
 
 class Source:

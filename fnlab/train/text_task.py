@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -25,7 +25,6 @@ from fnlab.train.experiment import require_same_data
 from fnlab.train.run import Run
 from fnlab.train.text_options import EvaluateOptions, SampleOptions, TextOptions
 
-T = TypeVar("T", bound=TextOptions)
 Losses = Callable[[Tree, Tensor], Tensor]  # (params, windows) -> each target's loss
 
 CHECKED_TOKENS = 2**14  # Scored at each validation during training.
@@ -55,7 +54,9 @@ class TextTask:
             "saved_tokenizer": self.tokenizer.to_json(),
         }
 
-    def sized(self, options: T, batch_size: int, num_steps: int, epochs: float) -> T:
+    def sized[T: TextOptions](
+        self, options: T, batch_size: int, num_steps: int, epochs: float
+    ) -> T:
         """With the batch and the length filled in, if they were left open: a small corpus gets
         no more than `epochs` passes."""
         batch_size = options.batch_for(batch_size, len(self.train) // self.context - 1)

@@ -147,7 +147,7 @@ def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> GraphMod
         fakes = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in inputs]
     try:
         # Libraries ask `is_compiling` before they look at a tensor's values.
-        compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+        compiling = torch.compiler._compile_session_context()
         one_thread = torch.autograd.set_multithreading_enabled(False)
         with one_thread, hurried(), compiling, enable_python_dispatcher():
             return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)

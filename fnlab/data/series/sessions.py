@@ -68,7 +68,7 @@ class Week:
         return (self.cut, *np.flatnonzero(np.diff(self.open.ravel(), prepend=False)).tolist())
 
     @classmethod
-    def from_spans(cls, spans: tuple[int, ...], per_day: int) -> "Week":
+    def from_spans(cls, spans: tuple[int, ...], per_day: int) -> Week:
         turns = np.bincount(spans[1:], minlength=7 * per_day).cumsum()
         return cls(turns.reshape(7, per_day) % 2 == 1, spans[0])
 

@@ -4,14 +4,12 @@ import json
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from fnlab.core.cache import cached
 from fnlab.data.cache import digest
-
-T = TypeVar("T")
 
 
 def stored(key: str, build: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
@@ -31,7 +29,7 @@ def stored(key: str, build: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
     return json.loads((folder / "rest.json").read_text()) | arrays
 
 
-def restored(kind: Callable[..., T], fields: Mapping[str, Any]) -> T:
+def restored[T](kind: Callable[..., T], fields: Mapping[str, Any]) -> T:
     """A frozen dataclass from its fields in JSON, where tuples have become lists."""
     return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()})
 

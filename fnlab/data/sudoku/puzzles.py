@@ -22,7 +22,7 @@ class Puzzles:
     def __len__(self) -> int:
         return len(self.grids)
 
-    def __getitem__(self, rows: slice | np.ndarray) -> "Puzzles":
+    def __getitem__(self, rows: slice | np.ndarray) -> Puzzles:
         solutions = None if self.solutions is None else self.solutions[rows]
         return Puzzles(self.grids[rows], solutions, self.lines[rows])
 

@@ -1,1 +1,0 @@
-from . import random as random, tree as tree
