@@ -213,7 +213,7 @@ def _held_out(source: ImageSet | LatentSet) -> np.ndarray:
     if isinstance(source, LatentSet):
         return order[:count]
     left, spare, last = Counter(source.caption_ids.tolist()), list[int](), list[int]()
-    for row, caption in zip(order, source.caption_ids[order].tolist(), strict=True):
+    for row, caption in zip(order.tolist(), source.caption_ids[order].tolist(), strict=True):
         left[caption] -= 1
         (spare if left[caption] else last).append(row)
     chosen = (spare + last)[: min(count, max(1, len(spare), len(source) // 100))]

@@ -24,6 +24,14 @@ def read_image(path: Path, size: int, grey: bool = False) -> np.ndarray:
     return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
 
 
+def read_images(paths: list[Path], size: int, channels: int) -> np.ndarray:
+    """Several images as `read_image` gives them, uint8 [len(paths), channels, size, size]."""
+    batch = np.empty((len(paths), channels, size, size), dtype=np.uint8)
+    for i, path in enumerate(paths):
+        batch[i] = read_image(path, size, grey=channels == 1)
+    return batch
+
+
 def to_image(pixels: np.ndarray) -> Image.Image:
     """uint8 [1 or 3, height, width] as a picture."""
     return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))

@@ -12,12 +12,13 @@ import numpy as np
 from fnlab.core.cache import cached
 from fnlab.data.cache import digest, fingerprint, row_chunks, save_rows
 from fnlab.data.captions import find_images
-from fnlab.data.image_files import read_image, short_side
+from fnlab.data.image_files import read_images, short_side
 from fnlab.data.workers import parallel_map
 
 FORMAT = 1  # Part of the cache key: raise it when the same files give other pixels.
 LARGEST_DEFAULT_SIZE = 32
 SIZE_SAMPLE = 1000
+FEW_FILES, FEW_BYTES = 2000, 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,7 @@ def load_images(
             rounded up to `multiple`.
         channels: 1 or 3. By default 1 if every image is grey.
         multiple: What the side must be divisible by, such as the model's patch size.
-        num_workers: By default one for each core; 0 reads in this process.
+        num_workers: 0 reads in this process. By default one for each core, or 0 for a small set.
     """
     if multiple < 1 or (size is not None and (size < 1 or size % multiple)):
         raise ValueError(f"the image size must be a positive multiple of {multiple}, got {size}")
@@ -93,7 +94,9 @@ def _write_pixels(
 ) -> None:
     count = max(1, min(128, len(paths) // 32, 2**20 // size**2))  # A few megabytes a job at most.
     jobs = [paths[start : start + count] for start in range(0, len(paths), count)]
-    read = partial(_read_batch, size=size, channels=channels or 3)
+    read = partial(read_images, size=size, channels=channels or 3)
+    if num_workers is None and _is_quick_to_read(paths):
+        num_workers = 0
     save_rows(file, len(paths), parallel_map(read, jobs, num_workers))
     # Only the pixels can tell: grey pictures are often stored as RGB or with a palette.
     if channels is None and all((x[:, 1:] == x[:, :1]).all() for x in _chunks(file)):
@@ -102,12 +105,10 @@ def _write_pixels(
         colour.unlink()
 
 
+def _is_quick_to_read(paths: list[Path]) -> bool:
+    """Whether reading the files takes about as long as starting workers would."""
+    return len(paths) <= FEW_FILES and sum(path.stat().st_size for path in paths) <= FEW_BYTES
+
+
 def _chunks(file: Path) -> Iterator[np.ndarray]:
     return row_chunks(np.load(file, mmap_mode="r"))
-
-
-def _read_batch(paths: list[Path], size: int, channels: int) -> np.ndarray:
-    batch = np.empty((len(paths), channels, size, size), dtype=np.uint8)
-    for i, path in enumerate(paths):
-        batch[i] = read_image(path, size, grey=channels == 1)
-    return batch

@@ -1,7 +1,7 @@
 """How fast batches come, beside a `DataLoader`."""
 
 import itertools
-import sys
+import multiprocessing
 import warnings
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from fnlab.core import tree
+from fnlab.data.workers import worker
 from fnlab.perf.timing import seconds_a_call
 from fnlab.train.sources import Data, Source
 
@@ -26,11 +27,21 @@ def loader_rates(data: Data, workers: Sequence[int] = (0, 4, 8)) -> dict[str, fl
     size = len(tensors[0])
     rates = {"loader": size / seconds_a_call(lambda: source(next(steps)), CPU, 1, SECONDS)}
     examples = TensorDataset(*(x for x in tensors if x.shape[:1] == (size,)))
+    if not any(workers):
+        return rates | _dataloader_rates(examples, workers)
+    # Started from here, the DataLoader's workers would each run the user's script again.
+    with worker() as call:
+        return rates | call(_dataloader_rates, examples, list(workers))
+
+
+def _dataloader_rates(examples: TensorDataset, workers: Sequence[int]) -> dict[str, float]:
+    if any(workers) and multiprocessing.get_start_method() == "forkserver":
+        multiprocessing.set_forkserver_preload(["torch"])  # Imported once, not once a worker.
+    size, rates = len(examples), {}
     for count in workers:
-        forks = {"multiprocessing_context": "fork"} if count and sys.platform == "linux" else {}
         order = RandomSampler(range(size), True, 2**40)
-        with warnings.catch_warnings(action="ignore"):  # Of more workers than cores.
-            batches = iter(DataLoader(examples, size, sampler=order, num_workers=count, **forks))  # type: ignore[arg-type]
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of too few cores.
+            batches = iter(DataLoader(examples, size, sampler=order, num_workers=count))
         seconds_a_call(batches.__next__, CPU, 1 + 2 * count)  # What was fetched ahead.
         rates[f"dataloader_{count}"] = size / seconds_a_call(batches.__next__, CPU, 1, SECONDS)
         del batches

@@ -10,6 +10,7 @@ from fnlab.data.series.times import ZONES
 
 SECOND = 10**6
 HOUR, DAY, MONTH = 3600 * SECOND, 86_400 * SECOND, 2_629_746 * SECOND
+ONE_MONTH = np.timedelta64(1, "M")
 ROUND = SECOND * np.array(
     [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 86_400, 604_800]
 )
@@ -71,7 +72,7 @@ class Clock:
         """The step of each of a series' times, and the phase that `times` needs to undo that."""
         if self.months:
             month = times.astype("M8[us]").astype("M8[M]")
-            since, until = times - _counts(month), times - _counts(month + 1)
+            since, until = times - _counts(month), times - _counts(month + ONE_MONTH)
             at_end = bool((until >= -4 * DAY).all() and len(set(since // DAY)) > 1)
             at_end |= bool((until >= -DAY).all())
             within = -DAY + _mode(since % DAY) if at_end else _mode(since)
@@ -85,7 +86,7 @@ class Clock:
             return ticks * self.step + phase
         shift = (phase + DAY) // (64 * DAY)
         within, month = phase - shift * 64 * DAY, (ticks * self.months + shift).astype("M8[M]")
-        last_day = _counts(month + 1) - DAY + within % DAY
+        last_day = _counts(month + ONE_MONTH) - DAY + within % DAY
         return last_day if within < 0 else np.minimum(_counts(month) + within, last_day)
 
 

@@ -24,7 +24,7 @@ def split(puzzles: Puzzles) -> tuple[Puzzles, Puzzles]:
             "holding puzzles out takes at least 2 whose solutions differ by more than the digits'"
             f" names, but there is {len(sizes)} among the {len(puzzles):,} given"
         )
-    room = max(min(HELD_OUT, len(puzzles) // 10), sizes.min())
+    room = max(min(HELD_OUT, len(puzzles) // 10), int(sizes.min()))
     held = np.zeros(len(sizes), bool)
     for group, size in enumerate(sizes.tolist()):
         if size <= room:
