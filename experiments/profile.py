@@ -14,6 +14,7 @@ from fnlab.train.options import Checked, listed
 
 COLUMNS = {
     **{"preset": "preset", "batch_size": "batch", "num_params": "parameters"},
+    "precision": "precision",
     **{"steps_per_second": "steps/s", "examples_per_second": "examples/s", "peak_gib": "peak GiB"},
     **{"finite": "finite", "latency_one_ms": "ms alone", "latency_batched_ms": "ms in a batch"},
     "error": "error",
@@ -73,7 +74,7 @@ def profile(options: Options) -> None:
             f"Measuring {options.system} {case.config} at a batch of {case.batch_size}.", flush=True
         )
         named = {"system": options.system, "preset": case.config, "batch_size": case.batch_size}
-        named |= options.given("data", "options")
+        named |= options.given("data", "options") | case.given("precision")
         rows.append(named | fnlab.perf.isolated(measure, options.system, case, options.steps))
         results.add(named, rows[-1])
     fnlab.train.table([{title: x[key] for key, title in COLUMNS.items() if key in x} for x in rows])

@@ -106,14 +106,15 @@ def size(options: Options) -> None:
         args = [*arguments(options, name, engram), "--num_steps", "100000"]
         chosen = cli.training_options("agent", agent.Options, agent.defaults, args)
         cases.append((chosen, agent.model_config(chosen, chosen.vocab_size or 256, 0)))
-    itemsize = fnlab.compute_dtype(options.precision, device).itemsize
     options.out.parent.mkdir(parents=True, exist_ok=True)
     lines = options.out.read_bytes().splitlines() if options.reuse else []
     earlier = [json.loads(line) for line in lines if line.strip()]
     with options.out.open("a", encoding="utf-8") as out:
         for chosen, config in cases:
             row = {"config": chosen.config, "engram": int(chosen.engram), "T": config.context}
-            row |= options.given("micro_B", "accum", "precision") | perf.machine(device)
+            row |= options.given("micro_B", "accum") | chosen.given("precision")
+            row |= perf.machine(device)
+            itemsize = fnlab.compute_dtype(chosen.precision, device).itemsize
             row |= {f"{part}_params": n for part, n in config.param_counts().items()}
             row |= {"kv_bytes_per_token_8k": config.kv_bytes_per_token(8192, itemsize)}
             if same := [x for x in earlier if row.items() <= x.items()]:

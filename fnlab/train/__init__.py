@@ -1,6 +1,10 @@
 """The training loop, checkpoints and reports."""
 
-lazy from fnlab.train import forecasting as forecasting, reasoning as reasoning
+lazy from fnlab.train import (
+    forecasting as forecasting,
+    precisions as precisions,
+    reasoning as reasoning,
+)
 lazy from fnlab.train.console import say as say, table as table
 lazy from fnlab.train.experiment import (
     best_params as best_params,

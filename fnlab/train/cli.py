@@ -112,9 +112,11 @@ def _train[T: TrainOptions](
     for option, value in typed.given("data", "val_data").items():
         args += [f"--{option}", os.path.abspath(value)] * Path(value).exists()  # noqa: PTH100
     values, members = grid.parse(typed.sweep), {}
+    precision = _sweep_precision(folder, stored, typed) if resumes else []
     for member, own in grid.members(values).items():
         resume = ["--resume"] * (fnlab.Run(folder / member).exists() and bool(resumes))
         words = [*args, *_as_arguments(typed, own), "--output_dir", str(folder / member), *resume]
+        words += [] if resume or "precision" in own else precision
         members[member] = training_options(name, kind, defaults, words)
     fnlab.sweep(
         lambda **own: train(members[grid.name(own)]),
@@ -125,6 +127,14 @@ def _train[T: TrainOptions](
         config={"system": name, "arguments": args},
     )
     fnlab.train.say(f"Results are in {folder}.")
+
+
+def _sweep_precision(folder: Path, stored: Mapping[str, Any], typed: TrainOptions) -> list[str]:
+    """The arguments that give a resumed sweep's new members the precision of its earlier ones."""
+    runs = (fnlab.Run(folder / member) for member in grid.members(stored["sweep"]))
+    configs = (run.config() for run in runs if run.exists())
+    used = {fnlab.train.precisions.stored_precision(config, typed.device) for config in configs}
+    return ["--precision", *used] if typed.precision == "auto" and len(used) == 1 else []
 
 
 def _as_arguments(typed: TrainOptions, values: Mapping[str, str]) -> Iterator[str]:
@@ -149,9 +159,11 @@ def _new_folder(name: str) -> Path:
 def training_options[T: TrainOptions](
     name: str, kind: type[T], defaults: Defaults, args: list[str]
 ) -> T:
+    """The checked options of a command line, with its folder and its precision settled."""
     program = f"fnlab {name}"
     typed = _parse(kind, program, args)
     folder, values = typed.output_dir, dict(defaults(typed))
+    stored: dict[str, Any] = {}
     if typed.resume is not None:
         origin = typed.origin
         if origin is None:
@@ -161,9 +173,15 @@ def training_options[T: TrainOptions](
         # With nothing else typed, an absent run is a mistyped folder, not a start cut short.
         bare = vars(typed) == vars(_parse(kind, program, [])) | typed.given("output_dir", "resume")
         if fnlab.Run(origin).exists() or bare:
-            values = vars(stored_options(kind, fnlab.train.stored_config(origin, name)))
+            stored = fnlab.train.stored_config(origin, name)
+            values = vars(stored_options(kind, stored))
             folder = folder or origin
     options = kind(**vars(_parse(kind, program, args, **values)))
     if folder and typed.resume is None and not launch_name():
         fnlab.Run(folder).require_new()
-    return dataclasses.replace(options, output_dir=folder or _new_folder(name))
+    precision: Any = options.precision
+    if precision == "auto" and stored:
+        precision = fnlab.train.precisions.stored_precision(stored, options.device)
+    elif precision == "auto":
+        precision = fnlab.train.precisions.default_precision(options)
+    return dataclasses.replace(options, output_dir=folder or _new_folder(name), precision=precision)

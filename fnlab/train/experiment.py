@@ -24,6 +24,7 @@ from fnlab.train.console import duration, figures, quiet, say
 from fnlab.train.jobs import Job
 from fnlab.train.loop import run
 from fnlab.train.options import MAY_CHANGE, TrainOptions
+from fnlab.train.precisions import step_precision, stored_precision
 from fnlab.train.run import SUMMARY, Row, Run
 from fnlab.train.sources import Data
 
@@ -86,6 +87,7 @@ def job(
     device = find_device(options.device)
     config = {"system": system, **dataclasses.asdict(options), **described}
     del config["output_dir"], config["resume"], config["sweep"], config["chunk"]
+    config["precision"] = step_precision(options.precision, options.device)
     for name in ("data", "val_data"):
         if config[name] and Path(config[name]).exists():
             config[name] = os.path.abspath(config[name])  # noqa: PTH100  (Links stay as typed.)
@@ -104,10 +106,19 @@ def job(
         rehearse=False,
         num_params=count,
         config=config,
-        may_change=MAY_CHANGE,
+        may_change=_may_change(options, config["precision"]),
         cache_key=trace_key(options, config),
         **hooks,
     )
+
+
+def _may_change(options: TrainOptions, precision: str) -> tuple[str, ...]:
+    """A stored precision of `"auto"` may change, but only to the one that it stood for."""
+    origin = Run(options.origin) if options.origin else None
+    stored = origin.config() if origin and origin.exists() else {}
+    if stored.get("precision") == "auto" and stored_precision(stored, options.device) == precision:
+        return (*MAY_CHANGE, "precision")
+    return MAY_CHANGE
 
 
 def run_experiment(train: Callable[[Any], Job], options: TrainOptions) -> None:

@@ -107,7 +107,7 @@ class TrainOptions(Checked):
     device: str = "auto"
     """cpu, cuda, cuda:1, mps or xpu. auto is the accelerator if there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of matmuls. auto is fp32 on a CPU, bf16 where it is native, and fp16 on older CUDA."""
+    """Of matmuls. auto is bf16 where it is native, fp16 on older CUDA, and else fp32."""
     num_threads: int | None = None
     """CPU threads. Without it, one a core."""
     log_every: int = 100
@@ -145,6 +145,11 @@ class TrainOptions(Checked):
             raise ValueError("a sweep gives each rank whole members, so it takes no --shard")
         if self.resume and len(self.resume) > 1:
             raise ValueError("--resume takes one checkpoint at most")
+
+    @property
+    def bf16_on_cpu(self) -> bool:
+        """Whether `--precision auto` may be bf16 on a CPU. A system that it harms says no."""
+        return True
 
     @property
     def origin(self) -> Path | None:

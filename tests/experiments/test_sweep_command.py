@@ -19,7 +19,7 @@ AXES = {
 @pytest.mark.parametrize("system", AXES)
 def test_a_vmapped_member_matches_its_solo_run(command, system):
     (name, *args), axis = (
-        [*trainers.arguments(system), "--num_steps", 3, "--chunk", 2],
+        [*trainers.arguments(system), "--num_steps", 3, "--chunk", 2, "--precision", "fp32"],
         AXES[system],
     )
     printed = command(name, *args, "--output_dir", "all", "--sweep", axis, "seed=1")
