@@ -5,25 +5,49 @@ import statistics
 from pathlib import Path
 
 import pytest
+import torch
 
 import fnlab
+from bench import commands
+from bench.figures import Figure, table
 from fnlab.perf.timing import seconds_a_call
 
-ROWS = []
+FIGURES = []
 
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the long quality benchmarks")
     parser.addoption("--real-data", type=Path, help="the folder that docs/performance.md describes")
+    parser.addoption("--figures", type=Path, help="a file to append each figure to when measured")
+    parser.addoption(
+        "--other-python",
+        type=Path,
+        help="the Python of an environment with another fnlab, whose steps to time against these",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "other_python: a benchmark that needs --other-python")
+
+
+def pytest_report_header():
+    return f"torch {torch.__version__}, threads: {torch.get_num_threads()}"
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("long") and not config.getoption("--long"):
-            item.add_marker(pytest.mark.skip(reason="needs --long"))
+        for marker, option in (("long", "--long"), ("other_python", "--other-python")):
+            if item.get_closest_marker(marker) and not config.getoption(option):
+                item.add_marker(pytest.mark.skip(reason=f"needs {option}"))
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
+def fresh_torch_compile():
+    """After a few models have used one function, `torch.compile` would run it eagerly."""
+    torch.compiler.reset()
+
+
+@pytest.fixture(scope="session")
 def real_data(request):
     """Gives the path of a data set by name, or skips."""
 
@@ -31,21 +55,43 @@ def real_data(request):
         folder = request.config.getoption("--real-data")
         if folder is None or not (folder / name).exists():
             pytest.skip(f"needs {name} in --real-data")
-        return folder / name
+        return (folder / name).absolute()
 
     return find
 
 
 @pytest.fixture
-def report(request, benchmark):
-    """Adds a figure, with its target, to the closing table."""
+def report(request, benchmark, capsys):
+    """Prints a figure at once, and adds it to the closing table. `figures.meets` reads targets."""
 
     def add(name, value, target=""):
-        shown = f"{value:.4g}" if isinstance(value, float) else str(value)
-        ROWS.append((request.node.name.removeprefix("test_"), name, shown, target))
+        figure = Figure(request.node.name.removeprefix("test_"), name, value, target)
+        line = " | ".join(filter(None, figure.cells()))
+        with capsys.disabled():
+            print(f"\n{line}", end=" ", flush=True)
+        if path := request.config.getoption("--figures"):
+            with path.open("a", encoding="utf-8") as file:
+                print(line, file=file)
+        FIGURES.append(figure)
         benchmark.extra_info[name] = value
 
     return add
+
+
+@pytest.fixture
+def first_run(once, report, tmp_path):
+    """Trains a system as on a new machine, and reports its times. Gives the run and its seconds."""
+
+    def train(name, *args, target=""):
+        with commands.empty_caches() as env:
+            run, seconds = once(lambda: commands.train(name, tmp_path / "first", *args, **env))
+        report("precision", commands.precision_of(run.config()))
+        report("whole process with empty caches, s", seconds, target)
+        report("compiling, s", run.summary()["compile_seconds"], "< 45")
+        report("training, s", run.summary()["train_seconds"])
+        return run, seconds
+
+    return train
 
 
 @pytest.fixture
@@ -78,7 +124,5 @@ def race(once, report):
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.section("figures")
-    rows = [("benchmark", "figure", "measured", "target"), *ROWS]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        terminalreporter.line("  ".join(map(str.ljust, row, widths, strict=True)))
+    for line in table(FIGURES):
+        terminalreporter.line(line)

@@ -1,10 +1,14 @@
-"""Each system's network in an ordinary eager loop, with autocast and fused AdamW."""
+"""Each system's network in an ordinary loop, with autocast and fused AdamW."""
+
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 import fnlab
-from bench import peers
+from bench.commands import precision_of
+from bench.plain import training_step
+from bench.system_steps import job_of
 from experiments import nova
 from fnlab import models
 from fnlab.train import cli
@@ -57,9 +61,13 @@ def network(config):
     return nova.build(cli.stored_options(nova.Options, config), config).model, segments(config)
 
 
-def plain_step(job):
-    """A function that takes one step, on a batch that is ready."""
+def plain_step(job, precision=None, compile=False):
+    """A function that takes a step on a batch that is ready, by default in the job's precision."""
     (model, loss), batch = network(job.config), fnlab.tree.to(job.data(0), job.device)
-    dtype = fnlab.compute_dtype("auto", job.device)
-    mixed = torch.autocast(job.device.type, dtype, enabled=dtype != torch.float32)(loss)
-    return peers.torch_loop(model.to(job.device).train(), lambda model: mixed(model, batch))
+    precision = precision or precision_of(job.config)
+    step = training_step(model.to(job.device).train(), loss, precision, compile=compile)
+    return partial(step, batch)
+
+
+def fill_torch_compile_cache(words):
+    plain_step(job_of(words), compile=True)()

@@ -10,15 +10,22 @@ import pytest
 STATUS = Path("/proc/self/status")
 
 
-def peak_mib(fn, *args):
-    """The peak above the process's size after imports. A first process fills the compile cache."""
+def peak_mib(fn, *args, compiles=False):
+    """The peak above the process's size after imports.
+
+    If `fn` compiles, a first process fills the cache, so that the compiler's memory is not counted.
+    """
+    if compiles:
+        result_and_peak(fn, *args)
+    return result_and_peak(fn, *args)[1]
+
+
+def result_and_peak(fn, *args):
+    """`fn(*args)` from a new process, and its peak in MiB."""
     if not STATUS.exists():
         pytest.skip("needs Linux")
-    context = multiprocessing.get_context("spawn")
-    for _ in range(2):
-        with ProcessPoolExecutor(1, context) as pool:
-            peak = pool.submit(_measure, fn, args).result()
-    return peak
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, fn, args).result()
 
 
 def _measure(fn, args):
@@ -26,8 +33,8 @@ def _measure(fn, args):
 
     before = _read("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")
-    fn(*args)
-    return _read("VmHWM") - before
+    result = fn(*args)
+    return result, _read("VmHWM") - before
 
 
 def _read(field):

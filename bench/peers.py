@@ -1,25 +1,18 @@
 """Other ways to take a step with clipping and AdamW. Each gives a function that takes one."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
 
 from bench import small
+from bench.plain import training_step
 
 
-def torch_loop(model, loss, compile=False, fused=True):
-    """`loss(model)` is a batch's loss."""
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=fused)
-    loss = torch.compile(loss) if compile else loss
-
-    def step():
-        optimizer.zero_grad()
-        loss(model).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-
-    return step
+def torch_loop(model, batch, compile=False):
+    step = training_step(model, lambda model, x, y: small.loss(model(x), y), compile=compile)
+    return partial(step, *batch)
 
 
 def looped(steps):

@@ -1,6 +1,6 @@
 """The agent against nanoGPT's recipe, a dense mask and transformers' `generate`."""
 
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 
 import pytest
@@ -9,10 +9,9 @@ import torch.nn.functional as F
 
 import fnlab
 from bench import commands
-from bench.gpt2 import train_baseline
+from bench.baselines import gpt2
 from experiments import agent
 from fnlab import random
-from fnlab.data import load_text
 from fnlab.methods import Generator, mean_loss
 from fnlab.models import Agent, AgentConfig
 from fnlab.nn.windowed import document_starts, spans, visible, windowed_attention
@@ -99,26 +98,33 @@ def test_engram_table_size(race, report):
     report("time for 1,000 times the rows", seconds["4 million rows"] / seconds["4 thousand rows"])
 
 
+@cache
+def nanogpt_recipe(data, precision):
+    return commands.baseline(gpt2.train, data, precision)
+
+
 @pytest.mark.long
-def test_agent_on_shakespeare(once, report, real_data, tmp_path):
+@pytest.mark.parametrize(
+    ("preset", "loss_target", "time_target"),
+    [("nano", "<= 1.88", "<= 0.1"), ("micro", "<= 1.58", "<= 1")],
+    ids=["nano", "default"],
+)
+def test_agent_on_shakespeare(
+    first_run, report, real_data, tmp_path, preset, loss_target, time_target
+):
     data = real_data("tinyshakespeare.txt")
-    seconds, loss = once(train_baseline, load_text(data))
-    report("baseline, s", seconds)
-    report("baseline's val_loss", loss)
-    cold = {
-        "FNLAB_CACHE": str(tmp_path / "cache"),
-        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch"),
-    }
-    for name in ("cold", "warm"):
-        run, whole = commands.train(
-            "agent", tmp_path / name, "--data", data, "--config", "nano", **cold
-        )
-        report(f"nano's whole process, {name}, s", whole)
-    report("nano's val_loss", run.summary()["val_loss"], "<= 1.88")
-    report("nano's share of the time", run.summary()["train_seconds"] / seconds, "<= 0.1")
-    run, _ = commands.train("agent", tmp_path / "default", "--data", data)
-    report("the default's val_loss", run.summary()["val_loss"], "<= 1.58")
-    report("the default's share of the time", run.summary()["train_seconds"] / seconds, "<= 1")
+    args = ("--data", data, "--config", preset)
+    run, seconds = first_run("agent", *args)
+    report("val_loss", run.summary()["val_loss"], loss_target)
+    theirs, their_seconds = nanogpt_recipe(data, commands.precision_of(run.config()))
+    report("baseline's val_loss", theirs["val_loss"])
+    report("baseline's training, s", theirs["train_seconds"])
+    report("baseline's whole process, s", their_seconds)
+    report("whole process over the baseline's", seconds / their_seconds, time_target)
+    if preset == "nano":
+        warm = commands.train("agent", tmp_path / "again", *args)[1]
+        report("whole process with warm caches, s", warm)
+        report("that over the baseline's", warm / their_seconds)
 
 
 @pytest.mark.long
@@ -142,16 +148,16 @@ def test_engram_at_equal_time(once, report, real_data, tmp_path, preset):
 @pytest.mark.parametrize("rule", ["adamw", "sinkhorn"])
 def test_table_optimizer(once, report, real_data, tmp_path, rule):
     def train(lr):
-        data = ("--data", real_data("tinyshakespeare.txt"), "--config", "nano")
+        nano = ("--config", "nano", "--no_engram", "--num_steps", 500)
         rates = ("--table_optimizer", rule, "--lr", lr, "--muon_gain", 0.03 / lr)
-        return commands.train("agent", tmp_path / str(lr), *data, *rates)[0].summary()["val_loss"]
+        args = ("--data", real_data("tinyshakespeare.txt"), *nano, *rates)
+        return commands.train("agent", tmp_path / str(lr), *args)[0].summary()["val_loss"]
 
     report("best val_loss of three rates", once(lambda: min(map(train, (0.002, 0.005, 0.015)))))
 
 
 @pytest.mark.long
-def test_agent_in_ten_minutes(once, report, real_data, tmp_path):
+def test_agent_in_ten_minutes(first_run, report, real_data):
     data = real_data("tinyshakespeare.txt")
-    run, _ = once(commands.train, "agent", tmp_path, "--data", data, "--config", "mini")
-    report("training, s", run.summary()["train_seconds"], "<= 600")
-    report("val_loss", run.summary()["val_loss"], "near 1.4697")
+    run, _ = first_run("agent", "--data", data, "--config", "mini", target="<= 600")
+    report("val_loss", run.summary()["val_loss"], "<= 1.4697")  # nanoGPT's, on an A100.

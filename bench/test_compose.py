@@ -1,4 +1,4 @@
-"""Small models, alone and in sweeps, against other libraries; and several processes."""
+"""Small models, alone and in sweeps, against other libraries in float32; and several processes."""
 
 import gc
 import re
@@ -29,6 +29,7 @@ def job(name, seed=0, members=1):
     pair = fnlab.make_step(
         lambda params, batch, key: (small.loss(apply(params, batch[0]), batch[1]), {}),
         optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(1e-3)),
+        precision="fp32",
     )
     data = fnlab.data.batches(small.examples(name, 4096), small.BATCH[name], seed)
     key = name + source_hash(Path(__file__).parent)
@@ -73,20 +74,15 @@ def seconds_a_call(step):
 @pytest.mark.parametrize("name", MODELS)
 def test_one_model(name, once, report):
     batch, model = small.examples(name, small.BATCH[name]), small.MODELS[name]
-
-    def eager(fused):
-        return peers.torch_loop(model(), lambda m: small.loss(m(batch[0]), batch[1]), fused=fused)
-
     rivals = {
-        "eager": (partial(eager, None), 1),
-        "eager with fused AdamW": (partial(eager, True), 1),
+        "eager": (partial(peers.torch_loop, model(), batch), 1),
+        "torch.compile": (partial(peers.torch_loop, model(), batch, compile=True), 1),
         "JAX": (partial(peers.jax_steps, name, [model()], batch, repeats=25), 25),
     }
     ours, theirs = contest(name, 1, rivals, once, report)
+    targets = {"eager": ">= 3", "torch.compile": ">= 1", "JAX": "> 1"}
     for rival, seconds in theirs.items():
-        report(
-            f"speed over {rival}", seconds / ours, {"eager": ">= 3", "JAX": "> 1"}.get(rival, "")
-        )
+        report(f"speed over {rival}", seconds / ours, targets[rival])
 
 
 @pytest.mark.long
@@ -97,11 +93,8 @@ def test_sixteen_models(name, once, report):
     def models():
         return [small.MODELS[name]() for _ in range(16)]
 
-    def loss(model):
-        return small.loss(model(batch[0]), batch[1])
-
     rivals = {
-        "torch.compile": lambda: peers.looped([peers.torch_loop(m, loss, True) for m in models()]),
+        "torch.compile": lambda: peers.looped([peers.torch_loop(m, batch, True) for m in models()]),
         "torchopt vmapped": lambda: peers.torchopt_vmapped(models(), batch),
         "JAX looped": lambda: peers.jax_steps(name, models(), batch),
         "JAX vmapped": lambda: peers.jax_steps(name, models(), batch, vmapped=True),
@@ -124,4 +117,5 @@ def test_two_ranks(once, report, tmp_path):
     alone, (together, _), (sharded, printed) = train(1)[0], once(train, 2), train(2, "--shard")
     report("speed of two ranks over one", alone / together, ">= 1.7")
     report("the same with --shard", alone / sharded)
-    report("a rank's state with --shard", re.search(r"keeps (\S+)", printed)[1], "<= 55%")
+    kept = float(re.search(r"keeps (\S+)%", printed)[1])
+    report("a rank's state with --shard, %", kept, "<= 55")

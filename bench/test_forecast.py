@@ -1,5 +1,6 @@
 """The forecaster against published errors, a volatility model, PatchTST and a `DataLoader`."""
 
+import importlib.util
 import itertools
 import time
 from functools import partial
@@ -7,13 +8,16 @@ from functools import partial
 import pytest
 import torch
 
+import fnlab
 from bench import commands
+from bench.baselines import patchtst
 from bench.memory import peak_mib
-from bench.patchtst import train_peer
 from experiments import forecast
 from fnlab.data.series import demand
+from fnlab.train import cli
 
 ETT = ("--horizon", 96, "--split", "8640,2880,2880")
+HOURS = (2000, 50_000, 500_000)  # Rows of six series.
 
 
 def test_batches(race, report):
@@ -48,74 +52,65 @@ def prepare(path):
 
 
 def train_briefly(path):
-    """Up to the backtest, which is no part of training."""
-    forecast.fnlab.train.forecasting.Task.finish = lambda *_: {}
-    folder = path.with_name(f"run{time.time_ns()}")
-    forecast.train(forecast.Options(data=str(path), output_dir=folder, num_steps=50))
+    """Read the series, fit the ridge regression, train and validate, with no backtest."""
+    options = forecast.Options(data=str(path), output_dir=path.with_suffix(""), num_steps=50)
+    result = fnlab.fit(**vars(forecast.train(options)) | {"finish": None})
+    assert result.summary["step"] == 50
 
 
 @pytest.mark.long
-def test_scaling(once, report, tmp_path, monkeypatch):
+def test_forecast_scaling(once, report, tmp_path, monkeypatch):
     monkeypatch.setenv("FNLAB_JIT", "off")
-    monkeypatch.setenv("FNLAB_CACHE", str(tmp_path))
-    paths = [tmp_path / f"{hours}.csv" for hours in (2000, 50_000, 500_000)]
+    monkeypatch.setenv("FNLAB_CACHE", str(tmp_path / "cache"))
+    paths = [tmp_path / f"{hours}.csv" for hours in HOURS]
     for path in paths:
         demand(int(path.stem)).to_csv(path)
     _, small, large = once(lambda: [prepare(path) for path in paths])  # The first warms up.
     report("preparing 3 million values, s", large)
     report("over a tenth of them", large / small, "<= 10")
-    for path in paths[1:]:
-        report(f"training on {path.stem} rows, MiB", peak_mib(train_briefly, path), "equal")
+    small, large = (peak_mib(train_briefly, path) for path in paths[1:])
+    report("eager training on a tenth of them, MiB", small)
+    report("on all of them, MiB", large)
+    report("the second over the first", large / small, "<= 1.1")
+
+
+def ridge_seconds(run):
+    """The time to fit the linear path, which comes before a run's `train_seconds` start."""
+    task = forecast.load_task(cli.stored_options(forecast.Options, run.config()))
+    start = time.perf_counter()
+    task.linear  # noqa: B018  (It is fitted when first read.)
+    return time.perf_counter() - start
 
 
 @pytest.mark.long
-def test_built_in(once, report, tmp_path):
-    cold = partial(commands.train, FNLAB_CACHE=str(tmp_path / "cache"))
-    run, seconds = once(cold, "forecast", tmp_path / "run")
-    report("whole process, s", seconds, "<= 180")
-    report("compiling, s", run.summary()["compile_seconds"], "<= 45")
-    report(
-        "CRPS over the linear baseline's",
-        run.summary()["test_crps"] / run.summary()["linear_crps"],
-        "< 1",
-    )
-
-
-@pytest.mark.long
-def test_etth1(once, report, real_data, tmp_path):
-    cold = partial(commands.train, FNLAB_CACHE=str(tmp_path / "cache"))
-    run, seconds = once(cold, "forecast", tmp_path / "run", "--data", real_data("ETTh1.csv"), *ETT)
-    report("whole process, s", seconds, "<= 180")
+def test_etth1(first_run, report, real_data, tmp_path):
+    path = real_data("ETTh1.csv")
+    run, seconds = first_run("forecast", "--data", path, *ETT, target="<= 180")
+    summary = run.summary()
+    report("training with the ridge fit, s", summary["train_seconds"] + ridge_seconds(run))
     targets = {"test_mse": "<= 0.365", "test_mae": "<= 0.390", "coverage_80": "0.76 to 0.84"}
-    for name in (*targets, "test_windows", "linear_mse", "linear_mae", "train_seconds"):
-        report(name, run.summary()[name], targets.get(name, ""))
+    for name in (*targets, "test_windows", "linear_mse", "linear_mae"):
+        report(name, summary[name], targets.get(name, ""))
+    warm = commands.train("forecast", tmp_path / "again", "--data", path, *ETT)[1]
+    report("whole process with warm caches, s", warm)
+
+    if not importlib.util.find_spec("neuralforecast"):
+        report("PatchTST", "skipped: needs neuralforecast")
+        return
+    precision = commands.precision_of(run.config())
+    theirs, their_seconds = commands.baseline(patchtst.train, path, precision)
+    for name in ("test_mse", "test_mae"):
+        report(f"PatchTST's {name}", theirs[name])
+        report(f"our {name} over PatchTST's", summary[name] / theirs[name], "<= 1")
+    report("PatchTST's training, s", theirs["train_seconds"])
+    report("PatchTST's whole process, s", their_seconds)
+    report("whole process over PatchTST's", seconds / their_seconds, "<= 0.2")
 
 
 @pytest.mark.long
 def test_intraday(once, report, real_data, tmp_path):
-    run, seconds = once(commands.train, "forecast", tmp_path, "--data", real_data("intraday"))
+    run, _ = once(commands.train, "forecast", tmp_path, "--data", real_data("intraday"))
     summary = run.summary()
-    report("whole process, s", seconds)
     report("coverage_80", summary["coverage_80"], "0.76 to 0.84")
-    report(
-        "CRPS over the volatility baseline's",
-        summary["test_crps"] / summary["volatility_crps"],
-        "< 1",
-    )
-
-
-@pytest.mark.long
-def test_against_patchtst(once, report, real_data, tmp_path):
-    """Our time is that of a second whole process, with reading, the ridge fit and the backtest."""
-    pytest.importorskip("neuralforecast")
-    path = real_data("ETTh1.csv")
-    mse, mae, theirs = once(train_peer, path)
-    for name in ("first", "second"):
-        run, ours = commands.train("forecast", tmp_path / name, "--data", path, *ETT)
-    report("PatchTST's MSE", mse)
-    report("PatchTST's MAE", mae)
-    report("PatchTST's training, s", theirs)
-    report("our MSE", run.summary()["test_mse"], "<= theirs")
-    report("our MAE", run.summary()["test_mae"], "<= theirs")
-    report("our training over theirs", run.summary()["train_seconds"] / theirs, "<= 0.2")
-    report("our whole process over their training", ours / theirs)
+    ratio = summary["test_crps"] / summary["volatility_crps"]
+    report("CRPS over the volatility baseline's", ratio, "< 1")

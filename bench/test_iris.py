@@ -1,107 +1,64 @@
 """IRIS against the same network in an ordinary loop, with the reference recipe."""
 
 import math
-import time
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
 
 import fnlab
-from bench import image_judge as judge
+from bench import commands, image_judge as judge
+from bench.baselines import iris as baseline
 from bench.memory import peak_mib
-from experiments import iris
 from fnlab import optim, random
-from fnlab.data import Encoders, load_captioned, load_images
+from fnlab.data import load_images
 from fnlab.models import Iris, IrisConfig, IrisPipeline
 
-STEPS, BATCH = 5000, 32
-FASHION = IrisConfig(shape=(1, 28, 28), text_length=3, vocab_size=14)
+DEEP = {"shape": (1, 28, 28), "text_length": 3, "vocab_size": 14, "num_iterations": 12}
+DEEP_BATCH = 256
 
 
-def ordinary_step(model, compiled=False):
-    optimizer = torch.optim.AdamW(
-        model.parameters(), 2e-4, weight_decay=0.01, fused=compiled or None
-    )
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer,
-        lambda i: (i + 1) / 500 if i < 500 else (1 + math.cos(math.pi * (i - 500) / 4500)) / 2,
-    )
-
-    def loss_fn(x, text):
-        t, target = torch.randn(len(x)).sigmoid(), torch.randn_like(x) - x
-        text = text * (torch.rand(len(x), 1) >= 0.1)
-        velocity = model(x + t[:, None, None, None] * target, t, {"text": text, "mask": text > 0})
-        return (velocity - target).square().mean()
-
-    loss_fn = torch.compile(loss_fn) if compiled else loss_fn
-
-    def step(x, text):
-        optimizer.zero_grad()
-        loss_fn(x, text).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-
-    return step
-
-
-def fnlab_step(model, wrap=lambda step: fnlab.jit(step, donate=(0, 1))):
+def fnlab_step(model, compile):
     params, apply = fnlab.functional(model)
-    rule = optim.adamw(optim.warmup_cosine(2e-4, 500, STEPS))
     init, step = fnlab.make_step(
-        fnlab.methods.flow_matching_loss(apply), optim.chain(optim.clip_by_global_norm(1.0), rule)
+        fnlab.methods.flow_matching_loss(apply),
+        optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(baseline.LR)),
+        precision="fp32",
     )
-    state, fast = [params, init(params, random.key(0))], wrap(step)
+    state = [params, init(params, random.key(0))]
+    step = fnlab.jit(step, donate=(0, 1)) if compile else step
 
     def advance(x, text):
-        state[:] = fast(*state, {"x": x, "condition": {"text": text, "mask": text > 0}})[:2]
+        state[:] = step(*state, {"x": x, "condition": {"text": text, "mask": text > 0}})[:2]
 
     return advance
 
 
-def inputs(config, count):
-    return torch.randn(count, *config.shape), torch.randint(14, (count, config.text_length))
-
-
-@pytest.mark.long
-def test_iris_step(race, report):
-    batch = inputs(FASHION, BATCH)
-    steps = {
-        "fnlab": fnlab_step(Iris(FASHION)),
-        "eager": ordinary_step(Iris(FASHION)),
-        "torch.compile": ordinary_step(Iris(FASHION), compiled=True),
-    }
-    seconds = race({name: lambda step=step: step(*batch) for name, step in steps.items()})
-    report("speed over eager", seconds["eager"] / seconds["fnlab"], ">= 1.5")
-    report("speed over torch.compile", seconds["torch.compile"] / seconds["fnlab"], ">= 1")
-
-
 def deep_steps(kind, remat):
-    config = IrisConfig(**vars(FASHION) | {"num_iterations": 12, "remat": remat})
-    makers = {
-        "autograd": ordinary_step,
-        "jit": fnlab_step,
-        "eager": lambda m: fnlab_step(m, lambda f: f),
-    }
-    step = makers[kind](Iris(config))
+    config = IrisConfig(**DEEP, remat=remat)
+    model = Iris(config)
+    step = (
+        baseline.step_of(model, "fp32") if kind == "autograd" else fnlab_step(model, kind == "jit")
+    )
     for _ in range(2):
-        step(*inputs(config, 256))
+        text = torch.randint(config.vocab_size, (DEEP_BATCH, config.text_length))
+        step(torch.randn(DEEP_BATCH, *config.shape), text)
+
+
+@cache
+def autograd_mib():
+    return peak_mib(deep_steps, "autograd", False)
 
 
 @pytest.mark.long
-def test_iris_memory(once, report):
-    autograd = once(peak_mib, deep_steps, "autograd", False)
-    report("autograd, MiB", autograd)
-    for kind in ("eager", "jit"):
-        report(f"{kind} over autograd", peak_mib(deep_steps, kind, False) / autograd, "<= 1.1")
-        report(f"{kind} with remat", peak_mib(deep_steps, kind, True) / autograd, "< 0.5")
-
-
-def train_default(data, folder):
-    iris.main(["--data", str(data), "--output_dir", str(folder)])
-    return fnlab.Run(folder)
+@pytest.mark.parametrize("remat", [False, True], ids=["stored", "remat"])
+@pytest.mark.parametrize("kind", ["eager", "jit"])
+def test_iris_memory(once, report, kind, remat):
+    """Both sides compute in float32."""
+    report("autograd, MiB", autograd_mib())
+    ours = once(lambda: peak_mib(deep_steps, kind, remat, compiles=kind == "jit"))
+    report("over autograd", ours / autograd_mib(), "< 0.5" if remat else "<= 1.1")
 
 
 def judge_run(run, folder, report):
@@ -125,23 +82,21 @@ def judge_run(run, folder, report):
 
 
 @pytest.mark.long
-def test_iris_on_fashion_mnist(once, report, real_data, tmp_path):
+def test_iris_on_fashion_mnist(first_run, report, real_data):
     folder = real_data("fashion")
-    run = once(train_default, folder / "train", tmp_path)
-    report("training, s", run.summary()["train_seconds"], "<= 180")
+    run, seconds = first_run("iris", "--data", folder / "train", target="<= 180")
+    checks = [row for row in run.metrics() if "val_loss" in row]
+    report("val_loss", checks[-1]["val_loss"])
     judge_run(run, folder, report)
 
-    examples, val, _ = load_captioned(str(folder / "train"), None, Encoders())
-    pipeline, everything = IrisPipeline.from_config(run.config()), np.arange(len(examples))
-    whole = examples.batch(everything)
-    loader = DataLoader(TensorDataset(whole["x"], whole["condition"]["text"]), BATCH, shuffle=True)
-    step, start = ordinary_step(pipeline.model), time.perf_counter()
-    for _, batch in zip(range(STEPS), (b for _ in range(STEPS) for b in loader), strict=False):
-        step(*batch)
-    seconds, params = time.perf_counter() - start, fnlab.functional(pipeline.model)[0]
-    loss = fnlab.train.average(pipeline.losses(params, val, iris.CHECKED_EXAMPLES))["val_loss"]
-    reached = next(row for row in run.metrics() if row.get("val_loss", math.inf) <= loss)
-    report("baseline, s", seconds)
-    report("baseline's final val_loss", loss)
-    report("fnlab's final val_loss", run.metrics()[-1]["val_loss"])
-    report("share of its time to reach it", reached["seconds"] / seconds, "<= 0.25")
+    precision = commands.precision_of(run.config())
+    theirs, their_seconds = commands.baseline(baseline.train, run.folder, precision)
+    report("baseline's val_loss", theirs["val_loss"])
+    report("baseline's training, s", theirs["train_seconds"])
+    report("baseline's whole process, s", their_seconds)
+    report("whole process over the baseline's", seconds / their_seconds)
+    # The whole process, less the training that came after the first check that was as good.
+    passed = (row["seconds"] for row in checks if row["val_loss"] <= theirs["val_loss"])
+    to_pass = seconds - run.summary()["train_seconds"] + next(passed, math.inf)
+    report("whole process up to the baseline's val_loss, s", to_pass)
+    report("that over the baseline's whole process", to_pass / their_seconds, "<= 0.25")

@@ -5,34 +5,35 @@ from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import fnlab
 from bench import commands
+from bench.baselines import nova as baseline
 from bench.memory import peak_mib
 from experiments import nova
 from fnlab import optim, random
-from fnlab.data import load_text, random_windows, scoring_windows, sudoku
-from fnlab.methods import deep_supervision as ds, nats_per_byte
+from fnlab.data import sudoku
+from fnlab.methods import deep_supervision as ds
 from fnlab.models import NovaConfig, TextNova
-from fnlab.train.reasoning import TextReasoner
-
-REFERENCE = NovaConfig(width=128, layers=1, rule="hrm", h_cycles=2, l_cycles=2, halting="none")
-STEPS, BATCH, CONTEXT, SEGMENTS = 1000, 12, 64, 4
-LR = 6e-3  # The best of 1.5e-3, 3e-3, 6e-3 and 1e-2 under `--config reference`.
+from fnlab.train import cli
+from fnlab.train.reasoning import SudokuTask, TextReasoner
 
 
 @pytest.mark.long
-def test_nova_on_sudoku(once, report, real_data, tmp_path):
+def test_nova_on_sudoku(first_run, report, real_data):
     path = real_data("sudoku_hard.txt")
-    run, seconds = once(commands.train, "nova", tmp_path, "--task", "sudoku", "--data", path)
-    report("whole process, s", seconds, "<= 600")
-    report("training, s", run.summary()["train_seconds"])
+    run, _ = first_run("nova", "--task", "sudoku", "--data", path, target="<= 600")
     report("solved as given", run.summary()["solved"], ">= 0.4")
     report("solved at 36 clues", run.summary()["solved_at_36_clues"], ">= 0.99")
+    report_halting(run, report)
 
-    _, reasoner, params = nova.restore(nova.RunOptions(run=tmp_path, device="cpu"), "sudoku", None)
-    val = sudoku.split(sudoku.load_puzzles(path))[1]
+
+def report_halting(run, report):
+    """Halting's speed over the least fixed depth that solves as many of the run's puzzles."""
+    _, reasoner, params = nova.restore(
+        nova.RunOptions(run=run.folder, device="cpu"), "sudoku", None
+    )
+    val = SudokuTask(cli.stored_options(nova.Options, run.config())).val
 
     def attempt(grids, depth, halting):
         start = time.perf_counter()
@@ -49,59 +50,48 @@ def test_nova_on_sudoku(once, report, real_data, tmp_path):
             short, enough = (
                 (short, middle) if attempt(middle, False)[0] >= share else (middle, enough)
             )
-        report(
-            f"up to {limit} segments: solved, and puzzles a second", f"{share} {1000 / halting:.0f}"
-        )
+        report(f"solved at 36 clues in up to {limit} segments", share)
+        report("puzzles per second, with halting", len(val) / halting)
         report(f"speed over a fixed depth of {enough}", attempt(enough, False)[1] / halting, ">= 3")
 
 
-def eager_reference(corpus):
-    """Its training seconds and validation loss."""
-    torch.manual_seed(0)
-    model, (tokens, val) = TextNova(REFERENCE, 256, CONTEXT), corpus.split(CONTEXT)
-    rates, rows = (
-        optim.warmup_cosine(LR, 100, STEPS, 1e-4),
-        random_windows(tokens, CONTEXT, BATCH, 0),
-    )
-    optimizer = torch.optim.AdamW(model.parameters(), 1, (0.9, 0.95), weight_decay=0.1)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: rates(i).item())
-    start = time.perf_counter()
-    for i in range(STEPS):
-        batch = TextReasoner.batch(rows(i))
-        carry = model.start(batch)
-        optimizer.zero_grad()
-        for _ in range(SEGMENTS):
-            logits, carry, _ = model(fnlab.tree.map(torch.detach, carry), batch)
-            F.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten()).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-    seconds, reasoner = (
-        time.perf_counter() - start,
-        TextReasoner(model.eval(), SEGMENTS, 0.5, False),
-    )
-    losses = partial(reasoner.losses, reasoner.initial_params)
-    windows = scoring_windows(val, CONTEXT, 32)
-    return seconds, nats_per_byte(losses, windows, corpus.tokenizer.token_bytes)
+@pytest.mark.long
+def test_nova_on_text(first_run, report, real_data):
+    path = real_data("tinyshakespeare.txt")
+    run, seconds = first_run("nova", "--data", path)
+    ours = run.summary()
+    report("val_loss", ours["val_loss"])
+    report(f"by segment, at a mean depth of {ours['mean_segments']:.2f}", ours["loss_by_segment"])
+    precision = commands.precision_of(run.config())
+    theirs, their_seconds = commands.baseline(baseline.train, path, precision)
+    report("baseline's val_loss", theirs["val_loss"])
+    report("baseline's training, s", theirs["train_seconds"])
+    report("baseline's whole process, s", their_seconds)
+    report("val_loss above the baseline's", ours["val_loss"] - theirs["val_loss"], "<= 0")
+    report("whole process over the baseline's", seconds / their_seconds, "<= 0.25")
 
 
 @pytest.mark.long
-def test_nova_on_text(once, report, real_data, tmp_path):
+def test_plain_transformer_at_nova_time(once, report, real_data, tmp_path):
+    """An agent of Nova's width trains for about as long as Nova's default run, less compiling."""
     path = real_data("tinyshakespeare.txt")
-    seconds, loss = eager_reference(load_text(path))
-    report(f"the reference's val_loss after {seconds:.0f} s", loss)
-    ours = once(commands.train, "nova", tmp_path / "nova", "--data", path)[0].summary()
-    report("val_loss", ours["val_loss"], f"<= {loss:.3f}")
-    report("share of the reference's time", ours["train_seconds"] / seconds, "<= 0.25")
-    report(f"by segment, at a mean depth of {ours['mean_segments']:.2f}", ours["loss_by_segment"])
 
-    def plain(steps):
-        shape = "--width 128 --layers 2 --heads 2 --kv_heads 2 --context 64 --num_steps"
-        args = (tmp_path / str(steps), "--data", path, *shape.split(), steps)
-        return commands.train("agent", *args)[0].summary()
+    def summary(name, folder, *args):
+        return commands.train(name, tmp_path / folder, "--data", path, *args)[0].summary()
 
-    theirs = plain(round(300 * ours["train_seconds"] / plain(300)["train_seconds"]))
-    report(f"a plain transformer after {theirs['train_seconds']:.0f} s", theirs["val_loss"])
+    shape = (
+        "--width=128",
+        "--layers=2",
+        "--heads=2",
+        "--kv_heads=2",
+        "--context=64",
+        "--num_steps",
+    )
+    ours, trial = summary("nova", "nova"), summary("agent", "trial", *shape, 300)
+    steps = round(trial["step"] * ours["train_seconds"] / trial["train_seconds"])
+    theirs = once(summary, "agent", "agent", *shape, steps)
+    for name, ended in {"Nova": ours, "the transformer": theirs}.items():
+        report(f"val_loss of {name} after {ended['train_seconds']:.0f} s", ended["val_loss"])
 
 
 def steps_of(segments):
@@ -117,6 +107,6 @@ def steps_of(segments):
 
 @pytest.mark.long
 def test_nova_memory(once, report):
-    shallow, deep = peak_mib(steps_of, 2), once(peak_mib, steps_of, 16)
+    shallow, deep = once(lambda: [peak_mib(steps_of, n, compiles=True) for n in (2, 16)])
     report("2 segments, MiB", shallow)
     report("16 segments over 2", deep / shallow, "<= 1.1")

@@ -49,8 +49,9 @@ def test_ten_times_the_data(write, load, once, report, tmp_path, monkeypatch):
     for scale, path in paths.items():
         write(path, scale)
     _, usual, large = once(lambda: [load_anew(load, paths[scale]) for scale in (1, 1, 10)])
-    report(f"time over the usual {usual:.2f} s", large / usual, "about 10")
-    report("peak MiB", " and ".join(f"{peak_mib(load_anew, load, x):.0f}" for x in paths.values()))
+    report(f"time over the usual {usual:.2f} s", large / usual, "<= 11")
+    for scale, path in paths.items():
+        report(f"peak at {scale} times, MiB", peak_mib(load_anew, load, path))
 
 
 def test_ten_thousand_steps(once, report, tmp_path):
@@ -60,4 +61,4 @@ def test_ten_thousand_steps(once, report, tmp_path):
     options = {"num_steps": 11_000, "evaluate": resident, "output_dir": tmp_path}
     once(lambda: fnlab.fit(**vars(job("mlp")) | options))
     sizes = [row["mib"] for row in fnlab.Run(tmp_path).metrics() if "mib" in row]
-    report("growth after the first thousand, MiB", sizes[-1] - sizes[1], "about 0")
+    report("growth after the first thousand, MiB", sizes[-1] - sizes[1], "< 1")

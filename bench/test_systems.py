@@ -1,23 +1,21 @@
-"""Every system's start-up, step, inference, loading and saving, small and large."""
+"""Every system's first run, start-up, step, inference, loading and saving, small and large."""
 
-import importlib
 import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
 
 import fnlab
-from bench.loops import plain_step
+from bench import commands, loops, system_steps
+from bench.system_steps import compiled_step, job_of
 from fnlab import perf
 from fnlab.perf.timing import seconds_a_call
-from fnlab.train import cli
 from fnlab.train.console import quiet
-from fnlab.train.lanes import Alone
-from fnlab.train.loop import run
 
 DEVICE = fnlab.find_device()
 SMALL = {
@@ -31,92 +29,155 @@ LARGE = {
     "nova-small": "nova --config nova-small --batch_size 4",
     "forecast-base": "forecast --config base --batch_size 64",
 }
+SYSTEMS = SMALL | LARGE
+ALL_NAMES = [*SMALL, *(pytest.param(name, marks=pytest.mark.long) for name in LARGE)]
+STEPS_A_REQUEST = 10  # So that talking to a worker costs nothing that shows.
 FIRST_STEP = """
 import importlib, os, sys, time
 import torch
 start = time.perf_counter()
-from fnlab.core import jit, stepper
+from fnlab.core import stepper
 def first(self, batch, step=stepper.Stepper.__call__):
     step(self, batch)
-    print(time.perf_counter() - start, jit.Jitted.compile_seconds, flush=True)
+    print(time.perf_counter() - start, flush=True)
     os._exit(0)
 stepper.Stepper.__call__ = first
-system = importlib.import_module("experiments." + sys.argv[1])
-system.main([*sys.argv[2:], f"--output_dir={os.getpid()}"])
+importlib.import_module("experiments." + sys.argv[1]).main(sys.argv[2:])
 """
 
 
-def job_of(words):
-    name, *args = words.split()
-    system = importlib.import_module(f"experiments.{name}")
-    with quiet():
-        return system.train(cli.training_options(name, system.Options, system.defaults, args))
+@contextmanager
+def worker(words, other_python=None):
+    """A process with a system's compiled step. Gives its description, and a function that has it
+    take `STEPS_A_REQUEST` steps. Between requests it is blocked on its input."""
+    if other_python:  # With -I it imports its own fnlab, whatever PYTHONPATH says.
+        command = [other_python.absolute(), "-I", system_steps.__file__, words]
+    else:
+        command = [sys.executable, "-m", system_steps.__name__, words]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=commands.ROOT, text=True, **pipes) as process:
+
+        def answer():
+            line = process.stdout.readline()
+            assert line, f"the worker for {words} has ended"
+            return line.strip()
+
+        def take_steps():
+            print(STEPS_A_REQUEST, file=process.stdin, flush=True)
+            answer()
+
+        yield answer(), take_steps
 
 
-@pytest.fixture(scope="module", autouse=True)
-def empty_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FNLAB_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
-def first_step(words, folder):
-    """Seconds from torch's import to it, and those of compiling. torch's caches are in `folder`."""
-    folder.mkdir(exist_ok=True)
-    own = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TMPDIR": str(folder)}
-    command = [sys.executable, "-c", FIRST_STEP, *words.split()]
-    printed = subprocess.check_output(command, env=os.environ | own, cwd=folder)
-    return [float(x) for x in printed.splitlines()[-1].split()]
-
-
-@pytest.mark.parametrize("name", SMALL)
-def test_start_up(name, once, report, tmp_path):
-    report("cold compile, s", once(first_step, SMALL[name], tmp_path)[1], "< 45")
-    warm = first_step(SMALL[name], tmp_path)[0]
-    report("warm, from torch's import to the first step, s", warm, "< 2")
-    start = time.perf_counter()
-    subprocess.check_output([sys.executable, "-m", "experiments", SMALL[name].split()[0], "--help"])
-    report("--help, s", time.perf_counter() - start, "< 1")
+def compile_step(words, other_python=None):
+    with worker(words, other_python):
+        pass  # A worker compiles as it starts.
 
 
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    """Nothing is timed here, so each core compiles a step."""
-    start = partial(first_step, folder=tmp_path_factory.mktemp("starts"))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(start, [*LARGE.values(), *SMALL.values()]))
+def compiled(request):
+    """Fills the usual caches with the steps that the selected benchmarks will time.
+
+    Nothing is timed here, so each core compiles a step.
+    """
+    other_python, tasks = request.config.getoption("--other-python"), {}
+    for item in request.session.items:
+        if "compiled" not in item.fixturenames or item.get_closest_marker("skip"):
+            continue
+        words = SYSTEMS[item.callspec.params["name"]]
+        tasks[words] = partial(compile_step, words)
+        if item.function is test_against_another_checkout:
+            tasks[words, "other"] = partial(compile_step, words, other_python)
+        if item.function is test_step_against_torch_compile:
+            tasks[words, "torch"] = partial(commands.call, loops.fill_torch_compile_cache, words)
+    with ThreadPoolExecutor(os.process_cpu_count()) as pool:
+        for task in tasks.values():
+            pool.submit(task)  # A task that fails here fails again in its own benchmark.
 
 
-@pytest.mark.parametrize("name", SMALL | LARGE)
-def test_system(name, compiled, race, report, tmp_path):
-    job = job_of((SMALL | LARGE)[name])
-    row, state = perf.profile(**vars(job), steps=2, workers=[]), job.initial_state()
-    report(
-        "saving, ms", 1e3 * seconds_a_call(partial(fnlab.save, tmp_path / "a", state), DEVICE, 3)
-    )
-    lanes, batch = Alone(job, state), fnlab.tree.to(job.data(0), DEVICE)
-    times = race({"step": partial(lanes, [batch]), "eager loop": plain_step(job)}, seconds=1.5)
-    report(
-        f"speed over it, {row['num_params']:,} parameters",
-        times["eager loop"] / times["step"],
-        ">= 2",
-    )
+@pytest.mark.long
+@pytest.mark.parametrize("name", SMALL)
+def test_built_in(name, first_run, report):
+    """The command with no options."""
+    summary = first_run(*SMALL[name].split(), target="<= 120")[0].summary()
+    for score in ("val_loss", "seen_accuracy", "held_out_accuracy", "solved"):
+        if score in summary:
+            report(score, summary[score])
+    if name == "forecast":
+        ratio = summary["test_crps"] / summary["linear_crps"]
+        report("CRPS over the linear baseline's", ratio, "< 1")
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_start_up(name, compiled, once, report, tmp_path):
+    words = SMALL[name].split()
+    command = [sys.executable, "-c", FIRST_STEP, *words, f"--output_dir={tmp_path}"]
+    seconds = float(once(subprocess.check_output, command).splitlines()[-1])
+    report("from torch's import to the first step, with warm caches, s", seconds, "< 2")
+    start = time.perf_counter()
+    subprocess.check_output([sys.executable, "-m", "experiments", words[0], "--help"])
+    report("--help, s", time.perf_counter() - start, "< 1")
+
+
+@pytest.mark.parametrize("name", ALL_NAMES)
+def test_step_against_eager(name, compiled, race, report):
+    """Autocast can slow a narrow network, so the eager loop counts at its better precision."""
+    job = job_of(SYSTEMS[name])
+    precision = commands.precision_of(job.config)
+    report("parameters", job.num_params)
+    report("precision", precision)
+    eager = {f"eager in {x}": loops.plain_step(job, x) for x in sorted({precision, "fp32"})}
+    times = race({"fnlab": compiled_step(job)} | eager, seconds=1.5)
+    best = min(times[rival] for rival in eager)
+    report("speed over the faster eager loop", best / times["fnlab"], ">= 2")
+
+
+@pytest.mark.parametrize("name", ALL_NAMES)
+def test_step_against_torch_compile(name, compiled, race, report):
+    job = job_of(SYSTEMS[name])
+    steps = {"fnlab": compiled_step(job), "torch.compile": loops.plain_step(job, compile=True)}
+    times = race(steps, seconds=1.5)
+    report("speed over torch.compile", times["torch.compile"] / times["fnlab"], ">= 1")
+
+
+@pytest.mark.other_python
+@pytest.mark.parametrize("name", SMALL)
+def test_against_another_checkout(name, compiled, race, report, request):
+    """Each side takes its own default step, in its own default precision."""
+    other_python = request.config.getoption("--other-python")
+    with worker(SMALL[name]) as ours, worker(SMALL[name], other_python) as theirs:
+        sides = {"this checkout": ours, "the other": theirs}
+        steps = {
+            f"{STEPS_A_REQUEST} steps of {side}, on {description}": take_steps
+            for side, (description, take_steps) in sides.items()
+        }
+        our_seconds, their_seconds = race(steps, seconds=2.5).values()
+    report("speed over the other", their_seconds / our_seconds, ">= 1")
+
+
+@pytest.mark.parametrize("name", ALL_NAMES)
+def test_saving_inference_and_loading(name, compiled, once, report, tmp_path):
+    job = job_of(SYSTEMS[name])
+    save = partial(fnlab.save, tmp_path / "state", job.initial_state())
+    report("saving, ms", 1e3 * seconds_a_call(save, DEVICE, 3))
+    row = once(lambda: perf.profile(**vars(job), steps=10, workers=[]))
     report("inference alone, ms", row["latency_one_ms"])
     report("inference in a batch, ms", row["latency_batched_ms"])
-    loading = row["batch_size"] / row["loader_examples_per_second"]
-    report("loading a batch, share of a step", loading / times["step"])
+    share = row["examples_per_second"] / row["loader_examples_per_second"]
+    report("loading a batch, share of a step", share)
 
 
-def test_the_loop_around_the_step(once, report, tmp_path):
-    job, steps = job_of("agent"), 100
-    lanes, batch = Alone(job, job.initial_state()), job.data(0).to(DEVICE)
-    lanes([batch])
+@pytest.mark.parametrize("name", ["agent"])
+def test_the_loop_around_the_step(name, compiled, once, report, tmp_path):
+    job, steps = job_of(SMALL[name]), 100
+    step = compiled_step(job)
+    step()
 
     def overhead(i):
-        bare = seconds_a_call(lambda: lanes([batch]), DEVICE, steps)
+        bare = seconds_a_call(step, DEVICE, steps)
         changes = {"evaluate": None, "finish": None, "log_every": 25, "num_steps": steps + 25}
         with quiet():
-            run(fnlab.Job(**vars(job) | changes | {"output_dir": tmp_path / str(i)}))
+            fnlab.fit(**vars(job) | changes | {"output_dir": tmp_path / str(i)})
         first, *_, last = fnlab.Run(tmp_path / str(i)).metrics()
         return (last["seconds"] - first["seconds"]) / steps / bare - 1
 

@@ -4,13 +4,15 @@ import time
 
 import numpy as np
 import pandas as pd
+import torch
 
 TRAIN, VALIDATION, TEST, HORIZON, CONTEXT = 8640, 2880, 2880, 96, 336
 STEPS, WINDOWS = 1000, 256
+LIGHTNING_PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 
 
-def train_peer(path):
-    """The test MSE and MAE over every window, and the seconds of training."""
+def train(path, precision):
+    """Read the file, train without validating, and forecast every test window."""
     from neuralforecast import NeuralForecast
     from neuralforecast.models import PatchTST
     from pytorch_lightning import Callback
@@ -36,16 +38,21 @@ def train_peer(path):
         max_steps=STEPS,
         val_check_steps=STEPS,
         windows_batch_size=WINDOWS,
+        optimizer=torch.optim.Adam,  # Its default, but fused.
+        optimizer_kwargs={"fused": True},
+        precision=LIGHTNING_PRECISIONS[precision],
+        limit_val_batches=0,
         callbacks=[Stopwatch()],
         accelerator="cpu",
         logger=False,
         enable_progress_bar=False,
     )
     peer = NeuralForecast([model], freq="h")
-    # Without validation, the peer spends no time on it. So those rows are counted as test rows
-    # here, and their forecasts left out below.
-    found = peer.cross_validation(long, test_size=VALIDATION + TEST, n_windows=None)
-    found = found[found["cutoff"] >= wide.index[TRAIN + VALIDATION - 1]]
+    found = peer.cross_validation(long, val_size=VALIDATION, test_size=TEST, n_windows=None)
     errors = (found["PatchTST"] - found["y"]).to_numpy()
     assert len(errors) == wide.shape[1] * (TEST - HORIZON + 1) * HORIZON
-    return float(np.mean(errors**2)), float(np.mean(abs(errors))), marks[1] - marks[0]
+    return {
+        "test_mse": float(np.mean(errors**2)),
+        "test_mae": float(np.mean(abs(errors))),
+        "train_seconds": marks[1] - marks[0],
+    }

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fnlab.data import scoring_windows
+from bench.plain import training_step
+from fnlab.data import load_text, scoring_windows
 from fnlab.methods import nats_per_byte, token_losses
 
-WIDTH, LAYERS, HEADS, CONTEXT, BATCH, STEPS, LR = 128, 4, 4, 64, 12, 2000, 1e-3
+WIDTH, LAYERS, HEADS, CONTEXT = 128, 4, 4, 64
+BATCH, STEPS, WARMUP, LR = 12, 2000, 100, 1e-3
 
 
 class Block(nn.Module):
@@ -44,35 +46,42 @@ class GPT2(nn.Module):
         return F.linear(self.body(self.embed(tokens) + self.places.weight), self.embed.weight)
 
 
-def train_baseline(corpus):
-    """Its training seconds and validation loss. Like nanoGPT, it numbers only the bytes in use."""
+def rates(i):
+    if i < WARMUP:
+        return LR * (i + 1) / WARMUP
+    return LR * (0.55 + 0.45 * math.cos(math.pi * (i - WARMUP) / (STEPS - WARMUP)))
+
+
+def batch_loss(model, rows):
+    return F.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
+
+
+def train(path, precision):
+    """Read the text, train, and score the whole validation split once.
+
+    Like nanoGPT, it numbers only the bytes in use. Unlike nanoGPT, it neither validates nor saves
+    during training, so it takes less time than nanoGPT's own script.
+    """
     torch.manual_seed(0)
+    corpus = load_text(path)
     alphabet, ids = np.unique(corpus.tokens, return_inverse=True)
-    train, model = (
-        torch.tensor(ids[: corpus.val_start]).unfold(0, CONTEXT + 1, 1),
-        GPT2(len(alphabet)),
-    )
+    windows = torch.tensor(ids[: corpus.val_start]).unfold(0, CONTEXT + 1, 1)
+    model = GPT2(len(alphabet))
     groups = [
         {"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": decay}
         for n, decay in ((2, 0.1), (1, 0))
     ]
-    optimizer = torch.optim.AdamW(groups, LR, (0.9, 0.99))
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer,
-        lambda i: (i + 1) / 100 if i < 100 else 0.55 + 0.45 * math.cos(math.pi * (i - 100) / 1900),
+    step = training_step(
+        model, batch_loss, precision, rates=rates, params=groups, betas=(0.9, 0.99)
     )
     start = time.perf_counter()
     for _ in range(STEPS):
-        rows = train[torch.randint(len(train), (BATCH,))]
-        optimizer.zero_grad()
-        F.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten()).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
+        step(windows[torch.randint(len(windows), (BATCH,))])
     seconds = time.perf_counter() - start
     with torch.no_grad():
-        return seconds, nats_per_byte(
+        loss = nats_per_byte(
             lambda rows: token_losses(model(rows[:, :-1].clamp_min(0)), rows[:, 1:]),
             scoring_windows(ids[corpus.val_start :], CONTEXT, 32),
             np.ones(len(alphabet)),
         )
+    return {"val_loss": loss, "train_seconds": seconds}
