@@ -3,9 +3,10 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
+from fnlab.data.folders import top_files, walk
 from fnlab.data.metadata import read_metadata, read_text
 
 # HEIC and JPEG XL need a Pillow plugin. They are listed so that they are named, not passed over.
@@ -16,7 +17,6 @@ IMAGE_SUFFIXES = (
 CAPTION_SUFFIXES = (".caption", ".txt")
 METADATA = ("metadata.jsonl", "metadata.csv")
 HELD_OUT_SPLITS = ("val", "valid", "validation", "test")
-CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 
 Listing = dict[Path, list[str]]
 
@@ -24,15 +24,19 @@ Listing = dict[Path, list[str]]
 def find_splits(folder: Path | str) -> tuple[Path, Path | None]:
     """The training folder and the held-out one, or `(folder, None)` if there is no `train/`."""
     folder = _existing(folder)
-    inside = {p.name.lower(): p for p in folder.iterdir() if _visible(p.name) and p.is_dir()}
+    listing = {parent: names for parent, names in walk(folder) if names and parent != folder}
+    # Only folders with files count, so that one which holds nothing but runs changes nothing.
+    tops = [parent.relative_to(folder).parts[0] for parent in listing]
+    inside = {name.lower(): folder / name for name in tops}
     train = inside.get("train")
     held_out = next((inside[name] for name in HELD_OUT_SPLITS if name in inside), None)
     if train is None:
         return folder, None
     if held_out is None and len(inside) > 1:
         # Bare images in `train/`, beside `car/` and `plane/`, are a class.
-        names = [p.name.lower() for p in train.iterdir() if _visible(p.name)]
-        if all(name.endswith((*IMAGE_SUFFIXES, ".db", ".ini")) for name in names):
+        names = [name.lower() for name in listing.get(train, [])]
+        is_flat = tops.count(train.name) == 1 and train in listing
+        if is_flat and all(name.endswith((*IMAGE_SUFFIXES, ".db", ".ini")) for name in names):
             return folder, None
     return train, held_out
 
@@ -44,7 +48,7 @@ def find_images(folder: Path | str) -> list[tuple[Path, str]]:
     come from folder names. An image with several captions appears once for each.
     """
     folder = _existing(folder)
-    listing = dict(_walk(folder))
+    listing = dict(walk(folder))
     images = _select(listing, IMAGE_SUFFIXES)
     if not images:
         raise ValueError(f"{folder} holds no images")
@@ -64,10 +68,6 @@ def _existing(folder: Path | str) -> Path:
     return Path(folder)
 
 
-def _visible(name: str) -> bool:
-    return not name.startswith(".") and name not in CLUTTER
-
-
 def _tidy(caption: str) -> str:
     # Half a surrogate pair, left where an export cut an emoji, can be neither printed nor saved.
     spaced = re.sub(r"[\s\x00-\x1f\ud800-\udfff]+", " ", caption)
@@ -79,17 +79,6 @@ def _loosely(path: Path | str) -> str:
     return unicodedata.normalize("NFC", os.path.normpath(path)).casefold()
 
 
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder with its file names. Links are followed, unless they lead back up."""
-    if (real := folder.resolve()) in above:
-        return
-    with os.scandir(folder) as scan:
-        entries = sorted((entry.name, entry.is_dir()) for entry in scan if _visible(entry.name))
-    yield folder, [name for name, is_dir in entries if not is_dir]
-    for name in (name for name, is_dir in entries if is_dir):
-        yield from _walk(folder / name, (*above, real))
-
-
 def _select(listing: Listing, endings: tuple[str, ...]) -> Listing:
     chosen = {p: [n for n in names if n.lower().endswith(endings)] for p, names in listing.items()}
     return {parent: names for parent, names in chosen.items() if names}
@@ -99,7 +88,7 @@ def _listed_captions(folder: Path, listing: Listing, images: Listing) -> dict[Pa
     tables = [p / n for p, names in listing.items() for n in names if n.lower() in METADATA]
     if not tables and folder.name.lower() in ("train", *HELD_OUT_SPLITS):
         # One table above the splits may list them all.
-        tables = sorted(p for p in folder.parent.iterdir() if p.name.lower() in METADATA)
+        tables = [path for path in top_files(folder.parent) if path.name.lower() in METADATA]
     if not tables:
         return {}
     paths = [parent / name for parent, names in images.items() for name in names]
@@ -139,10 +128,11 @@ def _class_captions(folder: Path, images: Listing) -> list[tuple[Path, str]]:
     # A folder that wraps everything, as unzipping leaves, says nothing about a class.
     top = Path(os.path.commonpath([parent.parent for parent in images]))
     pairs: list[tuple[Path, str]] = []
+    has_splits = cache(lambda: find_splits(top)[0] != top)
     for parent, names in images.items():
         parts = parent.relative_to(top).parts
         if len(parts) > 1 and parts[0].lower() in ("train", *HELD_OUT_SPLITS):
-            parts = parts if find_splits(top)[0] == top else parts[1:]
+            parts = parts[1:] if has_splits() else parts
         caption = _tidy(" ".join(parts).replace("_", " "))
         pairs += ((parent / name, caption) for name in names)
     return pairs

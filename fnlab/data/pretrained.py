@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from fnlab.data.cache import fingerprint
+from fnlab.data.folders import list_files
 
 
 def full_name(name: Path | str) -> str:
@@ -16,8 +17,8 @@ def full_name(name: Path | str) -> str:
 
 def model_key(name: str, **settings: object) -> str:
     """A cache key for what a model computes, which follows the files of a model in a folder."""
-    files = sorted(Path(name).rglob("*")) if Path(name).is_dir() else []
-    return fingerprint(filter(Path.is_file, files), name=name, **settings)
+    files = list_files(Path(name)) if Path(name).is_dir() else []
+    return fingerprint(files, name=name, **settings)
 
 
 @contextmanager

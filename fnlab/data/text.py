@@ -12,6 +12,7 @@ import xxhash
 from fnlab.core.cache import cached
 from fnlab.data import subwords, text_files, token_arrays
 from fnlab.data.cache import digest, fingerprint
+from fnlab.data.folders import list_files
 from fnlab.data.text_files import Pieces
 from fnlab.data.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
@@ -96,9 +97,9 @@ def load_text(
 
     name = str(source or "the built-in text")
     try:
-        files = text_files.list_files(source) if source and source.is_dir() else []
+        files = list_files(source) if source and source.is_dir() else []
         key = fingerprint(
-            files or ([source] if source else []),
+            [source] if source and source.is_file() else files,
             source=str(source.absolute()) if source else digest(*text_files.builtin_documents()),
             tokenizer=tokenizer if isinstance(tokenizer, str) else digest(tokenizer.to_json()),
             options=(FORMAT, vocab_size, text_field, token_dtype),

@@ -1,7 +1,6 @@
 """Text files, folders and JSON Lines, read as a stream of documents in bounded pieces."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -16,24 +15,6 @@ LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 Document = Iterable[str]
 Pieces = Callable[[], Iterator[str | None]]
-
-
-def list_files(folder: Path) -> list[Path]:
-    """The files under a folder that are not hidden, in the same order on every system."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    files: list[Path] = []
-    visited = set()
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:  # A link back to a parent.
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        files += (Path(parent, name) for name in names if not name.startswith("."))
-    return sorted(filter(Path.is_file, files), key=lambda file: file.parts)
 
 
 def builtin_documents() -> list[str]:

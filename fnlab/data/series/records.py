@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fnlab.data.folders import top_files
 from fnlab.data.series.demand import demand
 from fnlab.data.series.layout import (
     CLOSE_NAMES,
@@ -44,7 +45,7 @@ def data_files(path: Path) -> list[Path]:
         raise ValueError(f"{path} does not exist")
     if not path.is_dir():
         return [path]
-    files = [f for f in sorted(path.iterdir()) if f.is_file() and f.name[0] not in ".~"]
+    files = [file for file in top_files(path) if not file.name.startswith("~")]  # Excel's locks.
     tables = [file for file in files if file.suffix.lower() in SUFFIXES]
     # Beside other tables, a text file is a README.
     if not (tables := [file for file in tables if file.suffix.lower() != ".txt"] or tables):
