@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fnlab.core import private, tree
+from fnlab.core import knobs, private, tree
 from fnlab.core.jit import Jitted, describe, jit, overwrite
 from fnlab.core.tree import Tree
 
@@ -29,14 +29,29 @@ class Stepper:
         self.step, self.state, self.tensors = step, state, tree.leaves(state)
         self.variants: dict[Hashable, Any] = {}
 
+    def compile(self, batch: Tree, signature: Hashable) -> bool:
+        """Compile for batches that `describe` gives this signature. False if `jit` does not."""
+        variant = self.step.variant((*self.state, batch), {})
+        if variant is not None:
+            self.variants[signature] = variant.runner(), variant.rebuild
+        return variant is not None
+
     def __call__(self, batch: Tree) -> dict[str, Tensor]:
+        """Run the step that has been compiled for such a batch, and give its metrics."""
         tensors, signature = describe(batch)
-        if signature not in self.variants:
-            variant = self.step.variant((*self.state, batch), {})
-            self.variants[signature] = variant and (variant.runner(), variant.rebuild)
+        run, rebuild = self.variants[signature]
         with private.deterministic():
-            if self.variants[signature]:
-                run, rebuild = self.variants[signature]
-                return rebuild(run(self.tensors + tensors))[-1]
-            results, rebuild = tree.split_tensors(self.step.fn(*self.state, batch))
-            return rebuild(overwrite(self.tensors, [x.detach() for x in results]))[-1]
+            return rebuild(run(self.tensors + tensors))[-1]
+
+    def eager(self, batch: Tree) -> tuple[Tree, Tree, Tree]:
+        """The step's result, with nothing compiled and no change to the state."""
+        # While knobs are read, a `jit` inside the step calls its function as it is.
+        with private.deterministic(), knobs.reading(lambda name, value: value):
+            return tree.map_tensors(Tensor.detach, self.step.fn(*self.state, batch))
+
+    def adopt(self, result: tuple[Tree, Tree, Tree]) -> dict[str, Tensor]:
+        """Make a result of `eager` the state, and give its metrics."""
+        tensors, rebuild = tree.split_tensors(result)
+        count = len(self.tensors)
+        metrics = [x.clone() for x in tensors[count:]]  # One may be a view of the old state.
+        return rebuild(overwrite(self.tensors, tensors[:count]) + metrics)[-1]

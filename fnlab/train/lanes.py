@@ -1,6 +1,6 @@
 """Where the loop's states live while they train: alone, split over ranks, or stacked."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -8,27 +8,35 @@ from torch import Tensor
 from fnlab.core import ranks, shards, tree
 from fnlab.core.devices import device_of
 from fnlab.core.jit import Jitted
-from fnlab.core.stepper import Stepper, compiled
+from fnlab.core.stepper import compiled
 from fnlab.core.tree import Tree
 from fnlab.step.spreading import required
 from fnlab.train.console import say
+from fnlab.train.fallback import Commit, FallbackStepper, Notices, allows_fallback
 from fnlab.train.jobs import Job
 
 State = tuple[Tree, Tree]
 
 
 class Lanes(Protocol):
-    def __call__(self, batches: Sequence[Tree]) -> dict[str, Tensor]:
-        """One step of each run. A metric has an axis over the runs, or none if there is one."""
+    def prepare(self, batches: Mapping[int, Tree]) -> Commit:
+        """One step of each run that has a batch under its lane's number. No state changes until
+        the result is called. A metric has an axis over the lanes, or none if there is one."""
 
     def state(self, lane: int) -> State:
         """A run's whole state, good until the next step. All ranks must ask together."""
 
 
 class Alone:
-    """One run, whose batches the ranks share."""
+    """One run, whose batches the ranks share.
 
-    def __init__(self, job: Job, state: State) -> None:
+    Args:
+        check: On an accelerator, compare the first compiled steps with eager ones.
+    """
+
+    def __init__(
+        self, job: Job, state: State, notices: Notices | None = None, check: bool = False
+    ) -> None:
         step, key, self.layout = job.step, job.cache_key, None
         if ranks.size() > 1:
             step, key = required(step), key and f"{key} {job.shard}"
@@ -37,13 +45,19 @@ class Alone:
             step, state = self.layout.on_parts(step), self.layout.split(state)
             key = key and f"{key} {self.layout.like}"
             say(f"Each rank keeps {_bytes(state) / whole:.1%} of {whole:,} bytes of state.")
-        self.stepper = Stepper(compiled(step, key), state)
+        self.stepper = FallbackStepper(compiled(step, key), state, notices or Notices(), check)
+        self.started = False
 
     def __call__(self, batches: Sequence[Tree]) -> dict[str, Tensor]:
-        if ranks.size() > 1 and not self.stepper.variants:
+        """Take a whole step."""
+        return self.prepare({0: batches[0]})()
+
+    def prepare(self, batches: Mapping[int, Tree]) -> Commit:
+        if not self.started:
             advice = "give each the whole batch, of which it takes its part"
             ranks.require_same(batches[0], f"the ranks got different batches: {advice}")
-        return self.stepper(batches[0])
+            self.started = True
+        return self.stepper.prepare(batches[0])
 
     def state(self, lane: int) -> State:
         state = self.stepper.state
@@ -52,35 +66,89 @@ class Alone:
         return self.layout.gather(state, "cpu" if ranks.index() else device_of(state))
 
 
+class InTurn:
+    """Members of a sweep, each of which runs its own step. Metrics have `width` lanes."""
+
+    def __init__(
+        self, jobs: Sequence[Job], width: int, states: Sequence[State], notices: Notices
+    ) -> None:
+        self.width = width
+        self.runs = [Alone(*run, notices, check=True) for run in zip(jobs, states, strict=True)]
+
+    def prepare(self, batches: Mapping[int, Tree]) -> Commit:
+        commits = {lane: self.runs[lane].prepare({0: batch}) for lane, batch in batches.items()}
+        return lambda: _stacked(self.width, {lane: commit() for lane, commit in commits.items()})
+
+    def state(self, lane: int) -> State:
+        return self.runs[lane].state(0)
+
+
 class Together:
     """Members of a sweep. `step` takes `(batch, knobs)`, and is vmapped if `width` is above 1.
 
-    Spare lanes repeat the first member, so that a short chunk needs no compile of its own.
+    Spare lanes repeat a member, so that a short chunk needs no compile of its own. If the shared
+    step turns out not to work, the members go on in turn.
     """
 
     def __init__(
-        self, step: Jitted, width: int, states: Sequence[State], knobs: Sequence[Tensor]
+        self,
+        step: Jitted,
+        width: int,
+        jobs: Sequence[Job],
+        states: Sequence[State],
+        knobs: Sequence[Tensor],
+        notices: Notices,
     ) -> None:
-        self.width, self.knobs = width, self._stacked(width, knobs)
-        self.stepper = Stepper(step, self._stacked(width, states))
+        self.width, self.jobs, self.notices = width, jobs, notices
+        self.knobs = _stacked(width, dict(enumerate(knobs)))
+        state = _stacked(width, dict(enumerate(states)))
+        self.runs: FallbackStepper | InTurn = FallbackStepper(step, state, notices, check=True)
 
-    def __call__(self, batches: Sequence[Tree]) -> dict[str, Tensor]:
-        return self.stepper((self._stacked(self.width, batches), self.knobs))
+    def prepare(self, batches: Mapping[int, Tree]) -> Commit:
+        if isinstance(self.runs, InTurn):
+            return self.runs.prepare(batches)
+        commit, failure = self._prepare_shared(self.runs, batches)
+        if commit:
+            return commit
+        states = [self.state(lane) for lane in range(len(self.jobs))]
+        self.runs = InTurn(self.jobs, self.width, states, self.notices)
+        # A mistake in the step is raised here. A member that cannot be compiled says so itself.
+        commit = self.runs.prepare(batches)
+        if failure and self.width > 1 and not self.notices.causes:
+            self.notices.blame(failure, "The step cannot be vmapped, so the members take turns.")
+        return commit
+
+    def _prepare_shared(
+        self, stepper: FallbackStepper, batches: Mapping[int, Tree]
+    ) -> tuple[Commit | None, Exception | None]:
+        try:
+            inputs = _stacked(self.width, batches), self.knobs
+        except RuntimeError, TypeError, ValueError:
+            self.notices.tell("shapes", "The members' batches differ in shape, so they take turns.")
+            return None, None
+        commit, failure = stepper.prepare_compiled(inputs)
+        # Only a trace or vmap shows that the first member's Python code is right for the others,
+        # since both refuse a branch on a value.
+        if commit or failure or self.width == 1:
+            return commit, failure
+        try:
+            return stepper.prepare_eager(inputs), None
+        except Exception as error:
+            if not allows_fallback(error):
+                raise
+            return None, error
 
     def state(self, lane: int) -> State:
-        state = self.stepper.state
+        if isinstance(self.runs, InTurn):
+            return self.runs.state(lane)
+        state = self.runs.state
         return state if self.width == 1 else tree.map(lambda x: x[lane].clone(), state)
 
-    @staticmethod
-    def _stacked(width: int, trees: Sequence[Tree]) -> Tree:
-        try:
-            return (
-                trees[0] if width == 1 else tree.stack([*trees, *[trees[0]] * (width - len(trees))])
-            )
-        except RuntimeError as error:
-            if "equal size" not in str(error):
-                raise
-            raise ValueError("the members' batches differ in shape: sweep with chunk=1") from None
+
+def _stacked(width: int, trees: Mapping[int, Tree]) -> Tree:
+    """The lanes' trees as one. A lane that has none, because its run has ended, takes any."""
+    spare = next(iter(trees.values()))
+    return spare if width == 1 else tree.stack([trees.get(lane, spare) for lane in range(width)])
 
 
 def _bytes(state: Tree) -> int:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fnlab.core import ranks
 from fnlab.core.tree import Tree
@@ -16,14 +17,46 @@ from fnlab.train.console import duration, progress, quiet, say, warn
 from fnlab.train.jobs import DivergedError, Job, Result
 from fnlab.train.lanes import Alone, Lanes, State
 from fnlab.train.record import Record
-from fnlab.train.signals import deferred_signals
+from fnlab.train.signals import Signals
 from fnlab.train.sources import Data
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C has stopped training.
+
+    Attributes:
+        result: What the call would have returned, as of the last whole step. From `fit` it has
+            `params`, `opt_state` and a `summary` with the `step`. From `sweep` it lists the members
+            that have begun.
+    """
+
+    def __init__(self, progress: str, result: Any = None) -> None:
+        super().__init__(progress)
+        self.result = result
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]}. The weights are in this exception's `result`. If you did not catch "
+            "it, as in a notebook, run `import sys; result = sys.last_exc.result` next."
+        )
+
+
+class RecordsInterrupted(KeyboardInterrupt):
+    """Raised by `train`, whose caller makes an `Interrupted` from the records."""
+
+    def __init__(self, records: list[Record]) -> None:
+        super().__init__()
+        self.records = records
 
 
 def fit(init: Init, step: Step, params: Tree, data: Data, **options: Any) -> Result:
     """Compile `step` and train a copy of `params`. The options are those of `Job`.
 
-    Under `torchrun`, the ranks share each batch, and rank 0 writes the folder.
+    A step that cannot be compiled runs eagerly. Under `torchrun`, the ranks share each batch, and
+    rank 0 writes the folder.
+
+    Raises:
+        Interrupted: On Ctrl-C, with the weights so far.
     """
     return run(Job(init, step, params, data, **options))
 
@@ -31,7 +64,12 @@ def fit(init: Init, step: Step, params: Tree, data: Data, **options: Any) -> Res
 def run(job: Job) -> Result:
     """`fit`, for a job that has been made."""
     with ranks.spread(), quiet() if ranks.index() else nullcontext():
-        (record,) = train([job], lambda states: Alone(job, states[0]))
+        try:
+            (record,) = train([job], lambda states: Alone(job, states[0], check=True))
+        except RecordsInterrupted as stop:
+            (record,) = stop.records
+            where = f"training stopped at step {record.step:,}"
+            raise Interrupted(where, record.result) from stop.__cause__
         if record.failure:
             raise record.failure
         assert record.result
@@ -46,30 +84,51 @@ def train(
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         records = [stack.enter_context(Record.opened(*x)) for x in zip(jobs, names, strict=True)]
-        if not all(record.ended for record in records):
-            _Loop(records, lanes).run()
-        for record in records:
-            record.close()
+        signals = stack.enter_context(Signals())
+        loop = _Loop(records, signals)
+        try:
+            if loop.going:
+                loop.run(lanes)
+            for record in records:
+                record.close()
+        except KeyboardInterrupt as error:
+            signals.ignore_further()
+            if loop.going and ranks.size() > 1 and jobs[0].shard:
+                raise  # The ranks have not stopped together, so they cannot gather the state.
+            loop.collect_results()
+            raise RecordsInterrupted(records) from error
         return records
 
 
 class _Loop:
-    def __init__(self, records: list[Record], lanes: Callable[[list[State]], Lanes]) -> None:
-        self.records, self.going = records, [r for r in records if not r.ended]
-        if not records[0].name:
-            say(f"Compiling the step for {records[0].source.device}.")
+    def __init__(self, records: list[Record], signals: Signals) -> None:
+        self.records, self.signals = records, signals
+        self.going = [record for record in records if not record.ended]
+        self.lanes: Lanes | None = None
+        self.unread: list[dict[str, Tensor]] = []  # Metrics of steps that no record counts yet.
+        self.data_interrupted = False
+
+    def run(self, lanes: Callable[[list[State]], Lanes]) -> None:
+        if not self.records[0].name:
+            say(f"Compiling the step for {self.records[0].source.device}.")
         self.going[0].try_evaluating()
-        self.lanes = lanes([record.state for record in records])
+        self.lanes = lanes([record.state for record in self.records])
         for record in self.going:
             record.release()
-
-    def run(self) -> None:
         # Compiling comes before signals are deferred: it is slow, and there is nothing to save yet.
-        self.advance(1, [])
+        self.advance(1)
+        self.signals.defers_first = True
+        stopped = self.train_until_stopped()
+        self.signals.defers_first = False
+        if stopped or self.signals.received:
+            self.signals.deliver()
+
+    def train_until_stopped(self) -> bool:
+        """Whether a request to stop came before the end."""
         total = max(record.job.num_steps for record in self.going)
         timed_from: tuple[int, float] | None = (self.going[0].step, time.perf_counter())
-        with deferred_signals() as received, progress(total) as show:
-            while self.keep_books(show):
+        with progress(total) as show:
+            while self.log_and_checkpoint(show):
                 step = self.going[0].step
                 if timed_from and (elapsed := time.perf_counter() - timed_from[1]) > 1:
                     left = elapsed / max(1, step - timed_from[0]) * (total - step)
@@ -77,35 +136,51 @@ class _Loop:
                     timed_from = None
                 # Ranks stop together, so they ask each other about once a second.
                 pace = math.ceil((self.steps + 1) / (time.perf_counter() - self.began))
-                stops, paces = zip(*ranks.from_all((bool(received), pace)), strict=True)
+                stop = bool(self.signals.received) or self.data_interrupted
+                stops, paces = zip(*ranks.from_all((stop, pace)), strict=True)
                 if any(stops):
-                    return self.stop()
-                steps = min(*paces, *(record.steps_to_next_entry() for record in self.going))
-                self.advance(steps, received if ranks.size() == 1 else [])
+                    self.stop()
+                    return True
+                self.advance(min(*paces, *(record.steps_to_next_entry() for record in self.going)))
+        return False
 
-    def advance(self, steps: int, received: list[int]) -> None:
+    def advance(self, steps: int) -> None:
         """Run some steps, and then read their metrics at once, since that makes a GPU wait."""
-        pending, going, self.began = list[Any](), self.going, time.perf_counter()
-        # A lane whose run has ended takes any batch.
-        places = [going.index(r) if r in going else 0 for r in self.records]
-        while len(pending) < steps and not received:
+        assert self.lanes
+        self.began, signals = time.perf_counter(), self.signals
+        going = {lane: r for lane, r in enumerate(self.records) if r in self.going}
+        may_stop_early = signals.defers_first and ranks.size() == 1
+        while len(self.unread) < steps and not (may_stop_early and signals.received):
             try:
-                batches = [record.source(record.step + len(pending)) for record in going]
+                batches = {lane: r.source(r.step + len(self.unread)) for lane, r in going.items()}
+            except KeyboardInterrupt:
+                if signals.delivered or not may_stop_early:
+                    raise
+                self.data_interrupted = True  # It counts as a first Ctrl-C, so the run is saved.
+                break
             except Exception:
-                if received:  # Ctrl-C has ended a DataLoader's workers too.
+                if may_stop_early and signals.received:  # Ctrl-C ends a DataLoader's workers too.
                     break
                 raise
-            pending.append(self.lanes([batches[place] for place in places]))
-        self.steps = len(pending)
-        if not pending:
+            commit = self.lanes.prepare(batches)
+            with signals.blocked():  # The state and the count of steps change together.
+                self.unread.append(commit())
+            del commit  # It may hold a second copy of the state.
+        self.steps = len(self.unread)
+        with signals.blocked():
+            self.read_metrics()
+
+    def read_metrics(self) -> None:
+        unread, self.unread = self.unread, []
+        if not unread:
             return
-        columns = {name: torch.stack([x[name] for x in pending]) for name in pending[0]}
+        columns = {name: torch.stack([x[name] for x in unread]) for name in unread[0]}
         stacked = columns["loss"].ndim > 1
-        for record in going:
+        for record in self.going:
             lane = self.records.index(record)
             record.add({name: x[:, lane] for name, x in columns.items()} if stacked else columns)
 
-    def keep_books(self, show: Callable[..., None]) -> bool:
+    def log_and_checkpoint(self, show: Callable[..., None]) -> bool:
         """Whether any run goes on."""
         for record in self.going if self.steps else ():
             try:
@@ -116,11 +191,28 @@ class _Loop:
         return bool(self.going)
 
     def stop(self) -> None:
-        for record in self.going:
-            record.state = self.state(record)
+        stopping = self.take_states()
+        for record in stopping:
             record.save()
-        if self.going[0].run:
-            warn(f"Stopped and saved at step {self.going[0].step:,}. Resume to go on.")
+        if stopping[0].run:
+            warn(f"Stopped and saved at step {stopping[0].step:,}. Resume to go on.")
+
+    def take_states(self) -> list[Record]:
+        """End the runs that are going, and give each record its state."""
+        for record in self.going if self.lanes else ():
+            record.state = self.state(record)
+        ended, self.going = self.going, []
+        return ended
+
+    def collect_results(self) -> None:
+        """After an interruption, give a result to each run that has none."""
+        self.read_metrics()
+        self.take_states()
+        for record in self.records:
+            if record.result is None:
+                summary = record.scores | record.best | record.history.summary()
+                record.result = Result(*record.state, {"step": record.step} | summary)
 
     def state(self, record: Record) -> State:
+        assert self.lanes
         return self.lanes.state(self.records.index(record))

@@ -1,7 +1,7 @@
 """What a job's step computes, found by watching it once, so that equal steps can be shared."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 import torch
@@ -17,7 +17,7 @@ from fnlab.train.sources import Source
 
 class Probe:
     """Two jobs with one `signature` run the same operators on the same constants. They differ
-    only in their states, batches and `knobs`.
+    only in their states, batches and `knobs`. A step that cannot be watched has no signature.
 
     Attributes:
         operators, produced: How many operators ran, and the bytes that they wrote.
@@ -38,15 +38,19 @@ class Probe:
         # A Python value in the batch may later lead to code that does not run now.
         if all(isinstance(x, Tensor) for x in tree.leaves(inputs)):
             self._note(inputs, own=True)
-            with knobs.reading(self._knob), private.intercepting(self._operator):
-                self._note(job.step(*inputs))
-            self.signature = self._hash.hexdigest()
+            # Such a member trains by itself, and meets any mistake in its step again there.
+            with suppress(Exception):
+                with knobs.reading(self._knob), private.intercepting(self._operator):
+                    self._note(job.step(*inputs))
+                self.signature = self._hash.hexdigest()
 
     @classmethod
     def of(cls, job: Job) -> Self:
         """With constants for knobs, if the step needs one as a Python number."""
         probe = cls(job)
-        return cls(job, turns_knobs=False) if probe.reads_values and probe.knobs else probe
+        if probe.knobs and (probe.reads_values or probe.signature is None):
+            return cls(job, turns_knobs=False)
+        return probe
 
     def values(self) -> Tensor:
         return torch.tensor([float(value) for _, value in self.knobs], device=self.device)

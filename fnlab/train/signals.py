@@ -4,38 +4,73 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NoReturn, Self
 
 
-@contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Gives a list that holds the signal once it has come, and passes it on after the block.
+class Signals:
+    """A context that decides when Ctrl-C and SIGTERM reach the process's own handlers.
 
-    A second signal acts at once. One that the process ignores, as a background job does Ctrl-C,
-    stays ignored.
+    A signal that the process ignores, as a background job does Ctrl-C, stays ignored.
+
+    Attributes:
+        received: The signals that have come.
+        defers_first: Whether the first signal waits for `deliver`. Otherwise it acts at once, as a
+            second one always does.
+        delivered: Whether a signal has acted.
     """
-    received: list[int] = []
-    main = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    before = {
-        number: old
-        for number, old in handlers.items()
-        if main and old not in (None, signal.SIG_IGN)
-    }
 
-    def restore() -> None:
-        for number, handler in before.items():
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self.defers_first = self.delivered = False
+        self._blocked = self._overdue = False
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                    self._handlers[number] = signal.signal(number, self._receive)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
-    def note(number: int, frame: object) -> None:
-        received.append(number)
-        restore()
+    @contextmanager
+    def blocked(self) -> Iterator[None]:
+        """A block that no signal interrupts. One that would have acted does so afterwards."""
+        self._blocked = True
+        try:
+            yield
+        finally:
+            self._blocked = False
+        if self._overdue:
+            self.deliver()
 
-    for number in before:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        restore()
-    if received:
-        signal.raise_signal(received[0])
-        raise SystemExit(128 + received[0])  # The handler has returned, but the work has stopped.
+    def ignore_further(self) -> None:
+        """The work is already stopping, and must get to hand over its results."""
+        self._blocked = True
+
+    def deliver(self) -> NoReturn:
+        """Act on the latest signal, or as on Ctrl-C if the request to stop came another way."""
+        number = self.received[-1] if self.received else signal.SIGINT
+        self.delivered, self._overdue = True, False
+        if self.received and callable(handler := self._handlers[number]):
+            handler(number, None)
+        elif self.received:
+            signal.raise_signal(number)
+        # The handler has returned, but the work has stopped.
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        self.received.append(number)
+        for other, handler in self._handlers.items():
+            if not callable(handler):  # The system's default ends even a process that is stuck.
+                signal.signal(other, handler)
+        if self.defers_first and len(self.received) == 1:
+            return
+        if self._blocked:
+            self._overdue = True
+        else:
+            self.deliver()

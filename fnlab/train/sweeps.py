@@ -19,6 +19,7 @@ from fnlab.core.stepper import compiled
 from fnlab.core.tree import Tree
 from fnlab.train import grid as grids, loop
 from fnlab.train.console import quiet, say
+from fnlab.train.fallback import Notices
 from fnlab.train.jobs import Job
 from fnlab.train.lanes import Alone, Lanes, State, Together
 from fnlab.train.probe import Probe
@@ -48,6 +49,9 @@ def sweep(
     Args:
         chunk: Members in one vmapped step, where 1 loops. By default, what suits their size.
         config: More JSON for the folder's `config.json`.
+
+    Raises:
+        Interrupted: On Ctrl-C, with the members that have begun.
     """
     named, run = grids.members(grid), None if output_dir is None else Run(output_dir)
     if chunk is not None and chunk < 1:
@@ -73,7 +77,14 @@ def sweep(
 
             with ranks.spread(False), torch.random.fork_rng(devices=[]):
                 own = dict(list(named.items())[rank::count])
-                ended = _train_all(make, own, run, resume, chunk, begun)
+                ended: list[Member] = []
+                try:
+                    _train_all(make, own, run, resume, chunk, begun, ended)
+                except KeyboardInterrupt as error:
+                    with quiet():
+                        members = report(ended, None) if ended else []
+                    where = f"the sweep stopped with {len(ended)} of {len(own)} members begun"
+                    raise loop.Interrupted(where, members) from error.__cause__ or error
             begun()
             everyone = itertools.chain(*ranks.from_all(ended))
             return report(list(everyone), None if rank else run)
@@ -96,10 +107,11 @@ def _train_all(
     resume: bool,
     chunk: int | None,
     begun: Callable[[], None],
-) -> list[Member]:
-    """Members are made in turn, and trained as soon as they fill a chunk."""
+    ended: list[Member],
+) -> None:
+    """Members are made in turn, trained as soon as they fill a chunk, and added to `ended`."""
     groups: dict[object, _Group] = {}
-    ended = []
+    notices = Notices()
     for place, (name, values) in enumerate(named.items()):
         torch.manual_seed(int(values.get("seed", 0)))
         with quiet():
@@ -110,16 +122,15 @@ def _train_all(
             job = dataclasses.replace(job, num_steps=max(job.num_steps, Run(folder).last_step()))
         probe = Probe.of(job)
         if (key := probe.signature or name) not in groups:
-            groups[key] = _Group(
-                job, probe, suitable_width(probe, len(named) - place, chunk), begun
-            )
+            width = suitable_width(probe, len(named) - place, chunk)
+            groups[key] = _Group(job, probe, width, begun, notices)
         group = groups[key]
         group.waiting.append((Member(name, values, job.output_dir), job, probe.values()))
         if len(group.waiting) == group.width:
-            ended += group.train()
+            group.train(ended)
     for group in groups.values():
-        ended += group.train() if group.waiting else []
-    return ended
+        if group.waiting:
+            group.train(ended)
 
 
 def suitable_width(probe: Probe, members: int, chunk: int | None = None) -> int:
@@ -145,10 +156,12 @@ class _Group:
     probe: Probe
     width: int
     begun: Callable[[], None]
+    notices: Notices
     waiting: list[tuple[Member, Job, Tensor]] = field(default_factory=list)
     step: Jitted | None = None
 
-    def train(self) -> list[Member]:
+    def train(self, ended: list[Member]) -> None:
+        """Train the waiting members, and add them to `ended`, even if Ctrl-C stops them."""
         (chunk, jobs, values), self.waiting = zip(*self.waiting, strict=True), []
         if self.step is None:
             say(f"Compiling a step for {self.probe.device}.")
@@ -159,12 +172,15 @@ class _Group:
         def lanes(states: list[State]) -> Lanes:
             self.begun()
             if self.probe.signature is None:
-                return Alone(jobs[0], states[0])
+                return Alone(jobs[0], states[0], self.notices, check=True)
             assert self.step
-            return Together(self.step, self.width, states, values)
+            return Together(self.step, self.width, jobs, states, values, self.notices)
 
-        records = loop.train(jobs, lanes, names)
-        return [member.ended(record) for member, record in zip(chunk, records, strict=True)]
+        try:
+            ended += map(Member.ended, chunk, loop.train(jobs, lanes, names), strict=True)
+        except loop.RecordsInterrupted as stop:
+            ended += map(Member.ended, chunk, stop.records, strict=True)
+            raise
 
     def _compiled(self, width: int) -> Jitted:
         step, key, places = self.first.step, self.first.cache_key, list(self.probe.knobs)

@@ -1,0 +1,143 @@
+"""Whether a compiled step did what the eager step does, allowing for rounding in 16 bits.
+
+No test of single elements can do that. Where a gradient is nearly zero, rounding decides its sign,
+and Adam's first steps or a ternary vote then move a weight by a full step the other way. So errors
+are pooled over all parameters, and measured against how far the eager step moved them.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fnlab.core import tree
+from fnlab.core.devices import device_of
+from fnlab.core.tree import Tree
+
+# Limits on the norm of the error over the norm of the eager step's change. A step that did nothing
+# or went twice as far scores 1, and one in an unrelated direction 1.4.
+PARAMETER_LIMIT = 0.7  # An eighth of the signs may differ.
+MOMENT_LIMIT = 0.15  # Moments follow the gradient smoothly.
+OTHER_LIMIT = 0.5  # Over the norm of the value. In a recurrent carry, some rows may halt otherwise.
+FEW_INTEGERS = 0.01  # This share of trits or votes may always differ, since few of them may move.
+METRIC_LIMITS = {"loss": (0.03, 0.01), "grad_norm": (0.15, 1e-6)}  # Relative and absolute.
+
+
+class Expected:
+    """An eager step's result, copied to the CPU, since the compiled step overwrites the state."""
+
+    def __init__(self, before: tuple[Tree, Tree], result: tuple[Tree, Tree, Tree]) -> None:
+        params, opt_state, self.metrics = tree.map_tensors(_on_cpu, result)
+        self.leaves = _named((params, opt_state))
+        parameters = {*tree.named_leaves(params)}
+        # A packed weight has several leaves, and the optimizer's state names their parent.
+        parameters |= {name.rpartition("/")[0] for name in parameters}
+        self.roles = {name: _role(name, parameters) for name in self.leaves}
+        self.changes: dict[str, float] = {}
+        self.counters: dict[str, Tensor] = {}  # Integers apart from parameters, as they were.
+        for name, old in _named(before).items():
+            self.changes[name] = _distance(self.leaves[name], old.cpu())
+            if self.roles[name] is None and not old.is_floating_point():
+                self.counters[name] = _on_cpu(old)
+
+    def difference(
+        self, state: tuple[Tree, Tree], metrics: dict[str, Tensor]
+    ) -> tuple[str | None, bool]:
+        """What differs, if anything, and whether an overflow in fp16 left only the loss to compare.
+
+        While the loss scale comes down, either step may overflow where the other does not.
+        """
+        overflowed = "loss_scale" in metrics and any(
+            side["skipped"].any() for side in (metrics, self.metrics)
+        )
+        for name in ["loss"] if overflowed else METRIC_LIMITS:
+            if name in metrics:
+                got, wanted = metrics[name].cpu().double(), self.metrics[name].double()
+                close = torch.isclose(got, wanted, *METRIC_LIMITS[name])
+                if not (close | ~(got.isfinite() | wanted.isfinite())).all():
+                    return f"{name} is {got.tolist()} instead of {wanted.tolist()}", overflowed
+        return None if overflowed else self._state_difference(state), overflowed
+
+    def restore(self, state: tuple[Tree, Tree]) -> dict[str, Tensor]:
+        """Write the eager result into `state`, whatever that now holds, and give its metrics."""
+        for name, x in _named(state).items():
+            x.copy_(self.leaves[name])
+        return tree.to(self.metrics, device_of(state))
+
+    def _state_difference(self, state: tuple[Tree, Tree]) -> str | None:
+        pools = defaultdict[str, _Pool](_Pool)
+        for name, x in _named(state).items():
+            got, wanted = x.cpu(), self.leaves[name]
+            if not torch.equal(got.isfinite(), wanted.isfinite()):
+                return f"{name} is finite in only one of them"
+            if role := self.roles[name]:
+                pools[role].add(got, wanted, self.changes[name])
+            elif name in self.counters:  # A decision such as halting may rightly go either way.
+                old = self.counters[name]
+                if torch.equal(got, old) and (wanted != old).all() and old.numel():
+                    return f"{name} has not changed"
+            else:
+                size = max(self.changes[name], _distance(wanted, torch.zeros(())))
+                if _distance(got, wanted) > OTHER_LIMIT * size + 1e-6:
+                    return f"{name} differs"
+        in_parameters = pools["params"].error()
+        for role, pool in pools.items():
+            # An average of the parameters inherits their error.
+            limit = PARAMETER_LIMIT if role == "params" else max(MOMENT_LIMIT, 1.5 * in_parameters)
+            if pool.error() > limit:
+                return f"the change to {role} is off by {pool.error():.0%}"
+        return None
+
+
+@dataclass
+class _Pool:
+    """Sums over the leaves that play one role, such as Adam's first moments."""
+
+    squared_error: float = 0.0
+    squared_change: float = 0.0
+    elements: int = 0
+    differing: int = 0
+    has_floats: bool = False
+
+    def add(self, got: Tensor, wanted: Tensor, change: float) -> None:
+        error = _distance(got, wanted)
+        if wanted.is_floating_point():  # A tiny update is mostly lost in the value's own rounding.
+            error -= torch.finfo(wanted.dtype).eps * _distance(wanted, torch.zeros(()))
+            self.has_floats = True
+        self.squared_error += max(error, 0) ** 2
+        self.squared_change += change**2
+        self.elements += wanted.numel()
+        self.differing += int((got != wanted).sum())
+
+    def error(self) -> float:
+        few = not self.has_floats and self.differing <= FEW_INTEGERS * self.elements
+        if few or not self.squared_error:
+            return 0.0
+        if not self.squared_change:
+            return math.inf
+        return math.sqrt(self.squared_error / self.squared_change)
+
+
+def _role(name: str, parameters: Collection[str]) -> str | None:
+    """The path of a leaf up to the name of the parameter that it belongs to, if there is one."""
+    parts = name.split("/")
+    if parts[0] == "params":
+        return "params"
+    cuts = (i for i in range(2, len(parts)) if "/".join(parts[i:]) in parameters)
+    return next(("/".join(parts[:i]) for i in cuts), None)
+
+
+def _named(state: tuple[Tree, Tree]) -> dict[str, Tensor]:
+    return tree.named_leaves({"params": state[0], "opt_state": state[1]})
+
+
+def _on_cpu(x: Tensor) -> Tensor:
+    return x.to("cpu", copy=True)
+
+
+def _distance(a: Tensor, b: Tensor) -> float:
+    """Over the elements that are finite in both."""
+    return (a.double() - b.double()).nan_to_num(0, 0, 0).norm().item()
