@@ -1,6 +1,5 @@
 """Precomputed latents with their text embeddings, from files or from a seed."""
 
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 
 from fnlab.core.cache import cached
 from fnlab.data.cache import digest, fingerprint, row_chunks, save_rows
+from fnlab.data.torch_files import load_tensors
 
 FORMAT = 1  # Part of the cache key: raise it when the same source gives other arrays.
 DTYPES = {"latents": np.float32, "embeddings": np.float32, "mask": np.bool_}
@@ -131,27 +131,27 @@ def _open(entry: Path, source: Path) -> LatentSet:
 
 def _read(path: Path) -> dict[str, Any]:
     """The arrays or tensors as stored, with their shapes checked."""
-    found: Any
-    try:
-        if path.is_dir():
-            found = {name: np.load(file, mmap_mode="r") for name, file in _npy_files(path).items()}
-        elif path.suffix.lower() == ".npz":
-            with np.load(path) as archive:
-                found = {name: archive[name] for name in DTYPES if name in archive}
-        elif path.suffix.lower() == ".safetensors":
-            found = load_file(path)
-        else:
-            found = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # Each format has its own.
-        kind = "tensors" if path.suffix.lower() in (".pt", ".pth") else "arrays"
-        cause = getattr(error, "strerror", None) or f"it is damaged, or holds more than {kind}"
-        raise ValueError(f"cannot read {path}: {cause}") from error
+    is_torch = path.is_file() and path.suffix.lower() in (".pt", ".pth")
+    found = load_tensors(path) if is_torch else _load_arrays(path)
     arrays = {name: found[name] for name in DTYPES if isinstance(found, dict) and name in found}
     for name in ("latents", "embeddings", *arrays):
         if not isinstance(arrays.get(name), np.ndarray | torch.Tensor):
             raise ValueError(f"{path} has no array named {name}")
     _check_shapes(path, **{name: list(array.shape) for name, array in arrays.items()})
     return arrays
+
+
+def _load_arrays(path: Path) -> dict[str, Any]:
+    try:
+        if path.is_dir():
+            return {name: np.load(file, mmap_mode="r") for name, file in _npy_files(path).items()}
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        with np.load(path) as archive:
+            return {name: archive[name] for name in DTYPES if name in archive}
+    except Exception as error:  # Each format has its own.
+        cause = getattr(error, "strerror", None) or "it is damaged, or holds more than arrays"
+        raise ValueError(f"cannot read {path}: {cause}") from error
 
 
 def _check_shapes(

@@ -1,11 +1,12 @@
 """Files of token ids: `.npy`, `.pt` and raw `.bin`."""
 
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
+
+from fnlab.data.torch_files import load_tensors
 
 ARRAY_SUFFIXES = (".npy", ".pt", ".pth", ".bin")
 BIN_DTYPES = ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64")
@@ -55,13 +56,7 @@ def _open(path: Path, token_dtype: str | None) -> tuple[np.ndarray, bool]:
 
 
 def _open_pt(path: Path) -> tuple[np.ndarray, bool]:
-    mapped = zipfile.is_zipfile(path)
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
-    except OSError:
-        raise
-    except Exception:  # A damaged pickle can raise nearly anything.
-        raise ValueError(f"{path} is damaged, or holds objects other than tensors") from None
+    saved = load_tensors(path)
     if isinstance(saved, dict):
         names = [name for name, value in saved.items() if isinstance(value, torch.Tensor)]
         if len(names) != 1:
@@ -69,7 +64,7 @@ def _open_pt(path: Path) -> tuple[np.ndarray, bool]:
             raise ValueError(f"{path} should hold one tensor of token ids, but has: {found}")
         saved = saved[names[0]]
     try:
-        return torch.as_tensor(saved).numpy(), mapped and isinstance(saved, torch.Tensor)
+        return torch.as_tensor(saved).numpy(), isinstance(saved, torch.Tensor)
     except TypeError, ValueError, RuntimeError:
         raise ValueError(f"{path} should hold one tensor of integer token ids") from None
 

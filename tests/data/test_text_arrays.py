@@ -19,9 +19,6 @@ SAVERS = {
     "plain.pt": lambda path: torch.save(torch.tensor(IDS), path),
     "list.pt": lambda path: torch.save(IDS.tolist(), path),
     "dict.pt": lambda path: torch.save({"ids": torch.tensor(IDS)[None], "note": "x"}, path),
-    "old.pt": lambda path: torch.save(
-        torch.tensor(IDS), path, _use_new_zipfile_serialization=False
-    ),
 }
 
 
@@ -87,3 +84,9 @@ def test_bad_arrays(tmp_path, name, save, options, message):
     save(tmp_path / name)
     with pytest.raises(ValueError, match=message):
         load_text(tmp_path / name, **options).split(8)
+
+
+def test_a_pt_file_from_before_the_zip_format_says_how_to_convert_it(tmp_path):
+    torch.save(torch.tensor(IDS), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(ValueError, match=r"not in the zip format.*save it again"):
+        load_text(tmp_path / "old.pt")
