@@ -8,6 +8,7 @@ from typing import Any, Literal
 import fnlab
 from fnlab.train import cli
 from fnlab.train.options import RunOptions, TrainOptions
+from fnlab.train.splitting import describe_split, resumed_config, splits_by_content
 
 PRESETS: dict[str, dict[str, Any]] = {
     "iris-tiny": {},
@@ -88,17 +89,18 @@ def defaults(options: Options) -> dict[str, Any]:
     return values | (REFERENCE_RECIPE if options.data == "synthetic" else {})
 
 
-def load_data(options: Any, encoders: fnlab.data.Encoders, device: Any) -> Any:
+def load_data(options: Any, encoders: fnlab.data.Encoders, device: Any, by_content: bool) -> Any:
     settings = options.given("num_samples", "num_workers")
     return fnlab.data.load_captioned(
-        options.data, options.val_data, encoders, device=device, **settings
+        options.data, options.val_data, encoders, device=device, by_content=by_content, **settings
     )
 
 
 def train(options: Options) -> fnlab.Job:
     device = fnlab.train.start(options)
     named = options.given("vae", "text_encoder", "image_size")
-    examples, val, encoders = load_data(options, fnlab.data.Encoders(**named), device)
+    by_content = splits_by_content(resumed_config(options))
+    examples, val, encoders = load_data(options, fnlab.data.Encoders(**named), device, by_content)
     options = replace(options, batch_size=options.batch_for(32, len(examples)))
     options = replace(options, vae=encoders.vae, text_encoder=encoders.text_encoder)
     shape, learned = examples.x.shape[1:], bool(encoders.words)
@@ -142,7 +144,7 @@ def train(options: Options) -> fnlab.Job:
     def finish(result: fnlab.train.Result) -> dict[str, float]:
         return scores(pipeline, fnlab.optim.ema_params(result.opt_state), val, options.data is None)
 
-    described = {"model": asdict(model), "encoders": asdict(encoders)}
+    described = {"model": asdict(model), "encoders": asdict(encoders), **describe_split(by_content)}
     return fnlab.train.job(
         "iris",
         options,
@@ -182,7 +184,8 @@ def evaluate(options: EvaluateOptions) -> None:
     if options.data:
         val = fnlab.data.load_examples(options.data, pipeline.encoders)
     else:
-        val = load_data(cli.stored_options(Options, config), pipeline.encoders, "cpu")[1]
+        trained = cli.stored_options(Options, config)
+        val = load_data(trained, pipeline.encoders, "cpu", splits_by_content(config))[1]
         fnlab.train.require_same_data(config, {"val_digest": val.digest})
     pipeline.require_fit(val, options.data or "the validation data")
     built_in = not (options.data or config["data"])

@@ -234,7 +234,7 @@ def evaluate(options: EvaluateOptions) -> None:
     if options.data:
         puzzles = fnlab.data.sudoku.load_puzzles(options.data)
     else:
-        task = fnlab.train.reasoning.SudokuTask(cli.stored_options(Options, config))
+        task = fnlab.train.reasoning.SudokuTask(cli.stored_options(Options, config), config)
         fnlab.train.require_same_data(config, task.described)
         puzzles = task.val
     fnlab.train.report(reasoner.final(weights, puzzles) | {"puzzles": len(puzzles)})

@@ -48,13 +48,13 @@ def shuffled(count: int, batch_size: int, seed: int) -> Callable[[int], tuple[An
     """
     require_batch(batch_size, count)
     steps = max(1, PLANNED // batch_size)
-    seed_key = _mix(np.array([seed % 2**64], np.uint64))
+    seed_key = mix_bits(np.array([seed % 2**64], np.uint64))
 
     @lru_cache(maxsize=2)
     def plan(block: int) -> tuple[np.ndarray, np.ndarray]:
         size = steps * batch_size
         places = np.arange(block * size, (block + 1) * size, dtype=np.uint64)
-        keys = _mix(seed_key + places // count)
+        keys = mix_bits(seed_key + places // count)
         rows = _shuffle(places % count, count, keys).astype(np.int64)
         return rows.reshape(steps, batch_size), keys.reshape(steps, batch_size)
 
@@ -92,13 +92,13 @@ def _shuffle(places: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:
     while len(pending):
         left, right, key = places[pending] >> bits, places[pending] & mask, keys[pending]
         for turn in range(4):
-            left, right = right, left ^ (_mix(key + (right << 2 | turn)) & mask)
+            left, right = right, left ^ (mix_bits(key + (right << 2 | turn)) & mask)
         places[pending] = left << bits | right
         pending = pending[places[pending] >= count]
     return places
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
+def mix_bits(x: np.ndarray) -> np.ndarray:
     """SplitMix64's hash, on uint64."""
     x = x + 0x9E3779B97F4A7C15
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9

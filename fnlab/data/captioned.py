@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import logging
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,13 +16,14 @@ from torch import Tensor
 from fnlab.data.captions import find_splits
 from fnlab.data.image_codecs import Codec, encode_images, load_codec
 from fnlab.data.image_files import to_image
+from fnlab.data.image_splits import split_rows, split_rows_by_position
 from fnlab.data.images import ImageSet, load_images
 from fnlab.data.latents import LatentSet, is_latents, load_latents, synthetic_latents
 from fnlab.data.pretrained import full_name
 from fnlab.data.shapes import draw_shapes
 from fnlab.data.text_encoders import Vocabulary, embed_captions
 
-MAX_HELD_OUT = 1024
+SPREAD_SAMPLE = 1024  # Latents that their scale is measured on.
 BUILT_IN_SHAPES = 8192
 VAE_IMAGE_SIZE = 128
 
@@ -121,15 +121,24 @@ class Encoders:
                 if self.vae == "pixels" and not self.image_size:
                     np.save(path.with_suffix(".npy"), x.numpy() * self.scale)
 
-    def read(self, data: str | Path, num_workers: int | None = None) -> ImageSet | LatentSet:
+    def read(
+        self,
+        data: str | Path,
+        num_workers: int | None = None,
+        like: ImageSet | LatentSet | None = None,
+    ) -> ImageSet | LatentSet:
+        """Images or latents. Images get the size and channels of those in `like`, if given."""
         if not Path(data).exists():
             raise ValueError(f"{data} does not exist")
         if is_latents(data):
             return load_latents(data)
         factor = self.codec.factor
         size = self.image_size or (VAE_IMAGE_SIZE if factor > 1 else None)
+        channels = self.channels
+        if isinstance(like, ImageSet):
+            channels, size = like.pixels.shape[1:3]
         return load_images(
-            data, size=size, channels=self.channels, multiple=factor, num_workers=num_workers
+            data, size=size, channels=channels, multiple=factor, num_workers=num_workers
         )
 
     def fitted(
@@ -139,7 +148,7 @@ class Encoders:
         encoder = self.text_encoder and full_name(self.text_encoder)
         found: dict[str, Any] = {"vae": self.codec.name, "text_encoder": encoder}
         if isinstance(source, LatentSet):
-            spread = np.sqrt(np.square(source.latents[rows[:MAX_HELD_OUT]], dtype=float).mean())
+            spread = np.sqrt(np.square(source.latents[rows[:SPREAD_SAMPLE]], dtype=float).mean())
             found |= {"text_length": source.mask.shape[1], "scale": float(f"{spread or 1:.2g}")}
             return dataclasses.replace(self, **found)
         found |= {"image_size": source.pixels.shape[-1], "channels": source.pixels.shape[1]}
@@ -171,10 +180,13 @@ def load_captioned(
     num_samples: int = 50_000,
     num_workers: int | None = None,
     device: torch.device | str = "cpu",
+    by_content: bool = True,
 ) -> tuple[Examples, Examples, Encoders]:
     """Training and validation examples, and the encoders fitted to the first.
 
     `data` is a folder of images, precomputed latents, `"synthetic"`, or `None` for drawn shapes.
+    No validation picture is trained on. `by_content=False` is the split of release 0.1.0, which its
+    runs keep.
     """
     source: ImageSet | LatentSet
     if data is None:
@@ -184,15 +196,26 @@ def load_captioned(
     else:
         folder, held_out = find_splits(data) if Path(data).is_dir() else (Path(data), None)
         source, val_data = encoders.read(folder, num_workers), val_data or held_out  # type: ignore[assignment]
-    held = np.array([], int) if val_data else _held_out(source)
-    rows = np.setdiff1d(np.arange(len(source)), held)
+    val = encoders.read(val_data, num_workers, like=source) if val_data else None
+    if by_content:
+        # Generated examples were never compressed: two that look alike are separate draws.
+        rows, held = split_rows(source, val, lossy=data not in (None, "synthetic"))
+    elif val is None:
+        rows, held = split_rows_by_position(source)
+    else:
+        rows, held = np.arange(len(source)), np.arange(0)
+    if val is not None and not len(rows):
+        raise ValueError(
+            f"every picture of {data} is in the validation data {val_data} too, so nothing is left "
+            "to train on: without separate validation data, a part is held out"
+        )
     if not len(rows):
         raise ValueError(f"{data} needs at least 2 different examples, one of them to validate on")
     encoders = encoders if encoders.text_length else encoders.fitted(source, rows, device)
     train = encoders.examples(source, rows, device)
-    if not val_data:
+    if val is None:
         return train, dataclasses.replace(train, rows=held), encoders
-    return train, load_examples(val_data, encoders, num_workers, device), encoders
+    return train, _shuffled_examples(val, encoders, device), encoders
 
 
 def load_examples(
@@ -202,28 +225,10 @@ def load_examples(
     device: torch.device | str = "cpu",
 ) -> Examples:
     """All of a set, in a fixed random order so that its first few are a fair sample."""
-    source = encoders.read(data, num_workers)
+    return _shuffled_examples(encoders.read(data, num_workers), encoders, device)
+
+
+def _shuffled_examples(
+    source: ImageSet | LatentSet, encoders: Encoders, device: torch.device | str
+) -> Examples:
     return encoders.examples(source, np.random.default_rng(0).permutation(len(source)), device)
-
-
-def _held_out(source: ImageSet | LatentSet) -> np.ndarray:
-    """5% of the examples. At most 1% are the last of their caption, which is then not learned."""
-    order = np.random.default_rng(0).permutation(len(source))
-    count = min(MAX_HELD_OUT, max(1, len(source) // 20))
-    if isinstance(source, LatentSet):
-        return order[:count]
-    left, spare, last = Counter(source.caption_ids.tolist()), list[int](), list[int]()
-    for row, caption in zip(order.tolist(), source.caption_ids[order].tolist(), strict=True):
-        left[caption] -= 1
-        (spare if left[caption] else last).append(row)
-    chosen = (spare + last)[: min(count, max(1, len(spare), len(source) // 100))]
-    held: dict[int, None] = {}
-    for row in chosen:  # An image with several captions has a run of rows, which stay together.
-        for rows in (range(row, len(source)), range(row, -1, -1)):
-            for other in rows:
-                if not np.array_equal(source.pixels[other], source.pixels[row]):
-                    break
-                held[other] = None
-        if len(held) >= len(chosen):
-            break
-    return np.array(list(held))

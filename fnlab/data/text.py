@@ -14,10 +14,10 @@ from fnlab.data import subwords, text_files, token_arrays
 from fnlab.data.cache import digest, fingerprint
 from fnlab.data.folders import list_files
 from fnlab.data.text_files import Pieces
+from fnlab.data.text_splits import TRAIN_FRACTION, map_tokens, split_tokens
 from fnlab.data.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
 FORMAT = 1  # Part of the cache key: raise it when the same files would give other tokens.
-TRAIN_FRACTION = 0.9
 BATCH = 1 << 18  # Characters tokenized at once.
 
 
@@ -35,22 +35,42 @@ class Corpus:
     val_start: int
     """The first token of the last 10% of the bytes: the same place under any tokenizer."""
 
-    def split(self, context: int, val: Corpus | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Training and validation tokens. The last 10% validates, unless `val` is given."""
+    def split(
+        self, context: int, val: Corpus | None = None, *, by_content: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Training and validation tokens. The last 10% validates, unless `val` is given.
+
+        No document or long passage of another document is on both sides. `by_content=False` skips
+        that check: it is the split of release 0.1.0, which its runs keep.
+        """
         window = context + 1
-        if val is not None:
+        if val is None:
+            train, held_out = self.tokens[: self.val_start], self.tokens[self.val_start :]
+            if (least := min(len(train), len(held_out))) < window:
+                needed = window * max(10, -(-len(self.tokens) // max(1, least)))
+                raise self._too_short(
+                    f"a context of {context} needs about {needed:,}, as the last 10% validates"
+                )
+        else:
+            train, held_out = self.tokens, val.tokens
             if val.tokenizer != self.tokenizer:
                 raise ValueError(f"{val.name} must be loaded with the tokenizer of {self.name}")
-            if len(self.tokens) < window:
+            if len(train) < window:
                 raise self._too_short(f"a context of {context} needs at least {window:,}")
-            if len(val.tokens) < 2:
+            if len(held_out) < 2:
                 raise val._too_short("validation needs at least 2")
-            return self.tokens, val.tokens
-        train, held_out = self.tokens[: self.val_start], self.tokens[self.val_start :]
-        if (least := min(len(train), len(held_out))) < window:
-            needed = window * max(10, -(-len(self.tokens) // max(1, least)))
+        if not by_content:
+            return train, held_out
+        train, held_out = split_tokens(self, val)
+        if val is not None and len(train) < window:
+            raise ValueError(
+                f"the validation data {val.name} has the same text as {self.name}, so nothing is "
+                "left to train on: leave out --val_data, and the last 10% is held out"
+            )
+        if val is None and min(len(train), len(held_out)) < window:
             raise self._too_short(
-                f"a context of {context} needs about {needed:,}, as the last 10% validates"
+                f"its documents repeat each other, which leaves {len(train):,} to train on and "
+                f"{len(held_out):,} to validate on; a context of {context} needs {window:,} of each"
             )
         return train, held_out
 
@@ -112,8 +132,7 @@ def load_text(
     facts = json.loads((folder / "corpus.json").read_text())
     if skipped := facts.pop("skipped"):
         logging.getLogger(__name__).warning("%s: skipped %s", name, text_files.not_text(skipped))
-    dtype, stored = _dtype(tokenizer), folder / "tokens.bin"
-    tokens = np.memmap(stored, dtype, "r") if stored.stat().st_size else np.empty(0, dtype)
+    tokens = map_tokens(folder / "tokens.bin", _dtype(tokenizer))
     return Corpus(name=name, tokens=tokens, tokenizer=tokenizer, **facts)
 
 

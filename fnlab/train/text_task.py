@@ -22,7 +22,7 @@ from fnlab.methods.language import nats_per_byte
 from fnlab.train.cli import stored_options
 from fnlab.train.console import say
 from fnlab.train.experiment import require_same_data
-from fnlab.train.run import Run
+from fnlab.train.splitting import describe_split, resumed_config, splits_by_content
 from fnlab.train.text_options import EvaluateOptions, SampleOptions, TextOptions
 
 Losses = Callable[[Tree, Tensor], Tensor]  # (params, windows) -> each target's loss
@@ -34,24 +34,30 @@ WORTH_COMPILING_DECODES = 5000  # Tokens in a row: they take about as long eager
 
 
 class TextTask:
-    """A corpus, split for training and validation."""
+    """A corpus, split for training and validation. `stored` is the config of a run to score."""
 
     def __init__(
-        self, options: TextOptions, context: int, tokenizer: Tokenizer | None = None
+        self,
+        options: TextOptions,
+        context: int,
+        tokenizer: Tokenizer | None = None,
+        stored: Mapping[str, Any] | None = None,
     ) -> None:
-        if tokenizer is None and options.origin and Run(options.origin).exists():
-            stored = Run(options.origin).config()
-            tokenizer = saved_tokenizer(stored) if "saved_tokenizer" in stored else None
+        stored = stored or resumed_config(options)
+        if tokenizer is None and stored and "saved_tokenizer" in stored:
+            tokenizer = saved_tokenizer(stored)
+        by_content = splits_by_content(stored)
         reading = options.given("text_field", "token_dtype")
         choice = {"tokenizer": tokenizer} if tokenizer else options.given("tokenizer", "vocab_size")
         corpus = load_text(options.data, **choice, **reading)
         self.tokenizer, self.context = corpus.tokenizer, context
         val = options.val_data and load_text(options.val_data, tokenizer=self.tokenizer, **reading)
-        self.train, self.val = corpus.split(context, val or None)
+        self.train, self.val = corpus.split(context, val or None, by_content=by_content)
         self.described = {
             "data_digest": corpus.digest,
             "val_digest": val and val.digest,
             "saved_tokenizer": self.tokenizer.to_json(),
+            **describe_split(by_content),
         }
 
     def sized[T: TextOptions](
@@ -121,7 +127,7 @@ def evaluate_text(
         if len(tokens) < 2:
             raise ValueError(f"{options.data} is too short: scoring needs at least 2 tokens")
     else:
-        task = TextTask(trained, context, tokenizer)
+        task = TextTask(trained, context, tokenizer, config)
         require_same_data(config, task.described)
         tokens = task.val
     return score(losses, params, tokens, tokenizer, context) | {"tokens": len(tokens) - 1}

@@ -6,7 +6,7 @@ import torch
 
 from fnlab.data import sudoku
 from fnlab.data.sudoku import Puzzles, breaks_rules, solver, to_lines
-from fnlab.data.sudoku.symmetries import transform
+from fnlab.data.sudoku.symmetries import invariant, transform
 
 
 def clues(grids):
@@ -25,9 +25,10 @@ def puzzles():
 
 
 @pytest.mark.parametrize(("count", "held"), [(2, 1), (19, 1), (2000, 200), (12_000, 1000)])
-def test_split_sizes(puzzles, count, held):
-    many = join(*[puzzles] * 6)[:count]
-    many = Puzzles(*transform(np.random.default_rng(0), many.grids, many.solutions), many.lines)
+def test_split_sizes(count, held):
+    # The split reads any digits, and generating this many unrelated puzzles would be slow.
+    digits = np.random.default_rng(0).integers(1, 10, (count, 81), np.uint8)
+    many = Puzzles(digits, digits, np.arange(count))
     train, val = sudoku.split(many)
     assert len(val) == held
     assert sorted([*train.lines, *val.lines]) == many.lines.tolist()
@@ -48,6 +49,42 @@ def test_copies_stay_on_one_side(puzzles):
     assert not set(train.lines % 200) & set(val.lines % 200)
     with pytest.raises(ValueError, match="at least 2"):
         sudoku.split(join(some[:1], renamed[:1], easier[:1]))
+
+
+def shuffled_copy(puzzles, seed):
+    return Puzzles(
+        *transform(np.random.default_rng(seed), puzzles.grids, puzzles.solutions), puzzles.lines
+    )
+
+
+def test_the_invariant_ignores_every_symmetry_and_tells_puzzles_apart(puzzles):
+    copies = shuffled_copy(puzzles, 0)
+    for ours, theirs in [(puzzles.grids, copies.grids), (puzzles.solutions, copies.solutions)]:
+        assert np.array_equal(invariant(ours), invariant(theirs))
+        assert len(set(invariant(ours))) == len(puzzles)
+
+
+def test_symmetric_copies_stay_on_one_side(puzzles):
+    train, val = sudoku.split(join(*(shuffled_copy(puzzles[:200], seed) for seed in range(5))))
+    assert (len(train), len(val)) == (900, 100)
+    assert not set(train.lines % 200) & set(val.lines % 200)
+
+
+def test_puzzles_made_from_one_full_grid_are_split_by_their_clues(puzzles):
+    solutions = np.repeat(puzzles.solutions[:1], 100, 0)
+    some = Puzzles(sudoku.reveal(solutions * 0, solutions, 40), solutions, np.arange(100))
+    train, val = sudoku.split(join(shuffled_copy(some, 0), shuffled_copy(some, 1)))
+    assert (len(train), len(val)) == (180, 20)
+    assert not set(train.lines % 100) & set(val.lines % 100)
+
+
+def test_copies_of_the_validation_data_are_not_trained_on(puzzles):
+    given = shuffled_copy(puzzles[90:120], 0)
+    train, val = sudoku.split(puzzles[:100], given)
+    assert train.digest == puzzles[:90].digest and val is given
+    assert len(sudoku.split(puzzles[:100], given, by_content=False)[0]) == 100
+    with pytest.raises(ValueError, match="every training puzzle is in the validation data"):
+        sudoku.split(puzzles[90:120], given)
 
 
 def test_reveal(puzzles):

@@ -2,27 +2,39 @@
 
 import numpy as np
 import xxhash
+lazy from scipy.sparse import coo_array
+lazy from scipy.sparse.csgraph import connected_components
 
 from fnlab.data.batching import in_order
 from fnlab.data.sudoku.puzzles import Puzzles
 from fnlab.data.sudoku.rules import CHUNK
+from fnlab.data.sudoku.symmetries import invariant
 
 HELD_OUT = 1000
 
 
-def split(puzzles: Puzzles) -> tuple[Puzzles, Puzzles]:
+def split(
+    puzzles: Puzzles, val: Puzzles | None = None, *, by_content: bool = True
+) -> tuple[Puzzles, Puzzles]:
     """Puzzles to train on, and 1,000 to validate on, or a tenth if that is fewer.
 
-    Puzzles whose solutions are equal up to renaming the digits stay on one side. A hash of the
-    solution picks the side and orders the held-out ones, so their first few are a fair sample.
+    Puzzles whose solutions are equal up to a symmetry stay on one side. A hash of the solution
+    picks the side and orders the held-out ones, so their first few are a fair sample.
+
+    Args:
+        val: Validate on these instead, and leave their copies out of training.
+        by_content: False is the split of release 0.1.0, which its runs keep. It knows only copies
+            with renamed digits, and does not look at `val`.
     """
-    _, groups, sizes = np.unique(
-        _hashes(puzzles.all_solutions()), return_inverse=True, return_counts=True
-    )
+    if val is not None:
+        return _without_copies(puzzles, val) if by_content else puzzles, val
+    solutions = puzzles.all_solutions()
+    keys = _copy_keys(puzzles.grids, solutions) if by_content else _renamed_hashes(solutions)
+    _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     if len(sizes) < 2:
         raise ValueError(
-            "holding puzzles out takes at least 2 whose solutions differ by more than the digits'"
-            f" names, but there is {len(sizes)} among the {len(puzzles):,} given"
+            "holding puzzles out takes at least 2 that are not copies of each other under a "
+            f"symmetry, but there is {len(sizes)} among the {len(puzzles):,} given"
         )
     room = max(min(HELD_OUT, len(puzzles) // 10), int(sizes.min()))
     held = np.zeros(len(sizes), bool)
@@ -34,7 +46,33 @@ def split(puzzles: Puzzles) -> tuple[Puzzles, Puzzles]:
     return puzzles[~held[groups]], puzzles[rows[np.argsort(groups[rows], kind="stable")]]
 
 
-def _hashes(solutions: np.ndarray) -> np.ndarray:
+def _without_copies(puzzles: Puzzles, val: Puzzles) -> Puzzles:
+    grids = np.concatenate([puzzles.grids, val.grids])
+    keys = _copy_keys(grids, np.concatenate([puzzles.all_solutions(), val.all_solutions()]))
+    is_copy = np.isin(keys[: len(puzzles)], keys[len(puzzles) :])
+    if is_copy.all():
+        raise ValueError(
+            "every training puzzle is in the validation data too, or is a symmetric copy of one "
+            "there: leave out --val_data, and a part of the puzzles is held out"
+        )
+    return puzzles[~is_copy]
+
+
+def _copy_keys(grids: np.ndarray, solutions: np.ndarray) -> np.ndarray:
+    """A number for each puzzle, which it shares with its copies."""
+    keys = invariant(solutions)
+    if not len(keys) or (keys != keys[0]).any():
+        return keys
+    # Many generators shuffle one full grid, and then only the clues tell their puzzles apart.
+    # Puzzles are linked if their clues are symmetric, or their solutions only rename the digits.
+    clues, by_clues = np.unique(invariant(grids), return_inverse=True)
+    by_solution = len(clues) + np.unique(_renamed_hashes(solutions), return_inverse=True)[1]
+    size = len(clues) + len(grids)
+    links = coo_array((np.ones(len(grids)), (by_clues, by_solution)), shape=(size, size))
+    return connected_components(links, directed=False)[1][by_clues]
+
+
+def _renamed_hashes(solutions: np.ndarray) -> np.ndarray:
     """A hash of each solution, with each digit renamed to its place in the first row."""
     hashes = np.empty(len(solutions), np.uint64)
     for rows in in_order(len(solutions), CHUNK):

@@ -1,6 +1,7 @@
 """Nova on Sudoku: puzzles to train on, and answers from the network alone."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from fnlab.models.nova import SudokuNova
 from fnlab.train.console import warn
 from fnlab.train.options import TrainOptions
 from fnlab.train.reasoning.pictures import plot_accuracy, plot_filling
+from fnlab.train.splitting import describe_split, resumed_config, splits_by_content
 
 EASY_CLUES = 36
 CPU_SLOTS, ACCELERATOR_SLOTS = 8, 512
@@ -26,15 +28,15 @@ WORTH_COMPILING = 200  # Puzzles.
 
 
 class SudokuTask:
-    """Puzzles, split for training and validation."""
+    """Puzzles, split for training and validation. `stored` is the config of a run to score."""
 
-    def __init__(self, options: TrainOptions) -> None:
+    def __init__(self, options: TrainOptions, stored: Mapping[str, Any] | None = None) -> None:
+        by_content = splits_by_content(stored or resumed_config(options))
         puzzles = sudoku.load_puzzles(options.data)
-        if options.val_data:
-            self.train, self.val = puzzles, sudoku.load_puzzles(options.val_data)
-        else:
-            self.train, self.val = sudoku.split(puzzles)
+        val = sudoku.load_puzzles(options.val_data) if options.val_data else None
+        self.train, self.val = sudoku.split(puzzles, val, by_content=by_content)
         self.described = {"data_digest": puzzles.digest, "val_digest": self.val.digest}
+        self.described |= describe_split(by_content)
 
 
 class SudokuReasoner:

@@ -1,0 +1,157 @@
+"""Splitting images or latents by content, so that no held-out picture is also trained on."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import xxhash
+lazy from scipy.spatial import KDTree
+
+from fnlab.core.cache import cached
+from fnlab.data.batching import in_order
+from fnlab.data.cache import CHUNK_BYTES, fingerprint
+from fnlab.data.images import ImageSet
+from fnlab.data.latents import LatentSet
+
+FORMAT = 1  # Part of the cache key.
+MAX_HELD_OUT = 1024
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # The brightness that JPEG keeps best.
+# Two pictures are copies if their thumbnails are this close at every place,
+THUMBNAIL_LEVELS = 7.0  # of 255 for pixels,
+THUMBNAIL_SHARE = 0.05  # or of the set's standard deviation for latents,
+DETAIL_SHARE = 0.25  # and their RMS difference is within this share of their contrast.
+CANDIDATES = 4  # The nearest thumbnails that are compared in full.
+
+type Source = ImageSet | LatentSet
+
+
+def split_rows(
+    source: Source, val: Source | None = None, *, lossy: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of `source` to train on, and those to validate on.
+
+    Without `val`, about 5% are held out, and rows with equal pictures stay together. With `val`,
+    none are. Either way, every copy of a validation picture is left out of training.
+
+    Args:
+        lossy: Also look for copies that were resized or compressed, as by JPEG.
+    """
+
+    def build(entry: Path) -> None:
+        pictures = _pictures(source)
+        held = _choose(source) if val is None else np.arange(0)
+        others = pictures[held] if val is None else _pictures(val)
+        rows = np.setdiff1d(np.arange(len(source)), held)
+        if (pictures.shape[1:], pictures.dtype) == (others.shape[1:], others.dtype):
+            hashes = set(map(_hash, others))
+            rows = rows[[_hash(pictures[row]) not in hashes for row in rows]]
+            if lossy and len(rows):
+                rows = rows[~_are_lossy_copies(pictures, rows, others)]
+        np.save(entry / "train.npy", rows)
+        np.save(entry / "held.npy", held)
+
+    key = fingerprint([], source=source.digest, val=val and val.digest, lossy=lossy, format=FORMAT)
+    entry = cached("image_splits", key, build)
+    return np.load(entry / "train.npy"), np.load(entry / "held.npy")
+
+
+def split_rows_by_position(source: Source) -> tuple[np.ndarray, np.ndarray]:
+    """The split of release 0.1.0, which its runs keep. It sees only copies in adjacent rows."""
+    order = np.random.default_rng(0).permutation(len(source))
+    if isinstance(source, LatentSet):
+        held = order[: _share(source)]
+    else:
+        ranked, count = _spare_first(source, [[row] for row in order.tolist()])
+        found: dict[int, None] = {}
+        for (row,) in ranked[:count]:
+            for rows in (range(row, len(source)), range(row, -1, -1)):
+                for other in rows:
+                    if not np.array_equal(source.pixels[other], source.pixels[row]):
+                        break
+                    found[other] = None
+            if len(found) >= count:
+                break
+        held = np.array(list(found))
+    return np.setdiff1d(np.arange(len(source)), held), held
+
+
+def _pictures(source: Source) -> np.ndarray:
+    return np.asarray(source.latents if isinstance(source, LatentSet) else source.pixels)
+
+
+def _hash(picture: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(picture.tobytes())
+
+
+def _share(source: Source) -> int:
+    return min(MAX_HELD_OUT, max(1, len(source) // 20))
+
+
+def _choose(source: Source) -> np.ndarray:
+    """Rows to hold out, in the order of their pictures' hashes. Equal pictures go together."""
+    by_hash = defaultdict[int, list[int]](list)
+    for row, picture in enumerate(_pictures(source)):
+        by_hash[_hash(picture)].append(row)
+    groups, room = [by_hash[key] for key in sorted(by_hash)], _share(source)
+    if isinstance(source, ImageSet):
+        groups, room = _spare_first(source, groups)
+    held: list[int] = []
+    for group in groups:
+        if len(held) + len(group) <= room:
+            held += group
+    return np.array(held or min(groups, key=len))
+
+
+def _spare_first(images: ImageSet, groups: list[list[int]]) -> tuple[list[list[int]], int]:
+    """The groups of rows, with those last that hold the last image of a caption, and how many rows
+    to hold out. Such a caption would not be learned, so they make up at most 1% of the set."""
+    captions = images.caption_ids.tolist()
+    left, spare, last = Counter(captions), list[list[int]](), list[list[int]]()
+    for group in groups:
+        for row in group:
+            left[captions[row]] -= 1
+        (spare if all(left[captions[row]] for row in group) else last).append(group)
+    return spare + last, min(_share(images), max(1, sum(map(len, spare)), len(images) // 100))
+
+
+def _are_lossy_copies(pictures: np.ndarray, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Whether the picture in each of `rows` is nearly one of `others`."""
+    size = max(1, CHUNK_BYTES // (4 * pictures[0].size))
+    thumbnails = [_thumbnails(others[part]) for part in in_order(len(others), size)]
+    index = KDTree(np.concatenate(thumbnails))
+    is_pixels = pictures.dtype == np.uint8
+    reach = THUMBNAIL_LEVELS if is_pixels else THUMBNAIL_SHARE * others[:size].std()
+    found = []
+    for part in in_order(len(rows), size):
+        batch = pictures[rows[part]]
+        is_copy = np.zeros(len(batch), bool)
+        _, nearest = index.query(
+            _thumbnails(batch), CANDIDATES, p=np.inf, distance_upper_bound=reach
+        )
+        for candidates in nearest.T:
+            if (close := candidates < len(others)).any():  # The tree's size stands for none.
+                is_copy[close] |= _are_alike(batch[close], others[candidates[close]])
+        found.append(is_copy)
+    return np.concatenate(found)
+
+
+def _detail(pictures: np.ndarray) -> np.ndarray:
+    """float32 [N, C, H, W]: the brightness of colour pixels, and anything else as it is."""
+    values = pictures.astype(np.float32)
+    if pictures.dtype == np.uint8 and pictures.shape[1] == 3:
+        return np.einsum("nchw,c->nhw", values, LUMA)[:, None]
+    return values
+
+
+def _thumbnails(pictures: np.ndarray) -> np.ndarray:
+    """[N, features]: the first channel of detail on a 4x4 grid, and each channel's mean."""
+    grid = F.adaptive_avg_pool2d(torch.from_numpy(_detail(pictures)[:, :1]), 4).flatten(1)
+    return np.concatenate([grid.numpy(), pictures.mean((2, 3), np.float32)], 1)
+
+
+def _are_alike(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    a, b = (_detail(pictures).reshape(len(pictures), -1) for pictures in (first, second))
+    contrast = np.minimum(a.std(1), b.std(1))
+    return np.sqrt(np.square(a - b).mean(1)) < DETAIL_SHARE * contrast

@@ -1,0 +1,161 @@
+"""Splitting tokens by content, so that no held-out document or passage is also trained on."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from fnlab.core.cache import cached
+from fnlab.data.cache import fingerprint
+from fnlab.data.tokenizer import ByteTokenizer
+lazy from fnlab.data.text import Corpus
+
+FORMAT = 1  # Part of the cache key.
+TRAIN_FRACTION = 0.9
+PASSAGE_BYTES, PASSAGE_TOKENS = 200, 50  # Text this long is not the same by chance.
+CHUNK = 1 << 18  # Tokens handled at once.
+MAX_INDEXED = 1 << 22  # Beyond this many held-out passages, evenly spaced ones are looked for.
+FILTER_BITS = 26
+BASE = 0x9E3779B97F4A7C15  # Of the rolling hash. It is odd, so it has an inverse modulo 2**64.
+
+type Spans = np.ndarray  # int64 [n, 2]: where each stretch of tokens starts, and where it stops.
+
+
+def split_tokens(corpus: Corpus, val: Corpus | None) -> tuple[np.ndarray, np.ndarray]:
+    """Training and validation tokens, memory-mapped.
+
+    Without `val`, the last 10% of the distinct documents validates. Training loses the documents
+    and long passages that validation has. What one document repeats of itself is left alone, so a
+    single document is simply cut in two.
+    """
+    tokens = corpus.tokens
+    if val is None and corpus.documents <= 1:
+        return tokens[: corpus.val_start], tokens[corpus.val_start :]
+
+    def build(entry: Path) -> None:
+        spans, hashes = _documents(corpus)
+        if val is None:
+            repeats = np.delete(spans, np.unique(hashes, return_index=True)[1], axis=0)
+            repeats[:, 0] -= 1  # With the separator before each.
+            cut = _cut(corpus, repeats) if len(repeats) else corpus.val_start
+            held = _write_without(entry / "val.bin", tokens[cut:], repeats - cut)
+            # The document that the cut goes through is not searched.
+            searched = min([cut, *spans[spans[:, 1] > cut, 0][:1].tolist()])
+            dropped = [_shared_passages(corpus, searched, held)]
+        else:
+            cut = len(tokens)
+            copies = spans[np.isin(hashes, _documents(val)[1])]
+            copies[:, 1] += 1  # With the separator after each.
+            dropped = [copies, _shared_passages(corpus, cut, val.tokens)]
+        _write_without(entry / "train.bin", tokens[:cut], np.concatenate(dropped))
+        (entry / "cut").write_text(str(cut))
+
+    key = fingerprint([], corpus=corpus.digest, val=val and val.digest, format=FORMAT)
+    entry = cached("text_splits", key, build)
+    cut = int((entry / "cut").read_text())
+    held = _read(entry / "val.bin", tokens[cut:]) if val is None else val.tokens
+    return _read(entry / "train.bin", tokens[:cut]), held
+
+
+def map_tokens(path: Path, dtype: np.dtype) -> np.ndarray:
+    """A file of raw ids, read-only. It may be empty, which a memory map may not."""
+    return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
+
+
+def _separator(corpus: Corpus) -> int:
+    """The id between documents, or one that never occurs."""
+    return -1 if corpus.tokenizer.separator is None else corpus.tokenizer.separator
+
+
+def _documents(corpus: Corpus) -> tuple[Spans, np.ndarray]:
+    """The documents that are not empty, and a hash of each."""
+    tokens, separator = np.asarray(corpus.tokens), _separator(corpus)
+    gaps = [
+        start + np.flatnonzero(tokens[start : start + CHUNK] == separator)
+        for start in range(0, len(tokens), CHUNK)
+    ]
+    edges = np.concatenate([[-1], *gaps, [len(tokens)]])
+    spans = np.stack([edges[:-1] + 1, edges[1:]], 1)
+    spans = spans[spans[:, 0] < spans[:, 1]]
+    hashes = (xxhash.xxh3_64_intdigest(tokens[start:stop].data) for start, stop in spans)
+    return spans, np.fromiter(hashes, np.uint64, len(spans))
+
+
+def _cut(corpus: Corpus, repeats: Spans) -> int:
+    """The first token of the last 10% of the bytes, where `repeats` count for nothing."""
+    weights = np.maximum(corpus.tokenizer.token_bytes, 1)
+
+    def sizes() -> Iterator[np.ndarray]:
+        return (weights[chunk] * kept for chunk, kept in _chunks(corpus.tokens, repeats))
+
+    left, position = int(sum(int(size.sum()) for size in sizes()) * TRAIN_FRACTION), 0
+    for size in sizes():
+        if left <= size.sum():
+            return position + int(size.cumsum().searchsorted(left)) + 1
+        left, position = left - int(size.sum()), position + len(size)
+    return position
+
+
+def _chunks(tokens: np.ndarray, spans: Spans) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The tokens in pieces, each with a mask that is true outside all of `spans`."""
+    starts, stops = np.sort(spans, axis=0).T.copy()
+    for first in range(0, len(tokens), CHUNK):
+        chunk = tokens[first : first + CHUNK]
+        places = np.arange(first, first + len(chunk))
+        yield chunk, starts.searchsorted(places, "right") == stops.searchsorted(places, "right")
+
+
+def _write_without(path: Path, tokens: np.ndarray, spans: Spans) -> np.ndarray:
+    """The tokens outside `spans`. They are written to `path` only if that leaves any out."""
+    if ((spans[:, 1] > 0) & (spans[:, 0] < len(tokens))).any():
+        with path.open("wb") as file:
+            file.writelines(chunk[kept].data for chunk, kept in _chunks(tokens, spans))
+    return _read(path, tokens)
+
+
+def _read(path: Path, unchanged: np.ndarray) -> np.ndarray:
+    return map_tokens(path, unchanged.dtype) if path.exists() else unchanged
+
+
+def _shared_passages(corpus: Corpus, stop: int, held: np.ndarray) -> Spans:
+    """The stretches of the corpus' first `stop` tokens whose passages occur in `held`."""
+    separator = _separator(corpus)
+    length = PASSAGE_BYTES if isinstance(corpus.tokenizer, ByteTokenizer) else PASSAGE_TOKENS
+    stride = min(length, 1 + len(held) // MAX_INDEXED)
+    parts = [hashes[::stride].copy() for _, hashes in _passages(held, length, separator)]
+    known = np.sort(np.concatenate([np.empty(0, np.uint64), *parts]))
+    # A table of the hashes' first bits rules most passages out, far faster than a search does.
+    bits = min(FILTER_BITS, len(known).bit_length() + 5)
+    may_be_known = np.zeros(1 << bits, bool)
+    may_be_known[known >> (64 - bits)] = True
+    found = [np.empty((0, 2), np.int64)]
+    for starts, hashes in _passages(corpus.tokens[:stop], length, separator):
+        likely = np.flatnonzero(may_be_known[hashes >> (64 - bits)])
+        matches = known.take(known.searchsorted(hashes[likely]), mode="clip") == hashes[likely]
+        if len(starts := starts[likely[matches]]):
+            is_apart = np.diff(starts) > length  # Passages that overlap make one stretch.
+            firsts, lasts = starts[np.r_[True, is_apart]], starts[np.r_[is_apart, True]]
+            found.append(np.stack([firsts, lasts + length], 1))
+    return np.concatenate(found)
+
+
+def _passages(
+    tokens: np.ndarray, length: int, separator: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """In pieces, the start and a hash of each run of `length` tokens within a document."""
+    size = min(len(tokens), CHUNK + length)
+    powers, inverses = (
+        np.full(size, base, np.uint64).cumprod() for base in (BASE, pow(BASE, -1, 2**64))
+    )
+    for first in range(0, len(tokens) - length + 1, CHUNK):
+        chunk = np.asarray(tokens[first : first + CHUNK + length - 1])
+        sums = _window_sums((chunk.astype(np.uint64) + 1) * powers[: len(chunk)], length)
+        hashes = sums * inverses[: len(sums)] * BASE
+        starts = np.flatnonzero(_window_sums(chunk == separator, length) == 0)
+        yield first + starts, hashes[starts]
+
+
+def _window_sums(values: np.ndarray, length: int) -> np.ndarray:
+    totals = np.cumulative_sum(values, include_initial=True)
+    return totals[length:] - totals[:-length]
