@@ -30,18 +30,18 @@ def train(name, folder, *args, **env):
     return fnlab.Run(folder), time.perf_counter() - start
 
 
-def call(fn, *args, **env):
+def call(fn, *args, python=sys.executable, **env):
     """`fn(*args)` in a new process, and that process's seconds. Values travel as JSON."""
-    command = [sys.executable, "-c", CALL, f"{fn.__module__}:{fn.__name__}", to_json(args)]
+    command = [python, "-c", CALL, f"{fn.__module__}:{fn.__name__}", to_json(args)]
     start = time.perf_counter()
     printed = subprocess.check_output(command, env=os.environ | env, cwd=ROOT)
     return json.loads(printed.splitlines()[-1]), time.perf_counter() - start
 
 
-def baseline(fn, *args):
+def baseline(fn, *args, python=sys.executable):
     """As `call`, with the empty caches that fnlab's own first run has."""
     with empty_caches() as env:
-        return call(fn, *args, **env)
+        return call(fn, *args, python=python, **env)
 
 
 @contextmanager

@@ -24,6 +24,11 @@ def pytest_addoption(parser):
         type=Path,
         help="the Python of an environment with another fnlab, whose steps to time against these",
     )
+    parser.addoption(
+        "--patchtst-python",
+        type=Path,
+        help="the Python of an environment with neuralforecast, to compare the forecaster with",
+    )
 
 
 def pytest_configure(config):

@@ -1,6 +1,5 @@
 """The forecaster against published errors, a volatility model, PatchTST and a `DataLoader`."""
 
-import importlib.util
 import itertools
 import time
 from functools import partial
@@ -83,7 +82,7 @@ def ridge_seconds(run):
 
 
 @pytest.mark.long
-def test_etth1(first_run, report, real_data, tmp_path):
+def test_etth1(first_run, report, real_data, tmp_path, request):
     path = real_data("ETTh1.csv")
     run, seconds = first_run("forecast", "--data", path, *ETT, target="<= 180")
     summary = run.summary()
@@ -94,14 +93,18 @@ def test_etth1(first_run, report, real_data, tmp_path):
     warm = commands.train("forecast", tmp_path / "again", "--data", path, *ETT)[1]
     report("whole process with warm caches, s", warm)
 
-    if not importlib.util.find_spec("neuralforecast"):
-        report("PatchTST", "skipped: needs neuralforecast")
+    python = request.config.getoption("--patchtst-python")
+    if python is None:
+        report("PatchTST", "skipped: needs --patchtst-python")
         return
     precision = commands.precision_of(run.config())
-    theirs, their_seconds = commands.baseline(patchtst.train, path, precision)
+    theirs, their_seconds = commands.baseline(
+        patchtst.train, path, precision, python=python.absolute()
+    )
     for name in ("test_mse", "test_mae"):
         report(f"PatchTST's {name}", theirs[name])
         report(f"our {name} over PatchTST's", summary[name] / theirs[name], "<= 1")
+    report("PatchTST's torch", theirs["torch"])
     report("PatchTST's training, s", theirs["train_seconds"])
     report("PatchTST's whole process, s", their_seconds)
     report("whole process over PatchTST's", seconds / their_seconds, "<= 0.2")

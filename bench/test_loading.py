@@ -63,6 +63,8 @@ def test_loading_puzzles(once, report, real_data):
     report("read_puzzles, s", seconds_a_call(partial(sudoku.read_puzzles, path), cpu, 3))
     report_loads(report, once(load_twice, sudoku.load_puzzles, path))
     report("first load of the built-in puzzles, s", load_twice(sudoku.load_puzzles)[0])
-    draw = sudoku.puzzle_batches(sudoku.load_puzzles(path), batch_size=64, seed=0)
+    draw = sudoku.puzzle_batches(
+        sudoku.load_puzzles(path), batch_size=64, seed=0, most_clues=45, given_share=0.3
+    )
     batches = map(draw, itertools.count())
     report("a batch of 64, ms", 1e3 * seconds_a_call(partial(next, batches), cpu, 2000))

@@ -1,4 +1,8 @@
-"""neuralforecast's PatchTST on ETTh1, at the size that its paper uses there."""
+"""neuralforecast's PatchTST on ETTh1, at the size that its paper uses there.
+
+neuralforecast needs Ray, which has no build for Python 3.15. So this runs in an environment of its
+own, and imports nothing from fnlab.
+"""
 
 import time
 
@@ -55,4 +59,5 @@ def train(path, precision):
         "test_mse": float(np.mean(errors**2)),
         "test_mae": float(np.mean(abs(errors))),
         "train_seconds": marks[1] - marks[0],
+        "torch": torch.__version__,
     }
