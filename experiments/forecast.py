@@ -109,6 +109,12 @@ class Options(ReadOptions, TrainOptions):
         if self.val_data:
             raise ValueError("series are split by time: put all rows in --data, and give --split")
 
+    def score_definitions(self) -> dict[str, dict[str, Any]]:
+        """`val_loss` is in the units of `--loss`, and `val_crps` is the same for every loss."""
+        names = (*SPELLING, "split", "horizon", "targets", "timezone", "missing", "returns")
+        problem = super().score_definitions()["val_loss"] | self.given(*names)
+        return {"val_loss": problem | self.given("loss"), "val_crps": problem}
+
 
 def defaults(options: Options) -> dict[str, Any]:
     return cli.preset(SHAPES, options.config) | RECIPES[options.config]

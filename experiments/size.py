@@ -95,6 +95,18 @@ def measure(chosen: agent.Options, config: Any, seconds: float) -> dict[str, Any
     }
 
 
+def earlier_rows(path: Path) -> list[dict[str, Any]]:
+    """The cases in `--out`. A file that holds anything else is refused, as lines would spoil it."""
+    content = path.read_bytes() if path.exists() else b""
+    try:
+        rows = [dict(json.loads(line)) for line in content.splitlines() if line.strip()]
+    except ValueError, TypeError:
+        rows = None
+    if rows is None or not all("backbone_params" in row for row in rows if row):
+        raise ValueError(f"{path} exists, and is not a file of sizes: choose another --out")
+    return rows
+
+
 def size(options: Options) -> None:
     device, perf, rows, cases = fnlab.find_device(options.device), fnlab.perf, [], []
     laptop = device.type in ("cpu", "mps")
@@ -107,8 +119,7 @@ def size(options: Options) -> None:
         chosen = cli.training_options("agent", agent.Options, agent.defaults, args)
         cases.append((chosen, agent.model_config(chosen, chosen.vocab_size or 256, 0)))
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    lines = options.out.read_bytes().splitlines() if options.reuse else []
-    earlier = [json.loads(line) for line in lines if line.strip()]
+    earlier = earlier_rows(options.out)
     with options.out.open("a", encoding="utf-8") as out:
         for chosen, config in cases:
             row = {"config": chosen.config, "engram": int(chosen.engram), "T": config.context}
@@ -117,7 +128,7 @@ def size(options: Options) -> None:
             itemsize = fnlab.compute_dtype(chosen.precision, device).itemsize
             row |= {f"{part}_params": n for part, n in config.param_counts().items()}
             row |= {"kv_bytes_per_token_8k": config.kv_bytes_per_token(8192, itemsize)}
-            if same := [x for x in earlier if row.items() <= x.items()]:
+            if options.reuse and (same := [x for x in earlier if row.items() <= x.items()]):
                 rows.append(same[-1])
                 continue
             print(f"Measuring {chosen.config}{' with Engram' * chosen.engram}.", flush=True)
@@ -129,7 +140,7 @@ def size(options: Options) -> None:
 
 def recommend(options: Options, rows: list[dict[str, Any]], memory_gib: float) -> None:
     best, reason = fnlab.perf.pick(rows, options.hours, memory_gib, options.tokens_per_param)
-    plot = options.out.with_suffix(".png")
+    plot = fnlab.train.outputs.free_place(options.out.with_suffix(".png"))
     fnlab.perf.plot_sizes(plot, rows, options.hours, options.tokens_per_param, best)
     print(f"Wrote {options.out} and {plot}.\n{reason}")
     if best:

@@ -129,10 +129,12 @@ def train(options: Options) -> fnlab.Job:
 
 
 def finetune(options: Options, base: Path) -> fnlab.Job:
-    resumes = options.origin and fnlab.Run(options.origin).checkpoints()
-    config, saved = fnlab.train.open_trained(options.origin if resumes else base, "ternary")  # type: ignore[arg-type]
-    if not resumes and "adapters" in stored(saved):
-        raise ValueError(f"{base} has adapters already: finetune the ternary run that it came from")
+    if options.origin and (earlier := fnlab.Run(options.origin)).has_checkpoint():
+        config, saved = earlier.config(), earlier.load(best=True)
+    else:
+        config, saved = fnlab.train.open_trained(base, "ternary")
+        if "adapters" in stored(saved):
+            raise ValueError(f"{base} has adapters already: finetune the ternary run it came from")
     model, frozen = config["model"], stored(saved)["params"]
     task = fnlab.train.TextTask(options, model["context"], fnlab.train.saved_tokenizer(config))
     shape = {name: model[name] for name in ("width", "layers", "parts")} | {"ctx": model["context"]}
@@ -172,12 +174,13 @@ def fit(
         return decode(floats({"params": params}), rows[:, :-1])
 
     def finish(result: fnlab.train.Result) -> dict[str, Any]:
-        best = fnlab.Run(options.output_dir or "").load(
-            best=True, device=fnlab.find_device(options.device)
-        )
+        best = fnlab.Run(options.output_dir or "").load_healthy(best=True)
+        best = fnlab.tree.to(best, fnlab.find_device(options.device))
         if sizes["ternary_weights"] < 10**7:  # Sampling unpacks every weight at once.
             fnlab.train.show_sample(task.tokenizer, decode, floats(stored(best)))
-        return best["scores"] | sizes
+        validated = best["step"] == result.summary.get("best_step")
+        scores = best["scores"] if validated else validate(best["params"], best["opt_state"])
+        return scores | sizes
 
     described = {"model": asdict(apply.module.config)} | task.described
     return fnlab.train.job(

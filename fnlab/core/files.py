@@ -11,6 +11,7 @@ from uuid import uuid4
 import platformdirs
 
 PARTIAL = ".partial"
+PARTIAL_WRITES = f".*.{'[0-9a-f]' * 8}{PARTIAL}"  # Matches what a killed `atomic_write` leaves.
 
 
 def cache_dir(kind: str) -> Path:

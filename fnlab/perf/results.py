@@ -14,9 +14,12 @@ class Results:
     def __init__(self, path: Path, machine: Mapping[str, Any]) -> None:
         self.path, self.machine = path, machine
         try:
-            self.rows = list(json.loads(path.read_bytes())["results"]) if path.exists() else []
-        except ValueError, KeyError, TypeError:
-            raise ValueError(f"{path} is not a file of results: move it away") from None
+            saved = json.loads(path.read_bytes()) if path.exists() else {**machine, "results": []}
+        except ValueError:
+            saved = None
+        if not isinstance(saved, dict) or saved.keys() != {*machine, "results"}:
+            raise ValueError(f"{path} is not a file of results: move it away")
+        self.rows = list(saved["results"])
         path.parent.mkdir(parents=True, exist_ok=True)
 
     def add(self, case: Mapping[str, Any], row: Mapping[str, Any]) -> None:

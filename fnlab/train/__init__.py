@@ -2,6 +2,7 @@
 
 lazy from fnlab.train import (
     forecasting as forecasting,
+    outputs as outputs,
     precisions as precisions,
     reasoning as reasoning,
 )
@@ -16,10 +17,10 @@ lazy from fnlab.train.experiment import (
     schedule as schedule,
     start as start,
     stored_config as stored_config,
-    trace_key as trace_key,
 )
 lazy from fnlab.train.exports import export_weights as export_weights, open_trained as open_trained
 lazy from fnlab.train.jobs import DivergedError as DivergedError, Result as Result
+lazy from fnlab.train.loop import Interrupted as Interrupted
 lazy from fnlab.train.metrics import average as average
 lazy from fnlab.train.plots import plot_samples as plot_samples
 lazy from fnlab.train.text_task import (
@@ -29,3 +30,4 @@ lazy from fnlab.train.text_task import (
     saved_tokenizer as saved_tokenizer,
     show_sample as show_sample,
 )
+lazy from fnlab.train.trace_keys import trace_key as trace_key

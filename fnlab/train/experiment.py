@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fnlab import optim
-from fnlab.core import compiler, ranks, tree
+from fnlab.core import ranks, tree
 from fnlab.core.devices import find_device
 from fnlab.core.extras import require
 from fnlab.core.files import to_json
@@ -27,6 +26,7 @@ from fnlab.train.options import MAY_CHANGE, TrainOptions
 from fnlab.train.precisions import step_precision, stored_precision
 from fnlab.train.run import SUMMARY, Row, Run
 from fnlab.train.sources import Data
+from fnlab.train.trace_keys import trace_key
 
 
 def start(options: TrainOptions) -> torch.device:
@@ -104,6 +104,8 @@ def job(
         resume=options.resume[0] if options.resume else options.resume is not None,
         device=device,
         rehearse=False,
+        check_health=True,
+        score_definitions=options.score_definitions(),
         num_params=count,
         config=config,
         may_change=_may_change(options, config["precision"]),
@@ -131,16 +133,6 @@ def run_experiment(train: Callable[[Any], Job], options: TrainOptions) -> None:
         say("\n".join(figures({name: x}) for name, x in summary.items() if x is not None))
 
 
-def trace_key(options: object, config: Mapping[str, Any]) -> str:
-    """A `cache_key` for a command's functions: the source of its module, and its config.
-
-    `jit` adds fnlab's own source, the shapes and the versions.
-    """
-    source = Path(str(sys.modules[type(options).__module__].__file__))
-    fixed = {name: x for name, x in config.items() if name not in (*MAY_CHANGE, "seed")}
-    return compiler.source_hash(source) + to_json(fixed)
-
-
 def stored_config(folder: Path, system: str) -> Row:
     """The config of a run of this system."""
     config = Run(folder).config()
@@ -160,9 +152,9 @@ def require_same_data(config: Mapping[str, Any], described: Mapping[str, Any]) -
 
 
 def best_params(folder: Path | None, device: str) -> Tree:
-    """The parameters of a run's best checkpoint."""
+    """The parameters of a run's best healthy checkpoint."""
     assert folder is not None
-    return tree.to(Run(folder).load(best=True)["params"], find_device(device))
+    return tree.to(Run(folder).load_healthy(best=True)["params"], find_device(device))
 
 
 def report(scores: Mapping[str, Any]) -> None:

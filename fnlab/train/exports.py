@@ -18,7 +18,7 @@ KEPT = (
 def open_trained(path: Path, system: str) -> tuple[Row, Tree]:
     """The config and the best checkpoint of a run's folder, or what an export holds of them."""
     if not path.is_file():
-        return stored_config(path, system), Run(path).load(best=True)
+        return stored_config(path, system), Run(path).load_healthy(best=True)
     saved = checkpoint.load(path)
     if not (isinstance(saved, dict) and "export" in saved and saved["config"]["system"] == system):
         raise ValueError(f"{path} is not an export of {system}: give one, or a run's folder")
@@ -29,7 +29,7 @@ def open_trained(path: Path, system: str) -> tuple[Row, Tree]:
 
 def export_weights(path: Path, config: Row, weights: dict[str, Tree]) -> None:
     """Write a new file that holds `weights` and the part of the config that goes with them."""
-    if path.exists():
+    if path.exists(follow_symlinks=False):
         raise ValueError(f"{path} exists: choose another name")
     kept = {name: config[name] for name in KEPT}
     checkpoint.save(path, {"export": VERSION, "config": kept, **weights})

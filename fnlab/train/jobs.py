@@ -43,6 +43,10 @@ class Job:
         predict: `(params, batch) -> anything`, whose latency `fnlab.perf.profile` measures.
         num_params: For the summary, where it is not the size of `params`.
         keep: How many of the latest checkpoints stay.
+        check_health: Mark each checkpoint that has diverged or is worse than the start, for
+            `Run.load_healthy`. In doubt, `evaluate` is called on it and on the initial state.
+        score_definitions: The scores that may rank a sweep, lowest first and in order of
+            preference, each with the settings that decide what it measures.
         config: JSON that describes the run. Resuming with another is refused, except for the keys
             in `may_change`.
         shard: With several ranks, each keeps only a part of the parameters and optimizer state.
@@ -69,6 +73,8 @@ class Job:
     save_every: int = 500
     keep: int = 3
     tensorboard: bool = False
+    check_health: bool = False
+    score_definitions: Mapping[str, Mapping[str, Any]] | None = None
     config: Mapping[str, Any] | None = None
     may_change: Collection[str] = ()
     shard: bool = False

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 ENDS = 100  # Steps in the summary's first and last mean loss.
+RECENT = 20  # Steps whose mean loss stands for the present one.
 LATEST = ("lr", "loss_scale")  # Logged as they stand, not as means.
 
 
@@ -28,6 +29,7 @@ class History:
 
     def __init__(self, state: dict[str, Any] | None = None) -> None:
         self.state = state or {"window": [], "first": [], "last": [], "skipped": 0, "streak": 0}
+        self.state.setdefault("lowest", float("inf"))  # Of the means of `RECENT` losses.
 
     def add(self, columns: Mapping[str, Tensor]) -> None:
         """Take the metrics of several steps, each stacked."""
@@ -45,6 +47,7 @@ class History:
             state["streak"] = 0
             state["window"].append(row)
             state["last"].append(row["loss"])
+            state["lowest"] = min(state["lowest"], statistics.fmean(state["last"][-RECENT:]))
             if len(state["first"]) < ENDS:
                 state["first"].append(row["loss"])
         del state["last"][:-ENDS]

@@ -14,6 +14,11 @@ MAY_CHANGE = (
     *("data", "val_data", "num_steps", "device", "num_threads", "num_workers"),
     *("log_every", "eval_every", "save_every", "keep", "tensorboard", "base", "shard"),
 )
+# These decide what `val_loss` is measured on, or in what units, in the systems that have them.
+DEFINE_VAL_LOSS = (
+    *("data", "val_data", "task", "text_field", "token_dtype"),
+    *("vae", "image_size", "num_samples"),
+)
 
 
 def launch_name() -> str | None:
@@ -157,6 +162,13 @@ class TrainOptions(Checked):
         if self.resume:
             return self.resume[0].absolute().parent.parent
         return None if self.resume is None else self.output_dir
+
+    def score_definitions(self) -> dict[str, dict[str, Any]]:
+        """The scores that may rank a sweep, each with the options that decide what it measures."""
+        settings = {name: getattr(self, name) for name in DEFINE_VAL_LOSS if hasattr(self, name)}
+        if self.val_data:  # Then members that train on different data are scored on the same.
+            del settings["data"]
+        return {"val_loss": settings}
 
     def batch_for(self, preferred: int, examples: int) -> int:
         """The chosen batch size, or else the nearest to `preferred` that the data allows."""

@@ -1,5 +1,6 @@
 """Pictures that runs write. Labels are drawn as typed, never as mathematics."""
 
+import io
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,19 +12,23 @@ import numpy as np
 lazy import matplotlib
 lazy from matplotlib.figure import Figure
 
-from fnlab.core.files import atomic_write
 from fnlab.data.image_files import to_image
+from fnlab.train.outputs import write_output
 
 
 @contextmanager
 def figure(path: Path, width: float, height: float) -> Iterator[Any]:
-    """A matplotlib figure, in inches, that is saved as a PNG at the end of the block."""
+    """A matplotlib figure, in inches, that is saved as a PNG at the end of the block.
+
+    If the user has a file at `path`, the picture gets another name.
+    """
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         drawn = Figure((width, height), dpi=110, layout="constrained")
         yield drawn
-        with atomic_write(path) as file:
-            drawn.savefig(file, format="png")
+        picture = io.BytesIO()
+        drawn.savefig(picture, format="png")
+        write_output(path, picture.getvalue())
 
 
 def plot_losses(path: Path, rows: Sequence[dict[str, Any]]) -> None:

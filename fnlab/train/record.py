@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 lazy from torch.utils.tensorboard import SummaryWriter
 
@@ -14,8 +15,8 @@ from fnlab.core.devices import device_of
 from fnlab.core.extras import require
 from fnlab.core.jit import Jitted
 from fnlab.core.tree import Tree
-from fnlab.train import checkpoint, resuming
-from fnlab.train.console import quiet
+from fnlab.train import checkpoint, health, resuming
+from fnlab.train.console import quiet, warn
 from fnlab.train.jobs import DivergedError, Job, Result
 from fnlab.train.lanes import State
 from fnlab.train.metrics import History
@@ -41,6 +42,9 @@ class Record:
         self.run = Run(job.output_dir) if job.output_dir is not None and self.leads else None
         self.history, self.scores = History(), dict[str, float]()
         self.best: Row = {}
+        self.scored_at: int | None = None  # The step that `scores` were measured at.
+        self.faults: dict[int, str | None] = {}  # By step, for the states that have been judged.
+        self.initial_val_loss: float | None = None
         self.board: Any = None
         self.failure: DivergedError | None = None
         self.result: Result | None = None
@@ -80,7 +84,7 @@ class Record:
 
     def try_evaluating(self) -> None:
         if self.job.evaluate and self.job.rehearse and self.leads:
-            self._evaluate()
+            self._evaluate(self.state)
 
     def steps_to_next_entry(self) -> int:
         job = self.job
@@ -124,7 +128,8 @@ class Record:
         if not all(x.isfinite().all() for x in tree.leaves(self.state[0])):
             raise DivergedError(f"the parameters are not finite at step {self.step:,}")
         if self.run:
-            self.run.save(self._saved(), None if self.history.state["streak"] else self.job.keep)
+            keep = None if self.history.state["streak"] else self.job.keep
+            self.run.save(self._checkpoint(), keep)
 
     def close(self) -> None:
         """Write the summary of a run that has reached its end."""
@@ -143,8 +148,13 @@ class Record:
         }
         self.result = Result(*self.state, summary)
         summary |= self.scores | self.best | self.history.summary()
+        if self.leads and (fault := self._fault()):
+            summary[health.FAULT] = fault
+            warn(f"{self.name or 'The run'} has diverged: {fault}. A lower learning rate may help.")
         if self.job.finish and self.leads:
-            with quiet() if self.name else nullcontext(), ranks.spread(False):
+            # With no healthy checkpoint there is nothing to score, and the summary says why.
+            no_weights = suppress(DivergedError) if health.FAULT in summary else nullcontext()
+            with quiet() if self.name else nullcontext(), ranks.spread(False), no_weights:
                 summary |= self.job.finish(self.result)
         if self.run:
             plot_losses(self.run.folder / "loss.png", self.run.metrics())
@@ -155,15 +165,15 @@ class Record:
         compiling = Jitted.compile_seconds - self.compiled_before
         return time.perf_counter() - self.started - compiling
 
-    def _evaluate(self) -> dict[str, float]:
+    def _evaluate(self, state: State) -> dict[str, float]:
         assert self.job.evaluate
         with ranks.spread(False):  # The other ranks are waiting.
-            return {name: float(x) for name, x in self.job.evaluate(*self.state).items()}
+            return {name: float(x) for name, x in self.job.evaluate(*state).items()}
 
     def _log(self, evaluates: bool) -> Row:
         row = {"step": self.step} | self.history.flush()
         if evaluates and self.job.evaluate and self.leads:
-            self.scores = self._evaluate()
+            self.scores, self.scored_at = self._evaluate(self.state), self.step
             row |= self.scores
         row["seconds"] = round(self._seconds(), 3)
         if self.run:
@@ -175,11 +185,39 @@ class Record:
         if evaluates and math.isfinite(loss) and loss < self.best.get("best_val_loss", math.inf):
             self.best = {"best_step": self.step, "best_val_loss": loss}
             if self.run:
-                checkpoint.save(self.run.best, self._saved())
+                checkpoint.save(self.run.best, self._checkpoint())
         return row
 
     def _last_checkpoint(self) -> Any:
         return next(reversed(self.run.checkpoints()), None) if self.run else None
+
+    def _fault(self) -> str | None:
+        """Why the present state is not fit to use, if the job asks for that check."""
+        if not (self.job.check_health and self.job.evaluate):
+            return None
+        if self.step not in self.faults:
+            self.faults[self.step] = health.find_fault(
+                self.history.state,
+                self.scores.get("val_loss") if self.scored_at == self.step else None,
+                self.best.get("best_val_loss", math.inf),
+                lambda: self._val_loss(self.state),
+                self._initial_val_loss,
+            )
+        return self.faults[self.step]
+
+    def _val_loss(self, state: State) -> float:
+        """An extra validation, which leaves torch's generator as it was."""
+        with torch.random.fork_rng(devices=[]):
+            return self._evaluate(state).get("val_loss", 0.0)
+
+    def _initial_val_loss(self) -> float:
+        if self.initial_val_loss is None:
+            self.initial_val_loss = self._val_loss(self.job.initial_state())
+        return self.initial_val_loss
+
+    def _checkpoint(self) -> Tree:
+        fault = self._fault()
+        return self._saved() | ({health.FAULT: fault} if fault else {})
 
     def _saved(self) -> Tree:
         # Nothing here depends on the clock, so equal runs write equal files.
@@ -195,5 +233,6 @@ class Record:
     def _adopt(self, saved: Tree) -> None:
         self.state = tree.to((saved["params"], saved["opt_state"]), self.source.device)
         self.step, self.scores = saved["step"], saved["scores"]
+        self.faults[self.step] = health.recorded_fault(saved)
         self.history = History(saved["history"])
         self.source.restore(saved["data"], self.step)

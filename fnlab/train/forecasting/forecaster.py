@@ -23,13 +23,16 @@ from fnlab.train.console import warn
 from fnlab.train.experiment import stored_config
 from fnlab.train.forecasting.calibration import Calibration
 from fnlab.train.forecasting.prediction import QUANTILES, predict
+from fnlab.train.jobs import DivergedError
 from fnlab.train.run import SUMMARY, Run
-
-PARTS = ("start", "forward")  # The linear path, and the whole model.
 
 
 class Forecaster:
-    """The averaged weights of a run's best checkpoint, with the run's calibration."""
+    """The averaged weights of a run's best checkpoint, with the run's calibration.
+
+    If the network diverged before any checkpoint, the linear path forecasts alone. That is fitted
+    before training, and training does not change it.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,13 @@ class Forecaster:
         self.layout = restored(Layout, config["layout"])
         self.clock = restored(Clock, config["clock"])
         self.apply = functional(Mrpt(MrptConfig(**config["model"])).eval())[1]
-        self.params = tree.to(optim.ema_params(run.load(best=True)["opt_state"]), self.device)
+        self.parts = ("start", "forward")  # The methods of the linear path and of the whole model.
+        try:
+            saved = run.load_healthy(best=True)
+        except DivergedError as error:
+            warn(f"{error}. Until then, the linear path forecasts alone.")
+            saved, self.parts = run.load(best=True), ("start", "start")
+        self.params = tree.to(optim.ema_params(saved["opt_state"]), self.device)
         if calibration is None and (run.folder / SUMMARY).exists():
             summary = run.summary()
             calibration = Calibration(**{name: summary[name] for name in asdict(Calibration())})
@@ -52,11 +61,11 @@ class Forecaster:
         self.calibration = calibration or Calibration()
 
     def __call__(self, origins: np.ndarray, batch: Batch) -> StudentT:
-        return self.calibration(*(self.raw(part, origins, batch) for part in PARTS))
+        return self.calibration(*(self.raw(part, origins, batch) for part in self.parts))
 
     @torch.no_grad()
     def raw(self, part: str, origins: np.ndarray, batch: Batch) -> StudentT:
-        """The forecast of one of `PARTS`, before calibration."""
+        """The forecast of one of `parts`, before calibration."""
         past, future = (batch[name].to(self.device) for name in ("past", "future"))
         return StudentT(*(x.cpu() for x in self.apply(self.params, past, future, method=part)))
 

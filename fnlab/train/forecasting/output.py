@@ -8,7 +8,7 @@ import pandas as pd
 
 from fnlab.core.files import write_text
 
-HEADER = re.compile(rb"(series,time,mean(,q[\d.e-]+)*\n)?")  # Or nothing, in an empty file.
+HEADER = re.compile(rb"(series,time,mean(,q[\d.e-]+)+\n)?")  # Or nothing, in an empty file.
 
 
 def to_csv(table: pd.DataFrame) -> str:

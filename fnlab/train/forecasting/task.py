@@ -16,9 +16,10 @@ from fnlab.methods.forecasting import Linear, WindowShape, fit_linear
 from fnlab.train.forecasting.backtest import MODEL, Tally, backtest, by_series, show, summarise
 from fnlab.train.forecasting.baselines import baselines
 from fnlab.train.forecasting.calibration import Calibration, Chunks, Validation
-from fnlab.train.forecasting.forecaster import PARTS, Forecaster
-from fnlab.train.forecasting.output import write_csv
+from fnlab.train.forecasting.forecaster import Forecaster
+from fnlab.train.forecasting.output import to_csv
 from fnlab.train.forecasting.pictures import plot_calibration, plot_fans
+from fnlab.train.outputs import write_output
 
 CHUNK = 1024
 RIDGE_STEPS = 2**24  # The steps, over all its windows, that the linear path is fitted to.
@@ -120,14 +121,15 @@ class Task:
     def finish(self, folder: Path, device: str = "auto") -> dict[str, Any]:
         """Calibrate a run's best checkpoint, backtest it, and write its table and pictures."""
         forecaster = Forecaster(folder, device, Calibration())
-        ends = (self.validation.forecasts(partial(forecaster.raw, part)) for part in PARTS)
+        ends = [self.validation.forecasts(partial(forecaster.raw, x)) for x in forecaster.parts]
         forecaster.calibration = self.validation.calibration(*ends)
         tallies = self.backtest(forecaster)
         show(tallies)
-        write_csv(by_series(tallies, self.panel.names), folder / "backtest.csv")
+        write_output(folder / "backtest.csv", to_csv(by_series(tallies, self.panel.names)).encode())
         plot_fans(folder / "forecast.png", self.windows, forecaster, self.origins["test"])
         plot_calibration(folder / "calibration.png", tallies)
-        return self.scores(tallies) | asdict(forecaster.calibration)
+        validated = {"val_crps": self.validation.crps(forecaster.calibration(*ends))}
+        return validated | self.scores(tallies) | asdict(forecaster.calibration)
 
 
 def moment(panel: Panel, text: str | None, end: bool = False) -> int | None:
