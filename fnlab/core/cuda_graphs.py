@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from fnlab.core import private
+from fnlab.core import private, ranks
 
 Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -19,25 +19,39 @@ class Graphed:
 
     When one of the first kind moves, the program runs by itself for a while, twice as long each
     time, and is then captured again. So are its first calls, which load and tune kernels.
+
+    NCCL needs a collective to be captured on all ranks or on none. Addresses and failures differ
+    between ranks, so for a program with collectives they take each decision together.
     """
 
     def __init__(self, run: Run) -> None:
         self.run, self.patience, self.waited = run, 1.0, 0
         self.steady: dict[int, int] = {}  # The address of each input that has kept it.
         self.replay: Run | None = None
+        self.has_collectives = False
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         places = [x.data_ptr() if x.is_contiguous() else 0 for x in tensors]
         steady = {i: place for i, place in self.steady.items() if place and places[i] == place}
-        if self.replay and len(steady) == len(self.steady):
+        if self.replay and not self._on_any_rank(len(steady) < len(self.steady)):
             return self.replay(tensors)
         if self.replay or not self.waited:
             steady, self.replay, self.waited = dict(enumerate(places)), None, 0
         self.steady, self.waited = steady, self.waited + 1
         if self.waited > self.patience:
-            self.replay = _capture(self.run, tensors, set(steady))
+            replay = _capture(self.run, tensors, set(steady))
+            self.replay = None if self._on_any_rank(replay is None) else replay
             self.patience = 2 * self.patience if self.replay else math.inf
-        return (self.replay or self.run)(tensors)
+        if self.replay:
+            return self.replay(tensors)
+        before = ranks.collectives_run()
+        results = self.run(tensors)
+        self.has_collectives = ranks.collectives_run() > before
+        return results
+
+    def _on_any_rank(self, condition: bool) -> bool:
+        # A program without collectives may be one that only some ranks run.
+        return ranks.on_any(condition) if self.has_collectives else condition
 
 
 def _capture(run: Run, tensors: Sequence[Tensor], steady: set[int]) -> Run | None:

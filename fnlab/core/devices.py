@@ -26,6 +26,12 @@ def find_device(name: str | torch.device = "auto") -> torch.device:
     return torch.device(name)
 
 
+def supported_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """`dtype`, or the nearest that the device has: MPS has no double precision."""
+    narrower = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+    return narrower.get(dtype, dtype) if device.type == "mps" else dtype
+
+
 def device_of(values: tree.Tree) -> torch.device:
     """Where the first tensor lives."""
     found = (x.device for x in tree.leaves(values) if isinstance(x, Tensor))

@@ -8,6 +8,7 @@ import datetime
 import importlib
 import math
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -26,6 +27,9 @@ BUCKET = 2**23  # Elements that are reduced in one call.
 PATIENCE = datetime.timedelta(hours=6)  # The others wait while rank 0 validates.
 
 _spread = ContextVar("spread", default=False)
+_collectives = ContextVar("collectives", default=0)
+# The gloo group made beside a user's default group. torch keeps both alive until it destroys them.
+_cpu_groups = weakref.WeakKeyDictionary[Any, Any]()
 
 
 def join() -> None:
@@ -73,14 +77,38 @@ def index() -> int:
 
 def stay_on_the_gpu() -> bool:
     """Whether the collectives on CUDA tensors, if any, need nothing of the CPU."""
-    return size() == 1 or "nccl" in dist.get_backend()
+    return size() == 1 or "cuda:nccl" in dist.get_backend_config()
+
+
+def collectives_run() -> int:
+    """How many collectives on tensors this thread has run so far."""
+    return _collectives.get()
+
+
+def _cpu_group() -> Any:
+    """The group for Python values. A user's own NCCL group cannot carry tensors on the CPU."""
+    if "cpu:" in dist.get_backend_config():
+        return None
+    if dist.group.WORLD not in _cpu_groups:
+        group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        _cpu_groups[dist.group.WORLD] = weakref.ref(group)
+    return _cpu_groups[dist.group.WORLD]()
+
+
+def on_any(condition: bool) -> bool:
+    """Whether the condition holds on any rank. It is cheap enough to ask at every step."""
+    if size() == 1:
+        return condition
+    count = torch.tensor(int(condition), device="cpu")
+    dist.all_reduce(count, group=_cpu_group())
+    return bool(count)
 
 
 def from_first(value: Any) -> Any:
     """Rank 0's Python value."""
     held = [value]
     if size() > 1:
-        dist.broadcast_object_list(held, device=torch.device("cpu"))
+        dist.broadcast_object_list(held, src=0, group=_cpu_group(), device=torch.device("cpu"))
     return held[0]
 
 
@@ -88,7 +116,7 @@ def from_all(value: Any) -> list[Any]:
     """Each rank's Python value."""
     values = [value] * size()
     if size() > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group=_cpu_group())
     return values
 
 
@@ -123,6 +151,7 @@ def joined(rows: Tensor) -> Tensor:
 
 
 def _sum(x: Tensor) -> Tensor:
+    _collectives.set(_collectives.get() + 1)
     total = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total)
     return total
@@ -138,6 +167,7 @@ def _own(x: Tensor) -> Tensor:
 
 
 def _whole(part: Tensor, shape: list[int]) -> Tensor:
+    _collectives.set(_collectives.get() + 1)
     parts = part.new_empty(dist.get_world_size(), len(part))
     dist.all_gather(list(parts.view(torch.uint8)), part.contiguous().view(torch.uint8))
     return parts.flatten()[: math.prod(shape)].view(shape)

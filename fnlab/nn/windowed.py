@@ -94,7 +94,10 @@ def _turned(tensors: Any) -> Any:
 
 def _has_kernels(q: Tensor) -> bool:
     fits = q.is_cuda and q.itemsize <= 4 and q.shape[-1] <= 128
-    return fits and importlib.util.find_spec("triton") is not None
+    if not fits or importlib.util.find_spec("triton") is None:
+        return False
+    # Below capability 8, Triton multiplies without tensor cores, which torch's attention does use.
+    return torch.cuda.get_device_capability(q.device)[0] >= 8
 
 
 def _launch(name: str, *args: Any) -> None:

@@ -117,7 +117,7 @@ class FallbackStepper:
                 raise
             failure = error
         # A compiled step may hold other collectives than the eager one, so all ranks choose alike.
-        if all(ranks.from_all(compiles)):
+        if not ranks.on_any(not compiles):
             self.checks_left[kind] = self.checks
         else:
             self.eager_kinds.add(kind)
@@ -131,7 +131,7 @@ class FallbackStepper:
                 expected = Expected(self.state, self.stepper.eager(batch))
         except torch.OutOfMemoryError:  # The compiled step may well fit.
             pass
-        if not all(ranks.from_all(expected is not None)):
+        if ranks.on_any(expected is None):
             message = "The eager step does not fit in memory, so the compiled one runs unchecked."
             self.notices.tell("memory", message)
             self.checks_left[kind] = 0

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fnlab.core import tree
+from fnlab.core.devices import supported_dtype
 from fnlab.core.tree import Tree
 
 Data = Callable[[int], Tree] | Iterable[Tree]
@@ -53,12 +54,13 @@ class Source:
         if isinstance(leaf, Mapping):  # Such as a tokenizer's output.
             return tree.map(self._placed, dict(leaf))
         if isinstance(leaf, np.ndarray | np.generic | float):
-            return torch.tensor(leaf, device=self.device)
+            leaf = torch.tensor(leaf)
         if isinstance(leaf, Tensor) and leaf.is_cpu and self.device.type == "cuda":
             # From pinned memory of its own, the copy need not wait for the step before it.
             pinned = torch.empty_like(leaf, pin_memory=True).copy_(leaf)
             return pinned.to(self.device, non_blocking=True)
         if isinstance(leaf, Tensor):
             # BLAS may round differently on memory that torch did not align.
-            return leaf.to(self.device, copy=bool(leaf.data_ptr() % 64))
+            dtype = supported_dtype(leaf.dtype, self.device)
+            return leaf.to(self.device, dtype, copy=bool(leaf.data_ptr() % 64))
         return leaf

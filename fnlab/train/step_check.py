@@ -22,7 +22,7 @@ from fnlab.core.tree import Tree
 PARAMETER_LIMIT = 0.7  # An eighth of the signs may differ.
 MOMENT_LIMIT = 0.15  # Moments follow the gradient smoothly.
 OTHER_LIMIT = 0.5  # Over the norm of the value. In a recurrent carry, some rows may halt otherwise.
-FEW_INTEGERS = 0.01  # This share of trits or votes may always differ, since few of them may move.
+INTEGER_LIMIT, FEW_INTEGERS = 0.3, 10  # A share of the trits or votes that moved, plus a number.
 METRIC_LIMITS = {"loss": (0.03, 0.01), "grad_norm": (0.15, 1e-6)}  # Relative and absolute.
 
 
@@ -37,11 +37,12 @@ class Expected:
         parameters |= {name.rpartition("/")[0] for name in parameters}
         self.roles = {name: _role(name, parameters) for name in self.leaves}
         self.changes: dict[str, float] = {}
-        self.counters: dict[str, Tensor] = {}  # Integers apart from parameters, as they were.
+        self.old_integers: dict[str, Tensor] = {}
         for name, old in _named(before).items():
-            self.changes[name] = _distance(self.leaves[name], old.cpu())
-            if self.roles[name] is None and not old.is_floating_point():
-                self.counters[name] = _on_cpu(old)
+            if old.is_floating_point():
+                self.changes[name] = _distance(self.leaves[name], old.cpu())
+            else:
+                self.old_integers[name] = _on_cpu(old)
 
     def difference(
         self, state: tuple[Tree, Tree], metrics: dict[str, Tensor]
@@ -68,57 +69,63 @@ class Expected:
         return tree.to(self.metrics, device_of(state))
 
     def _state_difference(self, state: tuple[Tree, Tree]) -> str | None:
-        pools = defaultdict[str, _Pool](_Pool)
+        floats = defaultdict[str, _FloatPool](_FloatPool)
+        integers = defaultdict[str, _IntegerPool](_IntegerPool)
         for name, x in _named(state).items():
-            got, wanted = x.cpu(), self.leaves[name]
+            got, wanted, role = x.cpu(), self.leaves[name], self.roles[name]
             if not torch.equal(got.isfinite(), wanted.isfinite()):
                 return f"{name} is finite in only one of them"
-            if role := self.roles[name]:
-                pools[role].add(got, wanted, self.changes[name])
-            elif name in self.counters:  # A decision such as halting may rightly go either way.
-                old = self.counters[name]
-                if torch.equal(got, old) and (wanted != old).all() and old.numel():
+            if role and name in self.old_integers:
+                integers[role].add(got, wanted, self.old_integers[name])
+            elif role:
+                floats[role].add(got, wanted, self.changes[name])
+            elif name in self.old_integers:  # A decision such as halting may go either way.
+                old = self.old_integers[name]
+                if old.numel() and torch.equal(got, old) and (wanted != old).all():
                     return f"{name} has not changed"
-            else:
-                size = max(self.changes[name], _distance(wanted, torch.zeros(())))
-                if _distance(got, wanted) > OTHER_LIMIT * size + 1e-6:
-                    return f"{name} differs"
-        in_parameters = pools["params"].error()
-        for role, pool in pools.items():
-            # An average of the parameters inherits their error.
-            limit = PARAMETER_LIMIT if role == "params" else max(MOMENT_LIMIT, 1.5 * in_parameters)
-            if pool.error() > limit:
+            elif _distance(got, wanted) > OTHER_LIMIT * max(
+                self.changes[name], _norm(wanted), 1e-6
+            ):
+                return f"{name} differs"
+        # An average of the parameters inherits their error.
+        moment_limit = max(MOMENT_LIMIT, 1.5 * floats["params"].error())
+        for role, pool in floats.items():
+            if pool.error() > (PARAMETER_LIMIT if role == "params" else moment_limit):
                 return f"the change to {role} is off by {pool.error():.0%}"
+        for role, counts in integers.items():
+            if counts.differing > INTEGER_LIMIT * counts.moved + FEW_INTEGERS:
+                return f"{counts.differing:,} of {counts.moved:,} changes to {role} differ"
         return None
 
 
 @dataclass
-class _Pool:
+class _FloatPool:
     """Sums over the leaves that play one role, such as Adam's first moments."""
 
     squared_error: float = 0.0
     squared_change: float = 0.0
-    elements: int = 0
-    differing: int = 0
-    has_floats: bool = False
 
     def add(self, got: Tensor, wanted: Tensor, change: float) -> None:
-        error = _distance(got, wanted)
-        if wanted.is_floating_point():  # A tiny update is mostly lost in the value's own rounding.
-            error -= torch.finfo(wanted.dtype).eps * _distance(wanted, torch.zeros(()))
-            self.has_floats = True
-        self.squared_error += max(error, 0) ** 2
+        # A tiny update is mostly lost in the rounding of the value itself.
+        rounding = torch.finfo(wanted.dtype).eps * _norm(wanted)
+        self.squared_error += max(_distance(got, wanted) - rounding, 0) ** 2
         self.squared_change += change**2
-        self.elements += wanted.numel()
-        self.differing += int((got != wanted).sum())
 
     def error(self) -> float:
-        few = not self.has_floats and self.differing <= FEW_INTEGERS * self.elements
-        if few or not self.squared_error:
-            return 0.0
-        if not self.squared_change:
-            return math.inf
-        return math.sqrt(self.squared_error / self.squared_change)
+        return math.sqrt(self.squared_error / max(self.squared_change, 1e-60))
+
+
+@dataclass
+class _IntegerPool:
+    """Counts over trits or votes. They are rounded at random, so they may be off by one."""
+
+    moved: int = 0
+    differing: int = 0
+
+    def add(self, got: Tensor, wanted: Tensor, old: Tensor) -> None:
+        got, wanted, old = got.float(), wanted.float(), old.float()
+        self.moved += int(((got != old) | (wanted != old)).sum())
+        self.differing += int(((got - wanted).abs() > 1 + (wanted - old).abs() / 2).sum())
 
 
 def _role(name: str, parameters: Collection[str]) -> str | None:
@@ -141,3 +148,7 @@ def _on_cpu(x: Tensor) -> Tensor:
 def _distance(a: Tensor, b: Tensor) -> float:
     """Over the elements that are finite in both."""
     return (a.double() - b.double()).nan_to_num(0, 0, 0).norm().item()
+
+
+def _norm(x: Tensor) -> float:
+    return _distance(x, torch.zeros(()))

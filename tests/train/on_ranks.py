@@ -5,14 +5,19 @@ import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import fnlab
 from fnlab import optim, random
+from fnlab.core import cuda_graphs, ranks
+from fnlab.core.stepper import Stepper
 from fnlab.methods import deep_supervision as ds, mean_loss, ternary, token_losses
-from fnlab.train.loop import run
+from fnlab.train import fallback
+from fnlab.train.loop import Interrupted, run
 
 
 def batch(step):
@@ -85,6 +90,64 @@ def compare(out):
             run(bad)
         except ValueError as error:
             print(error)
+    with ranks.spread():
+        rank = ranks.index()
+    found = {"graphs": graph_decisions(rank), "stopped": stopped_by_one(rank, out / "stopped")}
+    found |= {"checked": wrong_on_one(rank), "own group": in_a_group_without_a_cpu(rank, out)}
+    fnlab.save(out / f"agreed-{rank}.msgpack", found)
+
+
+def graph_decisions(rank):
+    """Plain, Captured or replayed, when rank 1's state moves and its second capture fails."""
+    events, states = [], torch.zeros(2, 4)
+
+    def capture(*args):
+        events.append("C")
+        return None if rank and events.count("C") == 2 else lambda tensors: events.append("r")
+
+    graphed = cuda_graphs.Graphed(lambda tensors: (ranks.SUM(tensors[0]), events.append("p")))
+    with ranks.spread(), mock.patch.object(cuda_graphs, "_capture", capture):
+        for i in range(7):
+            graphed([states[int(rank and i >= 3)]])
+    return "".join(events)
+
+
+def stopped_by_one(rank, folder):
+    def data(step):
+        if (step, rank) == (2, 1):
+            signal.raise_signal(signal.SIGINT)
+        return batch(step)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        run(replace(job(output_dir=folder, shard=True), data=data))
+    except Interrupted as stop:
+        return vars(stop.result)
+
+
+def wrong_on_one(rank):
+    """The compiled step spoils rank 1's state alone, so both must go on eagerly."""
+    call, calls = Stepper.__call__, []
+
+    def spoiling(self, batch):
+        calls.append(metrics := call(self, batch))
+        self.tensors[0].add_(rank)
+        return metrics
+
+    with (
+        mock.patch.object(fallback, "needs_checking", lambda device: True),
+        mock.patch.object(Stepper, "__call__", spoiling),
+    ):
+        return vars(run(job(shard=True))) | {"compiled_steps": len(calls)}
+
+
+def in_a_group_without_a_cpu(rank, out):
+    """Like an NCCL group, this one has a back end only for CUDA tensors."""
+    dist.destroy_process_group()
+    store = dist.FileStore(str(out / "store"), 2)
+    dist.init_process_group("cuda:gloo", store=store, rank=rank, world_size=2)
+    with ranks.spread():
+        return [ranks.from_first(rank), ranks.from_all(rank), ranks.on_any(rank == 1)]
 
 
 def killed(out):

@@ -70,6 +70,31 @@ def test_ranks_share_out_a_sweep_and_refuse_what_would_be_wrong(two):
     assert "the ranks got different batches" in two[1]
 
 
+@pytest.fixture(params=[0, 1])
+def agreed(two, request):
+    return fnlab.load(two[0] / f"agreed-{request.param}.msgpack")
+
+
+def test_ranks_capture_and_replay_a_graph_together(agreed):
+    assert agreed["graphs"] == "pCrrppCpp"
+
+
+def test_ctrl_c_on_one_rank_stops_both_with_the_whole_state(two, agreed):
+    folder = fnlab.Run(two[0] / "stopped")
+    assert agreed["stopped"]["summary"]["step"] == 3
+    assert_close(state(agreed["stopped"]), state(folder.load()), rtol=0, atol=0)
+    assert not (folder.folder / "summary.json").exists()
+
+
+def test_a_step_that_is_wrong_on_one_rank_is_given_up_by_both(agreed):
+    assert agreed["checked"]["compiled_steps"] == 1
+    assert_close(state(agreed["checked"]), state(run(on_ranks.job())), rtol=1e-3, atol=1e-4)
+
+
+def test_python_values_travel_beside_a_group_that_has_no_cpu_back_end(agreed):
+    assert agreed["own group"] == [0, [0, 1], True]
+
+
 def test_a_killed_rank_is_restarted_from_the_last_checkpoint(two, tmp_path):
     printed = torchrun("--max-restarts=1", on_ranks.__file__, "killed", tmp_path)
     assert "Resuming from step 4" in printed

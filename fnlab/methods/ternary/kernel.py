@@ -1,5 +1,6 @@
 """A Triton matmul that unpacks trits in registers. Importing it needs the triton extra."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -49,5 +50,6 @@ def packed_matmul(x: Tensor, trits: Tensor, log_scale: Tensor, transposed: bool)
     out, count = x.new_empty(*x.shape[:-1], outer), x.shape[:-1].numel()
     tensors = x.contiguous(), trits.contiguous(), scales_of({"log_scale": log_scale}), out
     grid = triton.cdiv(count, BLOCK), triton.cdiv(outer, BLOCK)
-    _kernel[grid](*tensors, count, inner, outer, len(trits), transposed, BLOCK)
+    with torch.cuda.device_of(x):  # Triton launches on the current device, not the tensors'.
+        _kernel[grid](*tensors, count, inner, outer, len(trits), transposed, BLOCK)
     return out

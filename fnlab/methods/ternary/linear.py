@@ -23,7 +23,7 @@ def with_packed_matmuls(fn: Callable[..., Any], backend: str = "auto") -> Callab
     """`fn`, whose linear layers go back to the trits of any weight that `unpack` made.
 
     `"torch"` unpacks a large weight just before each use. `"triton"` multiplies straight from the
-    trits, and `"auto"` does that on CUDA for a few rows at a time, as in sampling.
+    trits, and `"auto"` does that in compiled code on CUDA for a few rows at a time, as in sampling.
     """
     if backend not in BACKENDS:
         raise ValueError(f"the backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
@@ -56,7 +56,8 @@ class _Packed(scope.Scope):
 
     def _uses_triton(self, x: Tensor) -> bool:
         if self.backend == "auto":
-            few = x.is_cuda and x.shape[:-1].numel() <= FEW_ROWS
+            # An eager call needs no Triton, so it works wherever compiling does not.
+            few = x.is_cuda and private.is_tracing() and x.shape[:-1].numel() <= FEW_ROWS
             return few and importlib.util.find_spec("triton") is not None
         check_backend(self.backend, x.device)
         return self.backend == "triton"
