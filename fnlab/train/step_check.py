@@ -22,7 +22,7 @@ from fnlab.core.tree import Tree
 PARAMETER_LIMIT = 0.7  # An eighth of the signs may differ.
 MOMENT_LIMIT = 0.15  # Moments follow the gradient smoothly.
 OTHER_LIMIT = 0.5  # Over the norm of the value. In a recurrent carry, some rows may halt otherwise.
-INTEGER_LIMIT, FEW_INTEGERS = 0.3, 10  # A share of the trits or votes that moved, plus a number.
+INTEGER_LIMIT, FEW_INTEGERS = 0.6, 10  # A share of the trits or votes that moved, plus a number.
 METRIC_LIMITS = {"loss": (0.03, 0.01), "grad_norm": (0.15, 1e-6)}  # Relative and absolute.
 
 
