@@ -56,7 +56,10 @@ def load_tokenizer(name: str) -> Tokenizer:
             spec = path.read_text(encoding="utf-8-sig")
         else:
             spec = tokenizers.Tokenizer.from_pretrained(name).to_str()
-        if "kind" in (fields := json.loads(spec)):
+        fields = json.loads(spec)
+        if fields.get("kind") == "subwords":  # Whichever release saved it, it starts a new run.
+            return SubwordTokenizer(json.dumps(fields["spec"]), fields["separator"])
+        if "kind" in fields:
             return Tokenizer.from_json(spec)
         special = (token for token in fields.get("added_tokens", []) if token["special"])
         ends = (token["id"] for token in special if SEPARATOR_NAMES.search(token["content"]))

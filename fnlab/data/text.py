@@ -17,7 +17,7 @@ from fnlab.data.text_files import Pieces
 from fnlab.data.text_splits import TRAIN_FRACTION, map_tokens, split_tokens
 from fnlab.data.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
-FORMAT = 1  # Part of the cache key: raise it when the same files would give other tokens.
+FORMAT = 2  # Part of the cache key: raise it when the same files would give other tokens.
 BATCH = 1 << 18  # Characters tokenized at once.
 
 

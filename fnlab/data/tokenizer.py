@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fnlab.core.extras import require
+from fnlab.data.special_tokens import plain_text_backend
 
 DOCUMENT_BREAK = "\n\n"  # How a separator reads, and what stands in where there is none.
 
@@ -58,13 +59,13 @@ class Tokenizer(ABC):
     @staticmethod
     def from_json(text: str) -> Tokenizer:
         """The tokenizer that `to_json` described."""
-        match json.loads(text):
+        match fields := json.loads(text):
             case {"kind": "bytes"}:
                 return ByteTokenizer()
             case {"kind": "ids", "vocab_size": int(vocab_size)}:
                 return IdTokenizer(vocab_size)
             case {"kind": "subwords", "separator": int() | None as separator, "spec": dict(spec)}:
-                return SubwordTokenizer(json.dumps(spec), separator)
+                return SubwordTokenizer(json.dumps(spec), separator, "plain_text" in fields)
         raise ValueError("not a tokenizer that fnlab saved")
 
     @property
@@ -146,14 +147,20 @@ class IdTokenizer(Tokenizer):
 
 
 class SubwordTokenizer(Tokenizer):
-    """A tokenizer of the tokenizers package, given as the text of its `tokenizer.json`."""
+    """A tokenizer of the tokenizers package, given as the text of its `tokenizer.json`.
 
-    def __init__(self, spec: str, separator: int | None) -> None:
+    A text that quotes `</s>` or `<|endoftext|>` stays text. `plain_text` is False only for a
+    tokenizer that release 0.1.0 saved, whose model may find such a token among its own pieces.
+    """
+
+    def __init__(self, spec: str, separator: int | None, plain_text: bool = True) -> None:
         self._spec: dict[str, Any] = json.loads(spec)
-        self._backend = backend = require("tokenizers").Tokenizer.from_str(spec)
+        self._plain_text = plain_text
+        load = plain_text_backend if plain_text else require("tokenizers").Tokenizer.from_str
+        self._backend = backend = load(spec)
         backend.no_truncation()
         backend.no_padding()
-        backend.encode_special_tokens = True  # A text that quotes "<|endoftext|>" stays text.
+        backend.encode_special_tokens = True
         if getattr(backend.model, "dropout", None):
             backend.model.dropout = None
         self.vocab_size = max(backend.get_vocab().values()) + 1
@@ -185,7 +192,8 @@ class SubwordTokenizer(Tokenizer):
         return np.array(ids, np.int64)
 
     def to_json(self) -> str:
-        return json.dumps({"kind": "subwords", "separator": self.separator, "spec": self._spec})
+        fields = {"kind": "subwords", "separator": self.separator, "spec": self._spec}
+        return json.dumps(fields | {"plain_text": True} if self._plain_text else fields)
 
     @cached_property
     def _pieces(self) -> list[bytes]:

@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import numpy as np
@@ -102,6 +103,38 @@ def test_a_sentencepiece_style_file(tmp_path):
     assert tokenizer.encode("ab aé") == [5, 4, 5, 6, 7]
     assert tokenizer.decode([5, 4, 5, 6, 7]) == "ab aé"
     assert tokenizer.stream()(5) == " a"
+
+
+NAMES = ["<unk>", "</s>", "<pad>", *"</s>pad", "</", "s>"]
+VOCAB = {name: token for token, name in enumerate(NAMES)}
+MODELS = {
+    "unigram": lambda: models.Unigram([(name, -1.0) for name in NAMES], 0),
+    "merges": lambda: models.BPE(VOCAB, [("<", "/"), ("s", ">"), ("</", "s>")], unk_token="<unk>"),
+    "whole words": lambda: models.BPE(VOCAB, [], unk_token="<unk>", ignore_merges=True),
+    "word pieces": lambda: models.WordPiece(VOCAB, unk_token="<unk>", continuing_subword_prefix=""),
+    "words": lambda: models.WordLevel(VOCAB, unk_token="<unk>"),
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_spelling_of_a_special_token_stays_text(tmp_path, model):
+    backend = tokenizers.Tokenizer(MODELS[model]())
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens([*NAMES[:3], "<mask>"])
+    backend.add_tokens(["extra"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = load_tokenizer(str(tmp_path))
+    ids = tokenizer.encode("</s> <pad>")
+    assert "".join(NAMES[i] for i in ids) == ("<unk>" * 2 if model == "words" else "</s><pad>")
+    assert not {1, 2} & set(ids)
+    assert tokenizer.encode("a d ? extra") == backend.encode("a d ? extra").ids
+    assert tokenizer.encode_pieces(["a", None, "d"]).tolist() == [VOCAB["a"], 1, VOCAB["d"]]
+    assert Tokenizer.from_json(tokenizer.to_json()).encode("</s> <pad>") == ids
+
+    # A run of release 0.1.0 must go on reading its text as it did.
+    saved = json.dumps({"kind": "subwords", "separator": 1, "spec": json.loads(backend.to_str())})
+    assert Tokenizer.from_json(saved).encode("</s>") == [1]
+    assert Tokenizer.from_json(saved).to_json() == saved
 
 
 def test_tokenizers_that_cannot_load(tmp_path, monkeypatch):
