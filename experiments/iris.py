@@ -99,7 +99,10 @@ def load_data(options: Any, encoders: fnlab.data.Encoders, device: Any, by_conte
 def train(options: Options) -> fnlab.Job:
     device = fnlab.train.start(options)
     named = options.given("vae", "text_encoder", "image_size")
-    by_content = splits_by_content(resumed_config(options))
+    stored = resumed_config(options)
+    if stored and "encoders" in stored:
+        named["version"] = stored["encoders"].get("version")
+    by_content = splits_by_content(stored)
     examples, val, encoders = load_data(options, fnlab.data.Encoders(**named), device, by_content)
     options = replace(options, batch_size=options.batch_for(32, len(examples)))
     options = replace(options, vae=encoders.vae, text_encoder=encoders.text_encoder)

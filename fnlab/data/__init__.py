@@ -2,6 +2,7 @@
 
 lazy from fnlab.data import series as series, sudoku as sudoku
 lazy from fnlab.data.batching import batches as batches, shuffled as shuffled
+lazy from fnlab.data.caption_embeddings import embed_captions as embed_captions
 lazy from fnlab.data.captioned import (
     Encoders as Encoders,
     load_captioned as load_captioned,
@@ -16,7 +17,7 @@ lazy from fnlab.data.latents import (
 )
 lazy from fnlab.data.shapes import draw_shapes as draw_shapes
 lazy from fnlab.data.text import Corpus as Corpus, load_text as load_text
-lazy from fnlab.data.text_encoders import Vocabulary as Vocabulary, embed_captions as embed_captions
+lazy from fnlab.data.text_encoders import Vocabulary as Vocabulary
 lazy from fnlab.data.text_windows import (
     random_windows as random_windows,
     scoring_windows as scoring_windows,

@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fnlab.data.caption_embeddings import embed_captions
 from fnlab.data.captions import find_splits
 from fnlab.data.image_codecs import Codec, encode_images, load_codec
 from fnlab.data.image_files import to_image
@@ -21,7 +23,7 @@ from fnlab.data.images import ImageSet, load_images
 from fnlab.data.latents import LatentSet, is_latents, load_latents, synthetic_latents
 from fnlab.data.pretrained import full_name
 from fnlab.data.shapes import draw_shapes
-from fnlab.data.text_encoders import Vocabulary, embed_captions
+from fnlab.data.text_encoders import Vocabulary
 
 SPREAD_SAMPLE = 1024  # Latents that their scale is measured on.
 BUILT_IN_SHAPES = 8192
@@ -69,10 +71,20 @@ class Encoders:
     words: Sequence[str] = ()  # For the learned text encoder.
     text_length: int | None = None
     scale: float = 1.0  # Precomputed latents are divided by it.
+    version: int | None = 2  # None in a run of release 0.1.0, which keeps that release's tensors.
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], **changes: Any) -> Self:
+        """Those that a run's `config.json` records."""
+        return cls(**{"version": None, **config["encoders"], **changes})
+
+    @property
+    def is_legacy(self) -> bool:
+        return self.version is None
 
     @cached_property
     def codec(self) -> Codec:
-        return load_codec(self.vae)
+        return load_codec(self.vae, legacy=self.is_legacy)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -84,7 +96,11 @@ class Encoders:
         """Word ids or embeddings, and a mask. An empty caption is no condition."""
         if self.text_encoder:
             text, mask = embed_captions(
-                self.text_encoder, captions, length=self.text_length, device=device
+                self.text_encoder,
+                captions,
+                length=self.text_length,
+                device=device,
+                legacy=self.is_legacy,
             )
             return text, mask & np.array([bool(caption.strip()) for caption in captions])[:, None]
         ids = self.vocabulary.encode(captions)
@@ -114,12 +130,14 @@ class Encoders:
         """A numbered PNG a sample, beside any already there. Undecoded latents get a `.npy` too."""
         folder.mkdir(parents=True, exist_ok=True)
         paths = (folder / f"sample_{i:04}.png" for i in itertools.count())
-        free = (p for p in paths if not (p.exists() or p.with_suffix(".npy").exists()))
+        free = (p for p in paths if not any(map(os.path.lexists, (p, p.with_suffix(".npy")))))
         for batch in batches:
             for x, pixels, path in zip(batch.cpu(), self.pictures(batch), free, strict=False):
-                to_image(pixels).save(path)
+                with path.open("xb") as file:  # Another command may have taken the name since.
+                    to_image(pixels).save(file, "PNG")
                 if self.vae == "pixels" and not self.image_size:
-                    np.save(path.with_suffix(".npy"), x.numpy() * self.scale)
+                    with path.with_suffix(".npy").open("xb") as file:
+                        np.save(file, x.numpy() * self.scale)
 
     def read(
         self,
@@ -165,7 +183,7 @@ class Encoders:
         if isinstance(source, LatentSet):
             arrays = source.latents, source.embeddings, source.mask, np.arange(len(source))
             return Examples(*arrays, rows, (), source.digest, self.scale)
-        codec = self.codec if str(device) == "cpu" else load_codec(self.vae, device)
+        codec = self.codec if str(device) == "cpu" else load_codec(self.vae, device, self.is_legacy)
         x, (text, mask) = encode_images(source, codec), self.text(source.captions, device)
         return Examples(
             x, text, mask, source.caption_ids, rows, source.captions, source.digest, self.scale

@@ -24,6 +24,7 @@ class Codec:
     name: str = "pixels"
     factor: int = 1  # An image's side over its latent's.
     vae: Any = None
+    legacy: bool = False  # Ignore `latents_mean` and `latents_std`, as runs of release 0.1.0 did.
 
     def encode(self, pixels: Tensor) -> Tensor:
         """uint8 [B, C, H, W] to float32, on the autoencoder's device if there is one."""
@@ -38,7 +39,8 @@ class Codec:
             raise ValueError(f"{self.name} takes {config.in_channels} channels, got {x.shape[1]}")
         x = x.to(self.vae.device).expand(-1, config.in_channels, -1, -1)
         mean = torch.cat([self.vae.encode(part).latent_dist.mean for part in _batches(x, 1)])
-        return (mean - (config.shift_factor or 0)) * config.scaling_factor
+        shift, scale = self._shift_and_scale()
+        return (mean - shift) * scale
 
     def decode(self, latents: Tensor) -> Tensor:
         """Undo `encode`, clipping to uint8. An RGB autoencoder gives RGB for a grey image too."""
@@ -49,12 +51,33 @@ class Codec:
                 raise ValueError(
                     f"{self.name} decodes {config.latent_channels} channels, got {x.shape[1]}"
                 )
-            x = x.to(self.vae.device) / config.scaling_factor + (config.shift_factor or 0)
+            shift, scale = self._shift_and_scale()
+            x = x.to(self.vae.device) / scale + shift
             x = torch.cat([self.vae.decode(part).sample for part in _batches(x, self.factor)])
         return ((x.nan_to_num() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
 
+    def _shift_and_scale(self) -> tuple[Tensor | float, Tensor | float]:
+        """A model sees `(latents - shift) * scale`.
 
-def load_codec(name: Path | str, device: torch.device | str = "cpu") -> Codec:
+        As in diffusers' pipelines, `latents_mean` and `latents_std` count only when both are set,
+        and then the mean takes the place of `shift_factor`.
+        """
+        config = self.vae.config
+        if self.legacy or config.latents_mean is None or config.latents_std is None:
+            return config.shift_factor or 0, config.scaling_factor
+        mean, std = (
+            torch.tensor(values, device=self.vae.device).view(-1, 1, 1)
+            for values in (config.latents_mean, config.latents_std)
+        )
+        if {len(mean), len(std)} - {1, config.latent_channels} or not std.all():
+            raise ValueError(
+                f"{self.name} needs a latents_mean and a nonzero latents_std for each of its "
+                f"{config.latent_channels} channels"
+            )
+        return mean, config.scaling_factor / std
+
+
+def load_codec(name: Path | str, device: torch.device | str = "cpu", legacy: bool = False) -> Codec:
     """The lossless codec `"pixels"`, or a diffusers `AutoencoderKL` by hub name or folder."""
     if name == "pixels":
         return Codec()
@@ -71,7 +94,7 @@ def load_codec(name: Path | str, device: torch.device | str = "cpu") -> Codec:
         vae, info = model.from_pretrained(name, subfolder=subfolder, output_loading_info=True)
         require_weights(info["missing_keys"])
     factor = 2 ** (len(vae.config.block_out_channels) - 1)
-    return Codec(name, factor, vae.to(device).eval().requires_grad_(False))
+    return Codec(name, factor, vae.to(device).eval().requires_grad_(False), legacy)
 
 
 def encode_images(images: ImageSet, codec: Codec) -> np.ndarray:
@@ -89,7 +112,8 @@ def encode_images(images: ImageSet, codec: Codec) -> np.ndarray:
         latents = (codec.encode(part).cpu().numpy() for part in parts)
         save_rows(entry / "latents.npy", len(images), latents)
 
-    entry = cached("encoded", model_key(codec.name, images=images.digest), build)
+    key = model_key(codec.name, images=images.digest, legacy=codec.legacy)
+    entry = cached("encoded", key, build)
     return np.load(entry / "latents.npy", mmap_mode="r")
 
 

@@ -1,23 +1,14 @@
-"""Captions as word ids for a learned encoder, or as embeddings from a pretrained one."""
+"""Captions as word ids for a learned encoder."""
 
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import torch
 
-from fnlab.core.cache import cached
-from fnlab.core.extras import require
-from fnlab.data.cache import digest, save_rows
-from fnlab.data.pretrained import full_name, loading, model_key, require_weights
-
-LONGEST_DEFAULT = 77
-CAPTIONS_A_BATCH = 64
 UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 
 
@@ -76,74 +67,3 @@ def _spaced(char: str) -> str:
     if category[0] in "LMN":
         return f" {char} " if name.startswith(UNSPACED_SCRIPTS) else char
     return f" {char} " if category[0] == "S" or category == "Cn" or char in "#%&*@" else " "
-
-
-def embed_captions(
-    name_or_folder: Path | str,
-    captions: Sequence[str],
-    *,
-    length: int | None = None,
-    device: torch.device | str = "cpu",
-) -> tuple[np.ndarray, np.ndarray]:
-    """A transformers encoder's last hidden states, cached and memory-mapped.
-
-    Returns float32 [n, length, dim], zero at padding, and bool [n, length], true at real tokens.
-    By default `length` is that of the longest caption, at most 77 tokens.
-    """
-    if not len(captions):
-        raise ValueError("there are no captions to embed")
-    name = full_name(name_or_folder)
-
-    @torch.no_grad()
-    def build(entry: Path) -> None:
-        tokenizer, model = _load_encoder(name)
-        model.to(device)
-        positions = getattr(model.config, "max_position_embeddings", 512)
-        limit = min(tokenizer.model_max_length, positions)
-        least = tokenizer.num_special_tokens_to_add() + 1
-        if length is not None and not least <= length <= limit:
-            raise ValueError(f"{name} takes {least} to {limit} tokens a caption, not {length}")
-        longest = length or min(limit, LONGEST_DEFAULT)
-        rows = tokenizer(list(captions), truncation=True, max_length=longest)["input_ids"]
-        counts = np.array([len(row) for row in rows])
-        mask = np.arange(length or counts.max()) < counts[:, None]
-        ids = np.full(mask.shape, tokenizer.pad_token_id or 0)
-        ids[mask] = np.concatenate(rows)
-        parts = (slice(i, i + CAPTIONS_A_BATCH) for i in range(0, len(ids), CAPTIONS_A_BATCH))
-        states = (_hidden_states(model, ids[part], mask[part]) for part in parts)
-        save_rows(entry / "embeddings.npy", len(ids), states)
-        np.save(entry / "mask.npy", mask)
-
-    entry = cached("captions", model_key(name, captions=digest(*captions), length=length), build)
-    return np.load(entry / "embeddings.npy", mmap_mode="r"), np.load(entry / "mask.npy")
-
-
-def _hidden_states(model: Any, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    used = max(1, mask.sum(1).max())
-    tokens, real = (torch.tensor(x[:, :used], device=model.device).long() for x in (ids, mask))
-    states = model(input_ids=tokens, attention_mask=real).last_hidden_state * real[..., None]
-    return np.pad(states.cpu().numpy(), ((0, 0), (0, ids.shape[1] - used), (0, 0)))
-
-
-def _load_encoder(name: str) -> tuple[Any, Any]:
-    hf = require("transformers")
-    weights = words = name
-    if Path(name, "text_encoder").is_dir():  # A diffusers pipeline.
-        weights, words = str(Path(name, "text_encoder")), str(Path(name, "tokenizer"))
-    with loading(hf, "text encoder", name):
-        config = hf.AutoConfig.from_pretrained(weights, trust_remote_code=False)
-        if config.model_type in ("clip", "clip_text_model"):
-            kind = hf.CLIPTextModel
-        elif type(config) in hf.MODEL_FOR_TEXT_ENCODING_MAPPING:  # Leaves out T5's decoder.
-            kind = hf.AutoModelForTextEncoding
-        else:
-            kind = hf.AutoModel
-        model, info = kind.from_pretrained(
-            weights, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
-        require_weights(key for key in info["missing_keys"] if "pooler" not in key)
-        tokenizer = hf.AutoTokenizer.from_pretrained(words, trust_remote_code=False)
-        # Without its files, a tokenizer loads empty and reads every word as unknown.
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise ValueError("it has no tokenizer files")
-    return tokenizer, model.eval()

@@ -36,7 +36,7 @@ class IrisPipeline:
     def from_config(cls, config: Mapping[str, Any], **encoders: str) -> Self:
         """From a run's `config.json`. `encoders` replaces its `vae` or `text_encoder`."""
         model = IrisConfig(**config["model"] | {"shape": tuple(config["model"]["shape"])})
-        return cls(model, Encoders(**config["encoders"] | encoders), config["time_shift"])
+        return cls(model, Encoders.from_config(config, **encoders), config["time_shift"])
 
     def require_fit(self, examples: Examples, name: object) -> None:
         """Refuse examples whose pictures or text are not of the model's shapes."""

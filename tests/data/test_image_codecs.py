@@ -3,12 +3,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from fnlab.data import image_codecs
+from fnlab.data import Encoders, image_codecs
 from fnlab.data.image_codecs import encode_images, load_codec
 from fnlab.data.shapes import draw_shapes
 
 
-def save_vae(folder):
+def save_vae(folder, **config):
     vae = pytest.importorskip("diffusers").AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 2,
         up_block_types=("UpDecoderBlock2D",) * 2,
@@ -16,6 +16,7 @@ def save_vae(folder):
         norm_num_groups=2,
         scaling_factor=0.5,
         shift_factor=0.25,
+        **config,
     )
     vae.save_pretrained(folder)
     return vae.eval().requires_grad_(False)
@@ -43,6 +44,21 @@ def test_autoencoder_matches_diffusers(tmp_path, monkeypatch, subfolder):
     assert codec.encode(torch.zeros(1, 1, 8, 8, dtype=torch.uint8)).shape == (1, 4, 4, 4)
     with pytest.raises(ValueError, match="divisible by 2"):
         codec.encode(torch.zeros(1, 3, 7, 7, dtype=torch.uint8))
+
+
+def test_latents_are_normalised_as_in_the_sdxl_pipeline_except_in_old_runs(tmp_path):
+    mean, std = torch.tensor([1.0, -2, 0, 3]), torch.tensor([2.0, 0.5, 1, 4])
+    vae = save_vae(tmp_path, latents_mean=mean.tolist(), latents_std=std.tolist())
+    images = draw_shapes(2, 0, 16)
+    raw = vae.encode(torch.tensor(images.pixels) / 127.5 - 1).latent_dist.mean
+    pixels = ((vae.decode(raw).sample + 1) * 127.5).clamp(0, 255)
+    for encoders, expected in [
+        (Encoders.from_config({"encoders": {"vae": str(tmp_path)}}), (raw - 0.25) * 0.5),
+        (Encoders(vae=str(tmp_path)), (raw - mean.view(4, 1, 1)) * 0.5 / std.view(4, 1, 1)),
+    ]:
+        latents = torch.tensor(encode_images(images, encoders.codec))
+        torch.testing.assert_close(latents, expected, atol=1e-4, rtol=0)
+        assert (encoders.codec.decode(latents) - pixels).abs().max() < 0.6
 
 
 def test_new_weights_give_new_latents(tmp_path):

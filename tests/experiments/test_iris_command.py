@@ -82,3 +82,20 @@ def test_bad_options_end_with_their_cause_and_write_nothing(command, tmp_path, a
     with pytest.raises(SystemExit, match=message):
         command("iris", *args)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_run_inside_its_data_resumes_and_sampling_replaces_nothing(command, folder):
+    run, link = folder / "run", folder / "run/samples/sample_0001.png"
+    command("iris", "--data", folder, "--output_dir", run, "--num_steps", 1, *SMALL)
+    link.parent.mkdir()
+    link.with_name("sample_0000.png").write_text("mine")
+    link.symlink_to(folder / "absent.png")
+    command("iris", "sample", run, "--num", 1, "--steps", 1)
+    assert link.with_name("sample_0000.png").read_text() == "mine" and not link.exists()
+    assert Image.open(link.with_name("sample_0002.png")).size == (8, 8)
+    command("iris", "--output_dir", run, "--resume", "--num_steps", 2)
+    assert fnlab.Run(run).config()["split_by"] == "content"
+    with pytest.raises(SystemExit, match="nothing is left to train on"):
+        command(
+            "iris", "--data", folder, "--val_data", shutil.copytree(folder, "copy", symlinks=True)
+        )
