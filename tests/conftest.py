@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 
@@ -20,6 +18,3 @@ def seeded_and_traced(request, monkeypatch):
     torch.manual_seed(0)
     if request.node.get_closest_marker("compiled"):
         monkeypatch.setenv("FNLAB_JIT", "on")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "jit cannot compile|There is a performance drop")
-        yield

@@ -1,13 +1,16 @@
 """Gradients that take no more memory than autograd's, and still nest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fnlab.core import private, tree
+from fnlab.core import cond, keyed, private, tree  # noqa: F401  (cond takes over torch.cond.)
+from fnlab.core.borrowing import Calls
+from fnlab.core.checkpointing import backward_transforms
 from fnlab.core.tree import Tree
 
 _inside = ContextVar("inside_grad", default=False)
@@ -49,12 +52,12 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
             return loss, tensors
 
         nested = is_differentiating()
-        backward = _by_vjp if nested or private.transforms() else _by_autograd
-        token = _inside.set(True)
-        try:
-            tensors, grads = backward(flat, [leaves[i] for i in chosen], nested)
-        finally:
-            _inside.reset(token)
+        with _inside.set(True), Calls.current.set(Calls()):
+            if nested:
+                backward = _differentiably
+            else:
+                backward = _under_vmap if private.transforms() else _by_autograd
+            tensors, grads = backward(flat, [leaves[i] for i in chosen])
         zeros = [x if x.is_floating_point() else torch.zeros_like(x) for x in leaves]
         result = results[0](tensors if nested else [x.detach() for x in tensors])
         return result, tree.unflatten(spec, tree.replace(zeros, chosen, grads))
@@ -72,18 +75,44 @@ def grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]
     return transformed
 
 
-def _by_vjp(fn: Any, leaves: list[Tensor], nested: bool) -> tuple[Any, Any]:
-    loss, pull_back, tensors = torch.func.vjp(fn, leaves, has_aux=True)  # type: ignore[misc]
-    with torch.set_grad_enabled(nested):
-        (grads,) = pull_back(torch.ones_like(loss), retain_graph=nested, create_graph=nested)
-    return tensors, grads
+Flat = Callable[[list[Tensor]], tuple[Tensor, list[Tensor]]]  # Gives the loss, and all results.
+Results = tuple[list[Tensor], Sequence[Tensor]]  # All results, and the gradients.
 
 
-def _by_autograd(fn: Any, leaves: list[Tensor], nested: bool) -> tuple[Any, Any]:
-    """Faster than `torch.func` when eager, and it takes any `autograd.Function`."""
-    leaves = [x.detach().requires_grad_() for x in leaves]
+def _differentiably(fn: Flat, leaves: list[Tensor]) -> Results:
+    """The backward pass is recorded, for the gradient transform around this one."""
+    with backward_transforms.set(()):
+        loss, pull_back, tensors = torch.func.vjp(fn, leaves, has_aux=True)  # type: ignore[misc]
     with torch.enable_grad():
+        backward = partial(pull_back, torch.ones_like(loss), retain_graph=True, create_graph=True)
+        return tensors, _calls().during_backward(backward)[0]
+
+
+def _by_autograd(fn: Flat, leaves: list[Tensor]) -> Results:
+    """Faster than `torch.func` when eager, and it takes any `autograd.Function`."""
+    return _forward_and_backward(fn, [x.detach().requires_grad_() for x in leaves])
+
+
+def _under_vmap(fn: Flat, leaves: list[Tensor]) -> Results:
+    """The backward pass runs inside the transform, where a checkpoint can compute again."""
+
+    def inside(leaves: list[Tensor]) -> tuple[Tensor, Results]:
+        tensors, grads = _forward_and_backward(fn, leaves)
+        return torch.zeros(()), ([x.detach() for x in tensors], list(grads))
+
+    return torch.func.vjp(inside, leaves, has_aux=True)[2]  # type: ignore[misc]
+
+
+def _forward_and_backward(fn: Flat, leaves: list[Tensor]) -> Results:
+    with torch.enable_grad(), backward_transforms.set(private.transforms()):
         loss, tensors = fn(leaves)
-    if not loss.requires_grad:
-        return tensors, tree.zeros_like(leaves)
-    return tensors, torch.autograd.grad(loss, leaves, materialize_grads=True)
+        if not loss.requires_grad:
+            return tensors, tree.zeros_like(leaves)
+        backward = partial(torch.autograd.grad, loss, leaves, materialize_grads=True)
+        return tensors, _calls().during_backward(backward)
+
+
+def _calls() -> Calls:
+    calls = Calls.current.get()
+    assert calls is not None
+    return calls

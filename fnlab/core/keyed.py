@@ -1,146 +1,239 @@
-"""Draw a module's dropout and noise from a key, instead of torch's global generator."""
+"""The scope in which users' code runs: torch's randomness follows a key, and tensors stay pure.
 
-import math
-from typing import Any
+The operators that draw are those that torch tags `nondeterministic_seeded`. Each has a keyed form
+in `draws` or `layers`, or is refused by name. They are caught in a function mode, since `vmap`
+refuses a random operator before a dispatch mode would see it.
+"""
+
+import copy
+import functools
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import redispatch_function
 
-from fnlab.core import private, random
-from fnlab.core.knobs import knob
-from fnlab.core.scope import Scope
+from fnlab.core import private, random, scope, tree
+from fnlab.core.draws import DRAWS
+from fnlab.core.errors import ImpureError
+from fnlab.core.layers import LAYERS
+from fnlab.core.private import modules
+from fnlab.core.tree import Tree
 
-_SELU_FLOOR = -1.7580993408473766
-# For each dropout, how many trailing axes share one draw, or None for all after the channels.
-_DROPOUTS = {F.dropout: 0, F.dropout1d: 1, F.dropout2d: None, F.dropout3d: 3}
-_ALPHA_DROPOUTS = {F.alpha_dropout: 0, F.feature_alpha_dropout: None}
-_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
-_NOISE = {torch.rand: random.uniform, torch.randn: random.normal}
-_NOISE_LIKE = {torch.rand_like: random.uniform, torch.randn_like: random.normal}
-_multi_head_attention = private.without_dispatch(F.multi_head_attention_forward)
+# Where the draws of each part of a step start. `apply` starts at 0, so one key serves them all.
+LOSS, BACKWARD, OPTIMIZER = -(2**40), -(2**41), -(2**42)
 
-
-MAX_PLAIN_SCORES = 2**17
+# With "shared", an `apply` that is given no key uses the scope's.
+Dropout = Literal["on", "shared", "off", "refused"]
+Rule = Callable[..., Any]
 
 
-def fused_attention_suits(scores: int) -> bool:
-    """The fused kernel has no rule for vmap. At short lengths compiled matmuls beat it on a CPU,
-    and on a GPU they repeat to the bit, which its backward pass does not.
+@dataclass
+class Stream:
+    """The n-th draw uses `fold_in(key(), position + n)`."""
 
-    `scores` counts those of one head.
+    key: Callable[[], Tensor]
+    position: int = 0
+
+
+class Keyed(scope.Scope):
+    """Enter it through `keyed`.
+
+    Attributes:
+        stream: Without one, noise comes from torch's global generator.
+        replaced: By id, each tensor that could not be changed in place, and its new value.
     """
-    short = private.is_tracing() and scores <= MAX_PLAIN_SCORES
-    return not (short or private.transforms())
 
-
-class Keyed(Scope):
-    """The n-th draw uses `fold_in(key, n)`. With no key, dropout is off."""
-
-    def __init__(self, key: Tensor | None) -> None:
+    def __init__(self, replaced: dict[int, tuple[Tensor, Tensor]]) -> None:
         super().__init__()
-        self.key, self.draws = key, 0
+        self.stream: Stream | None = None
+        self.dropout: Dropout = "on"
+        self.replaced = replaced
 
-    def call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        if fn in _DROPOUTS:
-            return self._dropout(_DROPOUTS[fn], *args, **kwargs)
-        if fn is torch.dropout:
-            return self._dropout(0, *args, *kwargs.values())
-        if fn in _ALPHA_DROPOUTS:
-            return self._alpha_dropout(_ALPHA_DROPOUTS[fn], *args, **kwargs)
-        if fn is F.scaled_dot_product_attention:
-            return self._attention(*args, **kwargs)
-        if fn is F.multi_head_attention_forward:
-            with self:
-                return _multi_head_attention(*args, **kwargs)
-        if fn in _RECURRENT:
-            return self._recurrent(fn, *args)
-        if self.key is not None and kwargs.get("generator") is None:
-            if fn in _NOISE or fn in _NOISE_LIKE:
-                like = (torch.empty if fn in _NOISE else torch.empty_like)(*args, **kwargs)
-                draw = (_NOISE | _NOISE_LIKE)[fn]
-                return draw(self._next(), like.shape).to(like.device, like.dtype)
-            if fn in (torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_):
-                x, p = args[0], (*args, *kwargs.values())[-1]
-                in_place = fn is Tensor.bernoulli_
-                p = 0.5 if in_place and p is x else p
-                drawn = random.bernoulli(self._next(), p, x.shape).to(x.dtype)
-                return x.copy_(drawn) if in_place else drawn
+    def __copy__(self) -> Self:
+        twin = type(self)(dict(self.replaced))
+        twin.stream, twin.dropout = copy.copy(self.stream), self.dropout
+        return twin
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, rule = kwargs or {}, _rule(fn)
+        if rule is _assign_data:
+            old, new = self.current(args)
+            return self.replace(old, new.detach())
+        if self.replaced:
+            args, kwargs = self.current((args, kwargs))
+        if kwargs.get("out") is not None and (rule or private.transforms()):  # vmap takes no out=.
+            out, rest = kwargs["out"], {name: x for name, x in kwargs.items() if name != "out"}
+            return tree.map(self.write, out, self.__torch_function__(fn, types, args, rest))
+        return rule(self, fn, types, args, kwargs) if rule else fn(*args, **kwargs)
+
+    def drops(self) -> bool:
+        if self.dropout == "refused":
+            raise ImpureError(
+                "the backward pass of an autograd.Function runs dropout again, and cannot get the "
+                "masks of the forward pass: use torch.utils.checkpoint or fnlab.remat to recompute"
+            )
+        return self.dropout != "off"
+
+    def next_key(self) -> Tensor:
+        assert self.stream is not None
+        self.stream.position += 1
+        return random.fold_in(self.stream.key(), self.stream.position)
+
+    def replace(self, old: Tensor, new: Tensor) -> None:
+        """From now on, every function that is given `old` gets `new`."""
+        self.replaced[id(old)] = old, new
+
+    def current(self, values: Tree) -> Tree:
+        """`values`, with each tensor that has been replaced as it is now."""
+        while self.replaced and any(id(x) in self.replaced for x in tree.leaves(values)):
+            values = tree.map(lambda x: self.replaced.get(id(x), (x, x))[1], values)
+        return values
+
+    def write(self, target: Tensor, values: Tensor) -> Tensor:
+        """`target.copy_(values)`, also where `vmap` batches the values and not the target."""
+        if values is target:
+            return target
+        if target.shape != values.shape:  # An empty tensor that was given as out=.
+            target.resize_(values.shape)
+        try:
+            return target.copy_(values)
+        except RuntimeError:
+            if "Vmap" not in private.transforms() or modules.is_view(target):
+                raise
+        self.replace(target, values.to(target.dtype))
+        return self.current(target)
+
+
+def innermost() -> Keyed | None:
+    return next((x for x in reversed(scope.active()) if isinstance(x, Keyed)), None)
+
+
+@contextmanager
+def keyed(key: Tensor | None, position: int = 0, dropout: Dropout = "on") -> Iterator[Keyed]:
+    """Inside, torch draws from `key`. With no key, it draws as it does around the block."""
+    outer = innermost()
+    stream = outer and outer.stream if key is None else Stream(lambda: key, position)
+    with _entered(outer, stream, dropout) as mode:
+        yield mode
+
+
+@contextmanager
+def repeatably() -> Iterator[Keyed]:
+    """Inside, the draws can be replayed. With no key yet, one comes from the global generator."""
+    outer = innermost()
+    fresh = functools.cache(lambda: random.fold_in(random.key(0), torch.randint(2**62, ())))
+    stream = (outer and outer.stream) or Stream(fresh)
+    with _entered(outer, stream, outer.dropout if outer else "on") as mode:
+        yield mode
+
+
+@contextmanager
+def _entered(outer: Keyed | None, stream: Stream | None, dropout: Dropout) -> Iterator[Keyed]:
+    # Every mode slows every operator, so one that is already on top of the stack is used again.
+    on_top = outer is not None and private.function_modes()[-1] is outer
+    mode = outer if outer and on_top else Keyed(outer.replaced if outer else {})
+    outer = outer or mode
+    before = outer.stream, outer.dropout
+    outer.stream, outer.dropout = None, "on"  # Whatever the inner mode passes on must reach torch.
+    mode.stream, mode.dropout = stream, dropout
+    try:
+        with nullcontext() if on_top else mode:
+            yield mode
+    finally:
+        outer.stream, outer.dropout = before
+
+
+def _name(fn: Any) -> str:
+    """Of an operator, whether it is called as `torch.rand` or as `aten.rand.default`."""
+    return getattr(fn, "__name__", "").partition(".")[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _rule(fn: Any) -> Rule | None:
+    """What the scope does with one of torch's functions, if anything."""
+    if fn in _OTHER_RULES:
+        return _OTHER_RULES[fn]
+    if isinstance(fn, types.FunctionType):
+        return _look_inside if _may_draw(fn, set()) else None
+    if getattr(fn, "namespace", "aten") != "aten" or not modules.is_seeded(_name(fn)):
+        return None
+    return _layer if _name(fn) in LAYERS else _draw
+
+
+def _may_draw(fn: types.FunctionType, seen: set[types.FunctionType]) -> bool:
+    """Whether one of torch's Python functions, or one that it calls, names a random operator."""
+    seen.add(fn)
+    names = [name for name in fn.__code__.co_names if not name.startswith("__")]
+    called = [x for name in names if isinstance(x := fn.__globals__.get(name), types.FunctionType)]
+    return any(map(modules.is_seeded, names)) or any(
+        _may_draw(x, seen) for x in called if x not in seen and x.__module__ == fn.__module__
+    )
+
+
+def _look_inside(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    with mode:
+        return redispatch_function(fn, types, args, kwargs)
+
+
+def _draw(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    name, generator = _name(fn), kwargs.get("generator")
+    if isinstance(args[-1] if args else None, torch.Generator):
+        generator = args[-1]
+    if generator is not None and generator is not torch.default_generator:
+        if private.is_tracing():
+            raise ValueError(f"jit cannot follow {name} with a torch.Generator: leave that out")
         return fn(*args, **kwargs)
+    if mode.stream is None:
+        return fn(*args, **kwargs)
+    if name not in DRAWS:
+        raise ImpureError(f"torch's {name} cannot draw from a key: draw with fnlab.random")
+    given = [x for x in args if x is not generator or x is None]
+    named = {key: x for key, x in kwargs.items() if key not in ("generator", "out")}
+    values = DRAWS[name](mode.next_key(), *given, **named)
+    return mode.write(args[0], values) if name.endswith("_") else values
 
-    def _next(self) -> Tensor:
-        assert self.key is not None
-        self.draws += 1
-        return random.fold_in(self.key, self.draws)
 
-    def _kept(self, x: Tensor, p: float, shared: int | None) -> Tensor:
-        own = 2 if shared is None else x.ndim - shared
-        return random.bernoulli(self._next(), 1 - p, (*x.shape[:own], *[1] * (x.ndim - own)))
+def _layer(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    if mode.stream is None and mode.dropout == "on":  # There is no key to follow.
+        return fn(*args, **kwargs)
+    values = LAYERS[_name(fn)](mode, *args, **kwargs)
+    return mode.write(args[0], values) if _name(fn).endswith("_") else values
 
-    def _dropout(
-        self, shared: int | None, input: Tensor, p: float, training: bool = True, **_: Any
-    ) -> Tensor:
-        if self.key is None or not training or p == 0:
-            return input
-        if p == 1:
-            return input * 0
-        p = knob("dropout", p)
-        return input * self._kept(input, p, shared) * (1 / (1 - p))
 
-    def _alpha_dropout(
-        self, shared: int | None, input: Tensor, p: float, training: bool, **_: Any
-    ) -> Tensor:
-        if self.key is None or not training or p == 0:
-            return input
-        scale = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5 if p < 1 else 0
-        return (input.where(self._kept(input, p, shared), _SELU_FLOOR) - p * _SELU_FLOOR) * scale
+def _assign_data(*_: Any) -> None:
+    """Marks `x.data = value`, which neither a trace nor a transform would notice."""
 
-    def _attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        **options: Any,
-    ) -> Tensor:
-        scores = query.shape[-2] * key.shape[-2]
-        if (self.key is None or dropout_p == 0) and fused_attention_suits(scores):
-            return F.scaled_dot_product_attention(
-                query, key, value, attn_mask, is_causal=is_causal, **options
-            )
-        if options.get("enable_gqa"):
-            groups = query.shape[-3] // key.shape[-3]
-            key, value = (x.repeat_interleave(groups, -3) for x in (key, value))
-        logits = query @ key.mT * (options.get("scale") or query.shape[-1] ** -0.5)
-        if is_causal:
-            rows, columns = (torch.arange(n, device=key.device) for n in logits.shape[-2:])
-            logits = logits.where(rows[:, None] >= columns, -math.inf)
-        if attn_mask is None:
-            return self._dropout(0, logits.softmax(-1), dropout_p) @ value
-        boolean = attn_mask.dtype == torch.bool
-        logits = logits.where(attn_mask, -math.inf) if boolean else logits + attn_mask
-        sees_any = logits.amax(-1, keepdim=True) != -math.inf
-        weights = logits.where(sees_any, 0).softmax(-1) * sees_any
-        return self._dropout(0, weights, dropout_p) @ value
 
-    def _recurrent(self, fn: Any, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-        """Run a stacked RNN a layer at a time, since its dropout lies inside one operator."""
-        packed = not isinstance(rest[2], bool)
-        sizes, rest = rest[:packed], rest[packed:]
-        hidden, weights, biases, layers, p, train, bidirectional, *batch_first = rest
-        if not (train and p):
-            return fn(x, *sizes, *rest)
-        count, finals = len(weights) // layers, []
-        for i in range(layers):
-            start = [h.chunk(layers)[i] for h in (hidden if fn is torch.lstm else [hidden])]
-            x, *final = fn(
-                self._dropout(0, x, p) if i else x,
-                *sizes,
-                start if fn is torch.lstm else start[0],
-                weights[i * count : (i + 1) * count],
-                *(biases, 1, 0.0, train, bidirectional, *batch_first),
-            )
-            finals.append(final)
-        return x, *(torch.cat(parts) for parts in zip(*finals, strict=True))
+def _read_data(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
+    return args[0].detach()
+
+
+def _require_grad(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
+    try:
+        return fn(*args, **kwargs)
+    except RuntimeError:
+        # torch.func forbids it, and transformers asks for it only so that checkpoints work.
+        if not private.transforms():
+            raise
+        return args[0]
+
+
+def _validate(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    # As under torch.compile, a traced distribution does not check its arguments.
+    return True if private.is_tracing() else fn(*args, **kwargs)
+
+
+_TENSOR: Any = Tensor
+_OTHER_RULES: dict[Any, Rule] = {
+    torch.autograd.grad: _look_inside,  # Hooks and custom backward passes may draw too.
+    _TENSOR.data.__set__: _assign_data,
+    _TENSOR.data.__get__: _read_data,
+    Tensor.requires_grad_: _require_grad,
+    modules.ALL_TRUE: _validate,
+    modules.FLATTEN_RNN_WEIGHTS: lambda *_: None,  # It would move the caller's parameters.
+}

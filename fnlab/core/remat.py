@@ -1,13 +1,15 @@
 """Trade time for memory: compute a function again in the backward pass."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fnlab.core import private, scope, tree
-from fnlab.core.functional import Binding, repeatable
+from fnlab.core import keyed, private, tree
+from fnlab.core.borrowing import Binding, repeatable
 
 
 def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,19 +25,28 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
     def rematerialized(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return fn(*args, **kwargs)
-        own = {} if module is None else dict(module.named_parameters())
-        tensors, with_inputs = tree.split_tensors((own, args, kwargs), floats_only=True)
+        with keyed.repeatably() as mode:
+            binding = None if module is None else Binding(module)
+            own = mode.current({} if module is None else dict(module.named_parameters()))
+            # A frozen parameter stays the tensor that it is, which `touched_rows` looks for.
+            own = {name: p for name, p in own.items() if p.requires_grad}
+            tensors, with_inputs = tree.split_tensors((own, args, kwargs), floats_only=True)
+            later = repeatable(mode, binding)
 
-        def call(run: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
-            params, args, kwargs = with_inputs(tensors)
-            return run(params, lambda: fn(*args, **kwargs))
+            def again(*tensors: Tensor) -> list[Tensor]:
+                params, args, kwargs = with_inputs(tensors)
+                result = later(partial(fn, *args, **kwargs), params)
+                return tree.split_tensors(result, floats_only=True)[0]
 
-        later = repeatable(module)
-        again = scope.replaying(
-            lambda *xs: tree.split_tensors(call(later, xs), floats_only=True)[0]
-        )
-        now = (lambda _, run: run()) if module is None else Binding(module)
-        result = call(now, [x.detach() for x in tensors])
+            params, args, kwargs = with_inputs([x.detach() for x in tensors])
+            now = partial(fn, *args, **kwargs)
+            result = binding(params, {}, now) if binding else now()
+        for leaf in tree.leaves(result):
+            if isinstance(leaf, Mapping) or dataclasses.is_dataclass(leaf):
+                raise ValueError(
+                    f"remat cannot find the tensors in a {type(leaf).__name__}: return them in a "
+                    "plain tuple or dict, or use torch.utils.checkpoint"
+                )
         outputs, with_outputs = tree.split_tensors(result, floats_only=True)
         return with_outputs(_Recompute.apply(again, len(outputs), *outputs, *tensors))
 

@@ -2,7 +2,8 @@
 
 `velocity(params, x, t, condition, key=None)` predicts `noise - data` at
 `x = (1 - t) * data + t * noise`. A condition is a tree of tensors with a leading batch axis, and
-zeros mean no condition.
+zeros mean no condition. It may be an `apply`. With a model state it is also given `state=`, and
+returns `(velocity, new state)`.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,9 @@ from torch import Tensor
 from fnlab.core import random, tree
 from fnlab.core.knobs import knob
 from fnlab.core.tree import Tree
+from fnlab.methods.calling import call_model
 
-Velocity = Callable[..., Tensor]
+Velocity = Callable[..., Any]
 
 SAMPLERS = ("euler", "midpoint", "heun")
 
@@ -27,8 +29,10 @@ def flow_matching_loss(
     times: str = "logit_normal",
     shift: float = 1.0,
     condition_dropout: float = 0.1,
-) -> Callable[[Tree, Tree, Tensor], tuple[Tensor, dict[str, Any]]]:
+) -> Callable[..., Any]:
     """A `loss_fn` for batches `{"x": data, "condition": tree}`: the velocity's mean squared error.
+
+    It suits `make_step` with or without `model_state`.
 
     Args:
         times: `"logit_normal"` or `"uniform"`.
@@ -40,7 +44,7 @@ def flow_matching_loss(
     if not (shift > 0 and 0 <= condition_dropout <= 1):
         raise ValueError("the time shift must be above 0, and the dropout between 0 and 1")
 
-    def loss_fn(params: Tree, batch: Tree, key: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    def loss_fn(params: Tree, batch: Tree, key: Tensor, state: Tree = None) -> Any:
         data, count = batch["x"], len(batch["x"])
         time_key, noise_key, drop_key, model_key = random.split(key, 4)
         uniform = times == "uniform"
@@ -49,8 +53,12 @@ def flow_matching_loss(
         target = random.normal(noise_key, data.shape) - data
         kept = ~random.bernoulli(drop_key, knob("condition_dropout", condition_dropout), (count,))
         condition = tree.map(lambda c: c * _spread(kept, c), batch.get("condition"))
-        predicted = velocity(params, data + _spread(t, data) * target, t, condition, key=model_key)
-        return (predicted - target).square().mean(), {}
+        noisy = data + _spread(t, data) * target
+        predicted, new = call_model(
+            velocity, params, noisy, t, condition, key=model_key, state=state
+        )
+        loss = (predicted - target).square().mean()
+        return (loss, {}) if state is None else (loss, {}, new)
 
     return loss_fn
 
@@ -71,13 +79,15 @@ def flow_sample(
     guidance: float = 1.0,
     guide_below: float = 1.0,
     shift: float = 1.0,
+    state: Tree = None,
 ) -> Tensor:
     """Follow the velocity from `noise` to data. Pass `jit(velocity)` to compile the loop's body.
 
     The guided velocity is `free + guidance * (conditional - free)`, so 1 is no guidance. It is used
     at times up to `guide_below`: guiding the noisiest ones costs more variety than it gains.
     Midpoint and Heun call the model twice a step. Their last step is Euler's, as diffusers' Heun's
-    is, since that lands on the model's own clean estimate and leaves no speckle.
+    is, since that lands on the model's own clean estimate and leaves no speckle. `state` is the
+    model state that training ended with, if there is one.
     """
     if sampler not in SAMPLERS:
         raise ValueError(f"the sampler must be one of {', '.join(SAMPLERS)}, got {sampler!r}")
@@ -85,11 +95,13 @@ def flow_sample(
         raise ValueError(f"sampling needs at least 1 step, got {steps}")
     both = tree.map(lambda c: torch.cat([c, torch.zeros_like(c)]), condition)
 
+    def predict(x: Tensor, t: float, condition: Tree) -> Tensor:
+        return call_model(velocity, params, x, x.new_full((len(x),), t), condition, state=state)[0]
+
     def slope(x: Tensor, t: float) -> Tensor:
         if guidance == 1 or condition is None or t > guide_below:
-            return velocity(params, x, x.new_full((len(x),), t), condition)
-        twice = torch.cat([x, x])
-        given, free = velocity(params, twice, x.new_full((len(twice),), t), both).chunk(2)
+            return predict(x, t, condition)
+        given, free = predict(torch.cat([x, x]), t, both).chunk(2)
         return free + guidance * (given - free)
 
     x = noise

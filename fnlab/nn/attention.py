@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnlab.core.keyed import fused_attention_suits
+from fnlab.core.layers import fused_attention_suits
 
 HIDDEN = -1e30  # A masked score. Unlike minus infinity, it leaves a row with no keys finite.
 

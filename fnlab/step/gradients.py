@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnlab.core import random, tree
+from fnlab.core import keyed, random, tree
 from fnlab.core.grad import value_and_grad
 from fnlab.core.scan import Sum, scan
 from fnlab.core.tree import Tree
@@ -25,9 +25,9 @@ def backprop(
     objective: Objective, params: Tree, batch: Tree, key: Tensor, state: Tree
 ) -> tuple[Tree, Metrics, Tree]:
     """One forward and backward pass over the whole batch."""
-    (_, (metrics, state)), grads = value_and_grad(objective, has_aux=True)(
-        params, batch, key, state
-    )
+    gradient = value_and_grad(objective, has_aux=True)
+    with keyed.keyed(key, keyed.BACKWARD):
+        (_, (metrics, state)), grads = gradient(params, batch, key, state)
     return grads, metrics, state
 
 

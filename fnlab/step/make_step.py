@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnlab.core import random, tree
+from fnlab.core import keyed, random, tree
 from fnlab.core.devices import device_of
 from fnlab.core.grad import is_differentiating
 from fnlab.core.precision import compute_dtype, with_precision
@@ -45,6 +45,7 @@ def make_step(
     """
     (init_optimizer, update), gradient = optimizer, across_ranks(gradient)
     compute_dtype(precision, torch.device("cpu"))  # Refuse an unknown name now.
+    model_state = tree.map_tensors(torch.clone, model_state)  # `write_back` changes `apply.state`.
 
     def init(params: Tree, key: Tensor) -> Tree:
         if not tree.leaves(params):
@@ -55,7 +56,7 @@ def make_step(
             "skipped": counter(params),
             "key": key.to(device, copy=True),
             "optimizer": init_optimizer(params),
-            "model": () if model_state is None else model_state,
+            "model": () if model_state is None else tree.map_tensors(torch.clone, model_state),
         }
         if compute_dtype(precision, device) == torch.float16:
             opt_state["loss_scale"] = loss_scale.init(device)
@@ -65,8 +66,12 @@ def make_step(
         with torch.set_grad_enabled(is_differentiating()):
             return advance(params, opt_state, batch)
 
+    def keyed_loss(params: Tree, batch: Tree, key: Tensor, *state: Tree) -> Any:
+        with keyed.keyed(key, keyed.LOSS) as mode:
+            return mode.current(loss_fn(params, batch, key, *state))
+
     def advance(params: Tree, opt_state: Tree, batch: Tree) -> tuple[Tree, Tree, Metrics]:
-        mixed_loss = with_precision(loss_fn, compute_dtype(precision, device_of(params)))
+        mixed_loss = with_precision(keyed_loss, compute_dtype(precision, device_of(params)))
         scale = opt_state["loss_scale"]["scale"] if "loss_scale" in opt_state else None
 
         def objective(params: Tree, batch: Tree, key: Tensor, state: Tree) -> Any:
@@ -79,7 +84,8 @@ def make_step(
         if scale is not None:
             grads = tree.map_floats(lambda g: g / scale, grads)
         norm = global_norm(grads)
-        updates, optimizer_state = update(grads, opt_state["optimizer"], params)
+        with keyed.keyed(key, keyed.OPTIMIZER):
+            updates, optimizer_state = update(grads, opt_state["optimizer"], params)
         finite = (norm + metrics["loss"] + global_norm(updates)).isfinite()
         for before, after in zip(*map(tree.leaves, (opt_state["model"], model)), strict=False):
             if after.is_floating_point() and after.shape == before.shape:

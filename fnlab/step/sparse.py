@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnlab.core import ranks
+from fnlab.core import ranks, tree
 from fnlab.core.scope import Scope
 from fnlab.core.tree import Tree
 from fnlab.optim.rows import Rows
@@ -19,7 +19,8 @@ def touched_rows(
 ) -> Gradient:
     """Give `Rows` for the tables that `rows(batch)` names, with every row that the batch reads.
 
-    The model must read those tables only as embeddings. Update them with `optim.on_rows`.
+    A table that is read in any other way than as an embedding is refused. Update the tables with
+    `optim.on_rows`.
     """
 
     def gradient(
@@ -32,7 +33,8 @@ def touched_rows(
         tables = {name: params[name] for name in indices}
 
         def on_compact(compact: Tree, *rest: Any) -> Any:
-            with _Lookups([(tables[n], Rows(index, compact[n])) for n, index in indices.items()]):
+            copies = {n: (tables[n], Rows(index, compact[n])) for n, index in indices.items()}
+            with _Lookups(copies):
                 return objective(compact | tables, *rest)
 
         compact = params | {name: tables[name][index] for name, index in indices.items()}
@@ -43,17 +45,34 @@ def touched_rows(
 
 
 class _Lookups(Scope):
-    """Answers lookups in a table from a copy of its touched rows."""
+    """Answers lookups in a table from a copy of its touched rows, and refuses any other use."""
 
-    def __init__(self, copies: list[tuple[Tensor, Rows]]) -> None:
+    def __init__(self, copies: dict[str, tuple[Tensor, Rows]]) -> None:
         super().__init__()
-        self.copies = copies
+        self.copies = {id(table): (name, table, rows) for name, (table, rows) in copies.items()}
 
     def call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        for table, rows in self.copies if fn is F.embedding else ():
-            if args[1] is table:
-                return _look_up(rows, args[0], **kwargs)
-        return fn(*args, **kwargs)
+        read = [x for x in tree.leaves((args, kwargs)) if id(x) in self.copies]
+        if not read:
+            return fn(*args, **kwargs)
+        name, _, rows = self.copies[id(read[0])]
+        if fn is F.embedding:
+            return _look_up(rows, args[0], **kwargs)
+        result = fn(*args, **kwargs)
+        gives_values = tree.split_tensors(result, floats_only=True)[0] and fn not in _NO_GRADIENT
+        if gives_values and torch.is_grad_enabled():
+            raise ValueError(
+                f"touched_rows would lose the gradient of {name}, which is read by "
+                f"{getattr(fn, '__name__', fn)} and not only as an embedding, as by a tied head: "
+                "leave it out of touched_rows"
+            )
+        return result
+
+
+_NO_GRADIENT = {
+    *(torch.detach, torch.empty_like, torch.zeros_like, torch.ones_like, Tensor.detach),
+    *(Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor),
+}
 
 
 def _look_up(rows: Rows, ids: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:

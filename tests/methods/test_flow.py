@@ -5,6 +5,7 @@ import torch
 from scipy import stats
 from torch.testing import assert_close
 
+import fnlab
 from fnlab import random
 from fnlab.methods import flow_matching_loss, flow_sample
 
@@ -63,3 +64,23 @@ def test_the_exact_velocity_has_no_loss_and_times_and_dropout_follow_their_laws(
     law = (t, "uniform") if times == "uniform" else (t.logit(), "norm")
     assert stats.kstest(*law).pvalue > 1e-3
     assert seen["condition"].mean().item() == pytest.approx(0.75, abs=0.02)
+
+
+def test_a_model_with_statistics_trains_and_samples_on_them():
+    class Velocity(torch.nn.Sequential):
+        def forward(self, x, t, condition):
+            return super().forward(x)
+
+    module = Velocity(torch.nn.BatchNorm1d(2), torch.nn.Dropout(0.5), torch.nn.Linear(2, 2))
+    params, apply = fnlab.functional(module)
+    init, step = fnlab.make_step(
+        flow_matching_loss(apply), fnlab.optim.sgd(0.1), model_state=apply.state
+    )
+    batch, noise = {"x": torch.randn(16, 2) + 9}, torch.randn(3, 2)
+    params, opt_state, _ = step(params, init(params, fnlab.random.key(0)), batch)
+    assert opt_state["model"]["0.running_mean"].min() > 0.1
+    with pytest.raises(ValueError, match="running statistics"):
+        flow_sample(apply, params, noise)
+    sample = flow_sample(apply, params, noise, steps=1, state=opt_state["model"])
+    trained = apply.write_back(params, opt_state["model"]).eval()
+    torch.testing.assert_close(sample, noise - trained(noise, None, None))

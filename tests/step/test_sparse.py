@@ -66,3 +66,23 @@ def test_a_padding_row_gets_no_gradient():
     )
     new = step(params, init(params, random.key(0)), torch.tensor([0, 2, 2]))[0]
     assert_close((params["weight"] - new["weight"])[:, 0], torch.tensor([0.0, 0, 2, 0, 0]))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda table, ids: torch.nn.functional.embedding(ids, table) @ table.T,
+        lambda table, ids: table[ids],
+        lambda table, ids: torch.cat([table, table]),
+        lambda table, ids: torch.nn.functional.embedding_bag(ids[None], table),
+    ],
+)
+def test_a_table_that_is_read_in_another_way_is_refused(read):
+    params = {"table": torch.randn(5, 2)}
+    init, step = fnlab.make_step(
+        lambda p, ids, key: (read(p["table"], ids).sum(), {}),
+        optim.on_rows(optim.sgd(1.0)),
+        gradient=fnlab.touched_rows(lambda ids: {"table": ids}),
+    )
+    with pytest.raises(ValueError, match="lose the gradient of table"):
+        step(params, init(params, random.key(0)), torch.tensor([0, 2]))

@@ -26,7 +26,8 @@ class Answer(NamedTuple):
 class Solver:
     """Runs `slots` examples at a time. A slot whose example has halted takes the next one.
 
-    With `compile`, a full set of slots runs compiled. `cache_key` is as for `jit`.
+    With `compile`, a full set of slots runs compiled. `cache_key` is as for `jit`. `state` is the
+    model state that training ended with, if there is one.
     """
 
     def __init__(
@@ -36,9 +37,10 @@ class Solver:
         slots: int = 32,
         compile: bool = False,
         cache_key: str | None = None,
+        state: Tree = None,
     ) -> None:
         require(slots >= 1, "slots", "at least 1", slots)
-        self.model, self.slots = model, slots
+        self.model, self.slots, self.state = model, slots, state
         self.full: Any = jit(self._advance, cache_key=cache_key) if compile else self._advance
 
     def __call__(self, params: Tree, data: Tree, max_segments: int, halting: bool = True) -> Answer:
@@ -63,7 +65,7 @@ class Solver:
         slots = load(0, taken)
         while len(rows := slots["row"]):
             run = self.full if len(rows) == self.slots else self._advance
-            ran, (output, slots) = slots["going"], run(params, slots, *limits)
+            ran, (output, slots) = slots["going"], run(params, self.state, slots, *limits)
             if answer is None:
                 blank = tree.map(
                     lambda x: x.new_zeros(count, *x.shape[1:]), (output, slots["depth"])
@@ -81,8 +83,11 @@ class Solver:
             if len(filled) < len(free):
                 slots = _rows(slots, stays)
 
-    def _advance(self, params: Tree, slots: Tree, *limits: Tensor) -> tuple[Tree, Tree]:
-        result, slots = self.model.advance(params, slots, *limits)
+    def _advance(
+        self, params: Tree, state: Tree, slots: Tree, *limits: Tensor
+    ) -> tuple[Tree, Tree]:
+        result, _ = self.model.run(params, slots["carry"], slots["batch"], state=state)
+        slots = self.model.after(result, slots, *limits)
         # Slots are written in place, and must not be the caller's data.
         return result.output, slots | tree.map(torch.clone, {n: slots[n] for n in ("batch", "row")})
 

@@ -16,6 +16,7 @@ from fnlab.core import tree
 from fnlab.core.devices import device_of
 from fnlab.core.knobs import knob
 from fnlab.core.tree import Tree
+from fnlab.methods.calling import call_model
 from fnlab.optim.base import require
 
 
@@ -34,9 +35,12 @@ class Recurrence:
 
     Units are examples, or with `per_token` the first two axes. A unit halts once its halt logit
     gives a probability above `confidence`, or once the Q-value of halting is the higher.
+
+    `segment` may be an `apply`. It is given `key=` in training and `train=False` in inference, if
+    it takes them. With a model state it is given `state=`, and returns `(segment, new state)`.
     """
 
-    segment: Callable[[Tree, Tree, Tree], Segment]
+    segment: Callable[..., Any]
     start: Callable[[Tree], Tree]
     per_token: bool = False
     confidence: float = 0.5
@@ -45,8 +49,14 @@ class Recurrence:
         require(0 < self.confidence < 1, "the confidence", "between 0 and 1", self.confidence)
 
     def __call__(self, params: Tree, carry: Tree, batch: Tree) -> Segment:
-        """One segment, with its carry detached."""
-        result = self.segment(params, carry, batch)
+        """One segment of inference, with its carry detached."""
+        return self.run(params, carry, batch)[0]
+
+    def run(
+        self, params: Tree, carry: Tree, batch: Tree, key: Tensor | None = None, state: Tree = None
+    ) -> tuple[Segment, Tree]:
+        """One segment with its carry detached, and the new model state. With a key it trains."""
+        result, state = call_model(self.segment, params, carry, batch, key=key, state=state)
         if not (isinstance(result, tuple) and len(result) in (2, 3)):
             raise ValueError("a segment must return (output, carry) or (output, carry, halt)")
         output, new, halt = Segment(*result)
@@ -57,7 +67,7 @@ class Recurrence:
         # Under mixed precision, the carry is kept as it started.
         new = tree.map(lambda x, old: x.detach().to(old.dtype), new, carry)
         tree.check_like(new, carry, "the carry that a segment returns")
-        return Segment(output, new, halt)
+        return Segment(output, new, halt), state
 
     def slots(self, batch: Tree) -> dict[str, Any]:
         """A batch that has run no segment."""
@@ -69,15 +79,26 @@ class Recurrence:
     def advance(
         self, params: Tree, slots: Tree, max_segments: int | Tensor, halting: bool | Tensor = True
     ) -> tuple[Segment, dict[str, Any]]:
-        """One segment, and the slots after it. A unit that has halted keeps its carry."""
-        result, going = self(params, slots["carry"], slots["batch"]), slots["going"]
+        """One segment of inference, and the slots after it."""
+        result = self(params, slots["carry"], slots["batch"])
+        return result, self.after(result, slots, max_segments, halting)
+
+    def after(
+        self,
+        result: Segment,
+        slots: Tree,
+        max_segments: int | Tensor,
+        halting: bool | Tensor = True,
+    ) -> dict[str, Any]:
+        """The slots after a segment. A unit that has halted keeps its carry."""
+        going = slots["going"]
         carry, depth = choose(going, result.carry, slots["carry"]), slots["depth"] + going
         going = going & (depth < max_segments)
         if (halt := result.halt) is not None:
             sure = knob("confidence", math.log(self.confidence / (1 - self.confidence)))
             rival = halt[..., 1] if halt.shape[-1] == 2 else sure
             going = going & ~((halt[..., 0] > rival) & halting)
-        return result, slots | {"carry": carry, "going": going, "depth": depth}
+        return slots | {"carry": carry, "going": going, "depth": depth}
 
     def _units(self, carry: Tree) -> torch.Size:
         return tree.leaves(carry)[0].shape[: 1 + self.per_token]

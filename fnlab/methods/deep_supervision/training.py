@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnlab.core import random, tree
-from fnlab.core.keyed import Keyed
+from fnlab.core import keyed, random, tree
 from fnlab.core.knobs import knob
 from fnlab.core.scan import Sum, scan
 from fnlab.core.tree import Tree
@@ -15,7 +14,15 @@ from fnlab.methods.deep_supervision.scores import Score, Scorer
 from fnlab.methods.deep_supervision.segments import Recurrence, choose, leading, per_example
 from fnlab.optim.base import Transform, require
 from fnlab.step import make_step as steps
-from fnlab.step.gradients import PER_EXAMPLE, Metrics, Objective, accumulate, backprop, weighted
+from fnlab.step.gradients import (
+    PER_EXAMPLE,
+    Gradient,
+    Metrics,
+    Objective,
+    accumulate,
+    backprop,
+    weighted,
+)
 
 SCHEDULES = ("accumulate", "per_segment")
 DISCOUNT = 0.98  # Without one, going on would never be worse than halting.
@@ -32,6 +39,8 @@ def make_step(
     exploration: float = 0.1,
     halt_weight: float = 0.5,
     accum: int = 1,
+    model_state: Tree = None,
+    gradient: Gradient = backprop,
     precision: str = "auto",
 ) -> tuple[steps.Init, steps.Step]:
     """`fnlab.make_step` with a loss at every segment, and no gradient between segments.
@@ -45,6 +54,9 @@ def make_step(
         exploration: The share of examples that may not halt before a random segment.
         halt_weight: Of the halting loss.
         accum: Micro-batches that a batch is cut into.
+        model_state: A dict that each segment updates, such as `apply.state`. It is kept in
+            `opt_state["model"]`.
+        gradient: How a segment's gradient is computed, as in `fnlab.make_step`.
     """
     require(schedule in SCHEDULES, "the schedule", " or ".join(SCHEDULES), schedule)
     require(max_segments >= 1, "max_segments", "at least 1", max_segments)
@@ -69,8 +81,9 @@ def make_step(
         if refills:
             tree.check_like(batch, slots["batch"], "the batch, which must be like example=,")
             slots = choose(per_example(slots["going"]).any(1), slots, fresh(batch, refill))
-        with Keyed(noise):
-            (output, _, halt), after = model.advance(params, slots, max_segments)
+        own = None if model_state is None else _without_slots(state)
+        result, own = model.run(params, slots["carry"], slots["batch"], noise, own)
+        (output, _, halt), after = result, model.after(result, slots, max_segments)
         losses, right, counts = _by_unit(Score(*score(output, slots["batch"])), slots["going"])
         weight = counts.sum()
 
@@ -82,37 +95,46 @@ def make_step(
         if halt is not None:
             targets = [right]
             if halt.shape[-1] == 2:
-                targets.append(_value_of_going_on(model, params, after, max_segments))
+                targets.append(_value_of_going_on(model, params, own, after, max_segments))
             misses = F.softplus(halt.float()) - halt * torch.stack(targets, -1)
             metrics |= {"task_loss": loss, "halt_loss": mean(misses.sum(-1))}
             loss = loss + knob("halt_weight", halt_weight) * metrics["halt_loss"]
         explores = depth < leading(slots["least"].clamp_max(max_segments), depth)
         going = (after["going"] | explores) & (counts > 0)
-        return loss, metrics, {PER_EXAMPLE: after | {"going": going}}
+        return loss, metrics, {**(own or {}), PER_EXAMPLE: after | {"going": going}}
 
     def over_segments(
         objective: Objective, params: Tree, batch: Tree, key: Tensor, state: Tree
     ) -> tuple[Tree, Metrics, Tree]:
-        def body(slots: Tree, key: Tensor) -> tuple[Tree, Tree]:
-            grads, metrics, slots = backprop(objective, params, batch, key, slots)
+        def body(state: Tree, key: Tensor) -> tuple[Tree, Tree]:
+            grads, metrics, state = gradient(objective, params, batch, key, state)
             weight = metrics.pop("weight")
-            return slots, (Sum(weighted((grads, metrics), weight)), weight)
+            # What is not a float, such as the index of `Rows`, is the same in every segment.
+            totals = tree.map(
+                lambda g: Sum(weighted(g, weight)) if g.is_floating_point() else g, grads
+            )
+            return state, (totals, Sum(weighted(metrics, weight)), weight)
 
         first, rest = random.split(key)
-        slots = {PER_EXAMPLE: fresh(batch, first)}
-        _, ((grads, metrics), weights) = scan(body, slots, random.split(rest, max_segments))
+        start = {**(state or {}), PER_EXAMPLE: fresh(batch, first)}
+        end, (grads, metrics, weights) = scan(body, start, random.split(rest, max_segments))
         targets, total = weights[0].clamp_min(1), weights.sum().clamp_min(1)
         metrics = tree.map(lambda x: x / total, metrics) | {"depth": total / targets}
-        return tree.map(lambda g: g / targets, grads), metrics | {"weight": weights[0]}, state
+        grads = tree.map(lambda g: g / targets if g.is_floating_point() else g[0], grads)
+        return grads, metrics | {"weight": weights[0]}, _without_slots(end) or state
 
-    state: Tree = ()
+    state: Tree = () if model_state is None else dict(model_state)
     if refills:
         empty = fresh(tree.map(torch.as_tensor, example), random.key(0))
-        state = {PER_EXAMPLE: tree.zeros_like(empty)}
-    gradient = accumulate(accum, backprop if refills else over_segments)
+        state = {**(model_state or {}), PER_EXAMPLE: tree.zeros_like(empty)}
+    whole = accumulate(accum, gradient if refills else over_segments)
     return steps.make_step(
-        loss_fn, optimizer, model_state=state, gradient=gradient, precision=precision
+        loss_fn, optimizer, model_state=state, gradient=whole, precision=precision
     )
+
+
+def _without_slots(state: dict[str, Tree]) -> dict[str, Tree]:
+    return {name: x for name, x in state.items() if name != PER_EXAMPLE}
 
 
 def _by_unit(score: Score, going: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -126,10 +148,12 @@ def _by_unit(score: Score, going: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return losses, (wrong == 0).float(), counts
 
 
-def _value_of_going_on(model: Recurrence, params: Tree, slots: Tree, max_segments: int) -> Tensor:
+def _value_of_going_on(
+    model: Recurrence, params: Tree, state: Tree, slots: Tree, max_segments: int
+) -> Tensor:
     """Q-learning's target, from one more segment."""
-    with torch.no_grad(), Keyed(None):
-        halt = model(params, slots["carry"], slots["batch"]).halt
+    with torch.no_grad(), keyed.keyed(None, dropout="off"):
+        halt = model.run(params, slots["carry"], slots["batch"], state=state)[0].halt
     assert halt is not None
     best = torch.where(slots["depth"] + 1 >= max_segments, halt[..., 0], halt.amax(-1))
     return DISCOUNT * best.detach().float().sigmoid()

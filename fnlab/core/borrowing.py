@@ -1,0 +1,164 @@
+"""Lending a module other tensors and attributes for the length of a call."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from fnlab.core import keyed, scope
+from fnlab.core.private import modules
+
+Tensors = dict[str, Any]  # By name. A buffer may be None.
+Attributes = Mapping[nn.Module, Mapping[str, Any]]
+
+_ABSENT = sentinel("_ABSENT")
+_borrowed = ContextVar[tuple[tuple["Binding", Attributes], ...]]("borrowed", default=())
+_registry_lock = threading.Lock()
+_part_locks = WeakKeyDictionary[nn.Module, Any]()
+_module_locks = WeakKeyDictionary[nn.Module, list[Any]]()
+
+
+@contextmanager
+def locked(*borrowed: nn.Module) -> Iterator[None]:
+    """Keep other threads from borrowing these modules, or any that shares a part with them."""
+    with _registry_lock:
+        for module in borrowed:
+            if module not in _module_locks:
+                new = threading.RLock()
+                locks = {_part_locks.setdefault(part, new) for part in module.modules()}
+                _module_locks[module] = list(locks)
+        needed = {lock for module in borrowed for lock in _module_locks[module]}
+    with ExitStack() as stack:
+        for lock in sorted(needed, key=id):  # One order for all threads, so none waits for ever.
+            stack.enter_context(lock)
+        yield
+
+
+class Binding:
+    """`functional_call` by unique names, which is right for tied weights and reused modules."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self._holder = module, _Holder(module)
+        names = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
+        self.buffer_names = {name for name, _ in module.named_buffers()}
+        # Each place that holds a tensor, once. Swapping a place twice would not swap it back.
+        self._places: dict[str, str] = {}
+        self._owners: dict[str, tuple[nn.Module, str]] = {}
+        for prefix, part in self._holder.named_modules():
+            for members in (part.named_parameters, part.named_buffers):
+                for attribute, x in members(recurse=False, remove_duplicate=False):
+                    self._places[f"{prefix}.{attribute}"] = names[id(x)]
+                    self._owners[names[id(x)]] = part, attribute
+        self._snapshots = WeakKeyDictionary[keyed.Keyed, dict[str, tuple[Any, int, Tensor]]]()
+
+    def __call__(self, tensors: Tensors, attributes: Attributes, fn: Callable[[], Any]) -> Any:
+        """Run `fn` while the module holds `tensors`, which then take what the module assigned."""
+        placed = {place: tensors[name] for place, name in self._places.items() if name in tensors}
+        with locked(self.module), _with_attributes(attributes):
+            token = _borrowed.set((*_borrowed.get(), (self, attributes)))
+            try:
+                output = torch.func.functional_call(self._holder, placed, fn, tie_weights=False)
+            finally:
+                _borrowed.reset(token)
+        names = self._places
+        tensors |= {names[at]: x for at, x in placed.items() if x is not tensors[names[at]]}
+        return output
+
+    def held(self, mode: keyed.Keyed) -> Tensors:
+        """The tensors that the module holds now, with buffers that no later write changes."""
+        tensors = {name: getattr(*owner) for name, owner in self._owners.items()}
+        # A model's checkpoints share one copy of each buffer that has not changed between them.
+        snapshots = self._snapshots.setdefault(mode, {})
+        for name in self.buffer_names:
+            if (x := mode.current(tensors[name])) is not None:
+                source, version, _ = snapshots.get(name, (None, 0, None))
+                if source is not x or version != modules.version(x):
+                    snapshots[name] = x, modules.version(x), x.clone()
+                tensors[name] = snapshots[name][2]
+        return tensors
+
+    def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
+        return Binding, (self.module,)
+
+
+class _Holder(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, fn: Callable[[], Any]) -> Any:
+        return fn()
+
+
+@contextmanager
+def _with_attributes(attributes: Attributes) -> Iterator[None]:
+    before = [
+        (vars(part), name, vars(part).get(name, _ABSENT))
+        for part, values in attributes.items()
+        for name in values
+    ]
+    for part, values in attributes.items():
+        vars(part).update(values)
+    try:
+        yield
+    finally:
+        for table, name, value in before:
+            if value is _ABSENT:
+                table.pop(name, None)
+            else:
+                table[name] = value
+
+
+def repeatable(mode: keyed.Keyed, extra: Binding | None = None) -> Callable[..., Any]:
+    """`again(fn, tensors)`, which later calls `fn` with the scopes and every borrowed module as
+    they stand now, and `extra` holding `tensors`. What that call does to buffers is dropped."""
+    borrowed = list(_borrowed.get())
+    if extra:
+        borrowed.append((extra, {x: {"training": x.training} for x in extra.module.modules()}))
+    held = [(binding, binding.held(mode), attributes) for binding, attributes in borrowed]
+
+    def again(fn: Callable[[], Any], own: Tensors) -> Any:
+        for binding, tensors, attributes in reversed(held):
+            buffers = (name for name in binding.buffer_names if tensors[name] is not None)
+            copies = {name: tensors[name].clone() for name in buffers}
+            fn = partial(
+                binding, tensors | copies | (own if binding is extra else {}), attributes, fn
+            )
+        return fn()
+
+    return scope.replaying(again)
+
+
+def runs_users_code() -> bool:
+    """Whether the caller is inside `apply`, a step's loss or one of fnlab's gradients."""
+    return keyed.innermost() is not None or Calls.current.get() is not None
+
+
+class Calls:
+    """The calls of `apply` within one gradient, so that the backward pass finds each module as the
+    forward pass did. A hook or a hand-written checkpoint may read its weights there."""
+
+    current = ContextVar["Calls | None"]("calls", default=None)
+
+    def __init__(self) -> None:
+        self.latest: dict[Binding, tuple[Tensors, Attributes]] = {}
+        self.had_dropout = False
+
+    def during_backward[T](self, fn: Callable[[], T]) -> T:
+        if not self.latest:
+            return fn()
+        for binding, (tensors, attributes) in self.latest.items():
+            fn = partial(binding, tensors, attributes, fn)
+        # The locks belong to this thread, so the backward pass must run on it.
+        with (
+            locked(*(binding.module for binding in self.latest)),
+            torch.autograd.set_multithreading_enabled(False),
+            keyed.keyed(None, dropout="refused" if self.had_dropout else "off"),
+        ):
+            return fn()

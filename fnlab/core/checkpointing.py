@@ -1,0 +1,41 @@
+"""`torch.utils.checkpoint` inside a module or a loss.
+
+torch runs the function again in the backward pass. By then the module has its own weights back, and
+the key has moved on, so the second run is given all that the first one had.
+"""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+
+from fnlab.core import keyed, private
+from fnlab.core.borrowing import repeatable, runs_users_code
+from fnlab.core.private import modules
+
+# The `torch.func` transforms that the coming backward pass will run under.
+backward_transforms = ContextVar[Sequence[str]]("backward_transforms", default=())
+
+
+def _checkpoint(checkpoint: Callable[..., Any], fn: Any, args: Any, kwargs: Any) -> Any:
+    transforms = private.transforms()
+    # Under another transform, the second run could not see the tensors of the first.
+    recomputes = torch.is_grad_enabled() and transforms == list(backward_transforms.get())
+    if not recomputes or (transforms and not modules.allow_saved_tensor_hooks()):
+        return fn(*args, **kwargs)
+    with keyed.repeatably() as mode:
+        again, first = repeatable(mode), True
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            nonlocal first
+            if not first:
+                return again(partial(fn, *args, **kwargs), {})
+            first = False
+            return fn(*args, **kwargs)
+
+        return checkpoint(run, args, kwargs)
+
+
+modules.redirect_checkpoint(runs_users_code, _checkpoint)

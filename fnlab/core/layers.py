@@ -1,0 +1,188 @@
+"""torch's operators that have randomness inside them: dropout, attention and recurrent layers.
+
+Here they are made of plain operators, which `vmap` and `jit` can follow. Each function takes
+`noise`, and then the arguments of torch's operator.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fnlab.core import private, random
+from fnlab.core.knobs import knob
+
+SELU_FLOOR = -1.7580993408473766
+MAX_PLAIN_SCORES = 2**17
+
+
+class Noise(Protocol):
+    def drops(self) -> bool:
+        """Whether dropout is on."""
+
+    def next_key(self) -> Tensor:
+        """A key that has not been used."""
+
+
+def fused_attention_suits(scores: int) -> bool:
+    """The fused kernel has no rule for vmap. At short lengths compiled matmuls beat it on a CPU,
+    and on a GPU they repeat to the bit, which its backward pass does not.
+
+    `scores` counts those of one head.
+    """
+    short = private.is_tracing() and scores <= MAX_PLAIN_SCORES
+    return not (short or private.transforms())
+
+
+def _kept(noise: Noise, x: Tensor, p: float | Tensor, by_channel: bool) -> Tensor:
+    shape = (*x.shape[:2], *[1] * (x.ndim - 2)) if by_channel else x.shape
+    return random.bernoulli(noise.next_key(), 1 - p, shape).to(x.device)
+
+
+def dropout(
+    noise: Noise, input: Tensor, p: float, train: bool = True, by_channel: bool = False
+) -> Tensor:
+    if not (train and p and noise.drops()):
+        return input
+    if p == 1:
+        return input * 0
+    p = knob("dropout", p)
+    return input * _kept(noise, input, p, by_channel) * (1 / (1 - p))
+
+
+def native_dropout(noise: Noise, input: Tensor, p: float, train: bool | None) -> Any:
+    factors = dropout(noise, torch.ones_like(input), p, train is not False)
+    return input * factors, factors != 0
+
+
+def alpha_dropout(
+    noise: Noise, input: Tensor, p: float, train: bool, by_channel: bool = False
+) -> Tensor:
+    if not (train and p and noise.drops()):
+        return input
+    scale = ((1 - p) * (1 + p * SELU_FLOOR**2)) ** -0.5 if p < 1 else 0
+    return (input.where(_kept(noise, input, p, by_channel), SELU_FLOOR) - p * SELU_FLOOR) * scale
+
+
+def rrelu(
+    noise: Noise, input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
+) -> Tensor:
+    if not (training and noise.drops()):
+        return F.leaky_relu(input, (lower + upper) / 2)
+    slopes = lower + (upper - lower) * random.uniform(noise.next_key(), input.shape)
+    return input.where(input > 0, input * slopes.to(input.device, input.dtype))
+
+
+def attention(
+    noise: Noise,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    scores = query.shape[-2] * key.shape[-2]
+    if not (dropout_p and noise.drops()) and fused_attention_suits(scores):
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, is_causal=is_causal, **options
+        )
+    if options.get("enable_gqa"):
+        groups = query.shape[-3] // key.shape[-3]
+        key, value = (x.repeat_interleave(groups, -3) for x in (key, value))
+    scale = options.get("scale")
+    logits = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        rows, columns = (torch.arange(n, device=key.device) for n in logits.shape[-2:])
+        logits = logits.where(rows[:, None] >= columns, -math.inf)
+    if attn_mask is None:
+        return dropout(noise, logits.softmax(-1), dropout_p) @ value
+    boolean = attn_mask.dtype == torch.bool
+    logits = logits.where(attn_mask, -math.inf) if boolean else logits + attn_mask
+    sees_any = logits.amax(-1, keepdim=True) != -math.inf
+    weights = logits.where(sees_any, 0).softmax(-1) * sees_any
+    return dropout(noise, weights, dropout_p).to(value.dtype) @ value
+
+
+def recurrent(kind: str, noise: Noise, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """A stacked LSTM, GRU or RNN. It runs a layer at a time, with dropout between the layers."""
+    packed = not isinstance(rest[2], bool)
+    sizes, rest = rest[:packed], rest[packed:]
+    hidden, weights, has_biases, layers, p, train, bidirectional, *batch_first = rest
+    fused = packed or not (private.is_tracing() or private.transforms())
+    if fused and not (train and p):
+        return getattr(torch, kind)(x, *sizes, *rest)
+    count, finals = len(weights) // layers, []
+    for i in range(layers):
+        x = dropout(noise, x, p, train) if i else x
+        start = [h.chunk(layers)[i] for h in (hidden if kind == "lstm" else [hidden])]
+        own = weights[i * count : (i + 1) * count]
+        if fused:
+            settings = (has_biases, 1, 0.0, train, bidirectional, *batch_first)
+            first = start if kind == "lstm" else start[0]
+            x, *final = getattr(torch, kind)(x, *sizes, first, own, *settings)
+        else:
+            x, final = _recurrent_layer(kind, x, start, own, has_biases, int(batch_first[0]))
+        finals.append(final)
+    return x, *(torch.cat(parts) for parts in zip(*finals, strict=True))
+
+
+def _recurrent_layer(
+    kind: str,
+    x: Tensor,
+    start: list[Tensor],
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    time_axis: int,
+) -> tuple[Tensor, list[Tensor]]:
+    """One layer in each of its directions, with the steps written out."""
+    directions, outputs, finals = len(start[0]), [], []
+    count = len(weights) // directions
+    for direction in range(directions):
+        from_input, from_hidden, *rest = weights[direction * count : (direction + 1) * count]
+        input_bias, hidden_bias, *projection = rest if has_biases else (None, None, *rest)
+        order = -1 if direction else 1
+        state, steps = [h[direction] for h in start], []
+        for gates in F.linear(x, from_input, input_bias).unbind(time_axis)[::order]:
+            state = _cell(kind, gates, F.linear(state[0], from_hidden, hidden_bias), state)
+            for matrix in projection:
+                state[0] = F.linear(state[0], matrix)  # type: ignore[arg-type]
+            steps.append(state[0])
+        outputs.append(torch.stack(steps[::order], time_axis))
+        finals.append(state)
+    return torch.cat(outputs, -1), [torch.stack(parts) for parts in zip(*finals, strict=True)]
+
+
+def _cell(kind: str, from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+    if kind == "lstm":
+        write, forget, candidate, read = (from_input + from_hidden).chunk(4, -1)
+        cell = forget.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
+        return [read.sigmoid() * cell.tanh(), cell]
+    if kind == "gru":
+        inputs, hiddens = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
+        reset, update = (inputs[0] + hiddens[0]).sigmoid(), (inputs[1] + hiddens[1]).sigmoid()
+        candidate = (inputs[2] + reset * hiddens[2]).tanh()
+        return [candidate + update * (state[0] - candidate)]
+    total = from_input + from_hidden
+    return [total.tanh() if kind == "rnn_tanh" else total.relu()]
+
+
+_WITH_IN_PLACE_FORMS: dict[str, Callable[..., Any]] = {
+    "dropout": dropout,
+    "feature_dropout": partial(dropout, by_channel=True),
+    "alpha_dropout": alpha_dropout,
+    "feature_alpha_dropout": partial(alpha_dropout, by_channel=True),
+    "rrelu": rrelu,
+}
+LAYERS: dict[str, Callable[..., Any]] = {
+    **_WITH_IN_PLACE_FORMS,
+    **{f"{name}_": layer for name, layer in _WITH_IN_PLACE_FORMS.items()},
+    **{kind: partial(recurrent, kind) for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
+    "native_dropout": native_dropout,
+    "scaled_dot_product_attention": attention,
+}

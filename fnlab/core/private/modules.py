@@ -1,0 +1,151 @@
+"""What fnlab must know of torch's insides to run any module: its samplers, hooks and versions."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fnlab.core import private
+from fnlab.core.private import aten
+
+# `torch.distributions` checks its arguments with this.
+ALL_TRUE = getattr(torch, "_is_all_true", None)
+# An RNN on CUDA moves its weights into one buffer with this.
+FLATTEN_RNN_WEIGHTS = getattr(torch, "_cudnn_rnn_flatten_weight", None)
+
+
+@functools.cache
+def is_seeded(name: str) -> bool:
+    """Whether the ATen operator of this name may draw from torch's global generator."""
+    packet = getattr(aten, name, None)
+    overloads = packet.overloads() if hasattr(packet, "overloads") else ()  # type: ignore[union-attr]
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, x).tags for x in overloads)
+
+
+def version(x: Tensor | None) -> int:
+    """A count that every in-place write to `x`, or to a view of it, raises."""
+    return 0 if x is None or x.is_inference() else getattr(x, "_version", 0)
+
+
+def is_view(x: Tensor) -> bool:
+    return getattr(x, "_base", None) is not None
+
+
+def gradient_hooks(x: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    """What `x.register_hook` has been given."""
+    return list((getattr(x, "_backward_hooks", None) or {}).values())
+
+
+def has_accumulation_hooks(x: Tensor) -> bool:
+    return bool(getattr(x, "_post_accumulate_grad_hooks", None))
+
+
+def saved_buffers(module: nn.Module) -> set[int]:
+    """The ids of the buffers that belong to the state dict. The others are caches."""
+    return {
+        id(buffer)
+        for part in module.modules()
+        for name, buffer in part.named_buffers(recurse=False)
+        if name not in getattr(part, "_non_persistent_buffers_set", ())
+    }
+
+
+def attribute_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts that an assignment to an attribute of the module, or of a part, writes to."""
+    return [x for part in module.modules() for x in (vars(part), getattr(part, "_buffers", {}))]
+
+
+def allow_saved_tensor_hooks() -> bool:
+    """Lift `torch.func`'s ban on them until its transform ends. False if that cannot be done."""
+    enable = getattr(torch._C._autograd, "_saved_tensors_hooks_enable", None)
+    if enable:
+        enable()
+    return enable is not None
+
+
+def _wrap(module_name: str, name: str, wrapper: Callable[..., Any]) -> bool:
+    """Put `wrapper(original, ...)` in the place of one of torch's functions, if that exists."""
+    try:
+        module = importlib.import_module(module_name)
+        original = getattr(module, name)
+    except ImportError, AttributeError:
+        return False
+    setattr(module, name, functools.partial(wrapper, original))
+    return True
+
+
+def redirect_checkpoint(when: Callable[[], bool], ours: Callable[..., Any]) -> bool:
+    """Send `torch.utils.checkpoint` to `ours(checkpoint, fn, args, kwargs)` while `when()` holds.
+
+    Function modes do not see it, and libraries keep references to the public function, so this
+    replaces the function that it calls. `checkpoint` is torch's non-reentrant form.
+    """
+
+    def wrapper(original: Any, fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
+        if not when():
+            return original(fn, args, kwargs, **options)
+        options |= {"use_reentrant": False, "preserve_rng_state": False}
+        if private.is_tracing() or private.transforms():
+            options.pop("context_fn", None)  # A selective policy would wait for torch.compile.
+        return ours(functools.partial(original, **options), fn, args, kwargs)
+
+    return _wrap("torch.utils.checkpoint", "_checkpoint_impl", wrapper)
+
+
+def redirect_cond(when: Callable[[], bool], ours: Callable[..., Any]) -> bool:
+    """Send `torch.cond` to `ours` while `when()` holds, before it starts `torch.compile`."""
+
+    def wrapper(original: Any, fn: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        if fn.__module__ == "torch._higher_order_ops.cond" and when():
+            return ours(*args)
+        return original(fn, args, *rest, **options)
+
+    return _wrap("torch._higher_order_ops.utils", "_hop_compile_and_call", wrapper)
+
+
+# The samplers that loop until they accept a draw, which no fixed list of operators can do.
+_SAMPLERS = {
+    "poisson": "poisson",
+    "binomial": "binomial",
+    "gamma": "_standard_gamma",
+    "dirichlet": "_sample_dirichlet",
+}
+SAMPLER_NAMES = {operator: name for name, operator in _SAMPLERS.items()}
+
+
+def _sample(name: str, seed: Tensor, inputs: list[Tensor]) -> Tensor:
+    generator = torch.Generator(inputs[0].device).manual_seed(int(seed))
+    dense = [x.contiguous() for x in inputs]
+    return getattr(torch, _SAMPLERS[name])(*dense, generator=generator)
+
+
+def _sample_each(info: Any, axes: Any, name: str, seed: Tensor, inputs: list[Tensor]) -> Any:
+    def member(x: Tensor, axis: int | None, i: int) -> Tensor:
+        return x if axis is None else x.select(axis, i)
+
+    draws = [
+        SAMPLE(
+            name,
+            member(seed, axes[1], i),
+            [member(x, axis, i) for x, axis in zip(inputs, axes[2], strict=True)],
+        )
+        for i in range(info.batch_size)
+    ]
+    return torch.stack(draws), 0
+
+
+# torch's own sampler on a generator with this seed. The inputs have one shape.
+SAMPLE = private.define(
+    "sample(str name, Tensor seed, Tensor[] inputs) -> Tensor",
+    _sample,
+    lambda name, seed, inputs: inputs[0].new_empty(inputs[0].shape),
+)
+torch.library.register_vmap(SAMPLE, _sample_each)
+
+
+def gamma_slope(concentration: Tensor, sample: Tensor) -> Tensor:
+    """The derivative of a draw from the standard gamma distribution by its concentration."""
+    return torch._standard_gamma_grad(concentration, sample)

@@ -1,0 +1,66 @@
+"""Keeps a model with BatchNorm from running on statistics that belong to other parameters."""
+
+from collections.abc import Mapping
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from fnlab.core import private
+
+ADVICE = (
+    "this model's running statistics belong to other parameters than these: give make_step "
+    'model_state=apply.state, and pass state=opt_state["model"] here. If they are meant to stay '
+    "as they are, pass state=apply.state"
+)
+
+_by_id = WeakValueDictionary[int, "Statistics"]()
+
+
+class Statistics:
+    """Whether the statistics that `apply` holds suit some parameters.
+
+    They suit the module's own. After training with the statistics frozen, they suit any. The
+    parameters may have been trained in another process, so their values are compared.
+
+    Attributes:
+        layers: By prefix, the layers whose statistics move in training.
+        trained: How a gradient was last taken: True if they moved, False if they were frozen.
+    """
+
+    def __init__(self, layers: Mapping[str, nn.Module], trainable: Mapping[str, Tensor]) -> None:
+        self.layers, names = layers, list(trainable) if layers else []
+        self.trained: bool | None = None
+        # Comparing every parameter would cost as much as a forward pass.
+        affine = [name for name in names if name.rpartition(".")[0] in layers]
+        self.own = {
+            name: trainable[name].detach() for name in (*names[:1], *names[-1:], *affine[:1])
+        }
+
+    def require_fit(self, params: Mapping[str, Tensor]) -> Tensor | None:
+        """Raise a `ValueError` unless they suit `params`.
+
+        Under `jit` the check happens on every call, if the zero that it returns is used.
+        """
+        if not self.own:
+            return None
+        if self.trained:
+            raise ValueError(ADVICE)
+        pairs = [(params[name].detach(), own) for name, own in self.own.items()]
+        differs = torch.stack([(x != own.to(x.device, x.dtype)).any() for x, own in pairs]).any()
+        _by_id[id(self)] = self
+        return _REQUIRE(differs, id(self))
+
+
+def _require(differs: Tensor, statistics: int) -> Tensor:
+    if _by_id[statistics].trained is not False and differs.any():
+        raise ValueError(ADVICE)
+    return differs.new_zeros((), dtype=torch.float32)
+
+
+_REQUIRE = private.define(
+    "require_statistics(Tensor differs, int statistics) -> Tensor",
+    _require,
+    lambda differs, _: differs.new_empty((), dtype=torch.float32),
+)
+torch.library.register_vmap(_REQUIRE, lambda info, axes, *args: (_REQUIRE(*args), None))
