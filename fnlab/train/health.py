@@ -14,9 +14,11 @@ from fnlab.train.metrics import RECENT
 
 FAULT = "unhealthy"  # The key of the reason, in a checkpoint and in the summary.
 # Each is a share of the starting loss, or of 1 if that is smaller.
-TOLERANCE = 0.05  # A change below this is no change.
+LEAST_GAIN = 0.005  # A model that has gained less has learned nothing.
+TOLERANCE = 0.05  # A sound run may lose this much.
 CLEAR_RISE = 0.5  # More than the noise of a batch explains.
 EXPLOSION = 3.0  # More than overfitting explains.
+FLAT_STEPS = 5  # A model that has stopped reading its input gives the same loss on each of these.
 
 
 def find_fault(
@@ -42,6 +44,8 @@ def find_fault(
         return f"its val_loss is {now}"
     if now > _raised(start, EXPLOSION) or (not learning and now > _raised(start, TOLERANCE)):
         return f"its val_loss is {now:.4g}, and was {start:.4g} before training"
+    if not learning and _has_collapsed(history) and _raised(now, LEAST_GAIN) > start:
+        return f"its loss shot up to {history['highest']:.4g}, and it has lost all that it learned"
     if not learning and now > _raised((start + best_val_loss) / 2, TOLERANCE):
         return f"its val_loss has gone back up from {best_val_loss:.4g} to {now:.4g}"
     return None
@@ -71,6 +75,17 @@ def _is_learning(history: Mapping[str, Any]) -> bool:
         return False
     first, recent = history["first"][0], statistics.fmean(history["last"][-RECENT:])
     return bool(_raised(recent, TOLERANCE) < first and recent < (first + history["lowest"]) / 2)
+
+
+def _has_collapsed(history: Mapping[str, Any]) -> bool:
+    """Whether the training loss shot up, and is now flat or not finite.
+
+    Weights that explode can saturate a model, which then guesses as evenly as it did at the start.
+    """
+    if not history["first"] or history["highest"] <= _raised(history["first"][0], CLEAR_RISE):
+        return False
+    latest = history["last"][-FLAT_STEPS:]
+    return bool(history["streak"] or max(latest) < _raised(min(latest), TOLERANCE))
 
 
 def _raised(loss: float, share: float) -> float:

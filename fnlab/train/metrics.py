@@ -30,6 +30,7 @@ class History:
     def __init__(self, state: dict[str, Any] | None = None) -> None:
         self.state = state or {"window": [], "first": [], "last": [], "skipped": 0, "streak": 0}
         self.state.setdefault("lowest", float("inf"))  # Of the means of `RECENT` losses.
+        self.state.setdefault("highest", float("-inf"))  # Of single losses.
 
     def add(self, columns: Mapping[str, Tensor]) -> None:
         """Take the metrics of several steps, each stacked."""
@@ -48,6 +49,7 @@ class History:
             state["window"].append(row)
             state["last"].append(row["loss"])
             state["lowest"] = min(state["lowest"], statistics.fmean(state["last"][-RECENT:]))
+            state["highest"] = max(state["highest"], row["loss"])
             if len(state["first"]) < ENDS:
                 state["first"].append(row["loss"])
         del state["last"][:-ENDS]

@@ -51,6 +51,7 @@ def test_a_run_that_learns_is_validated_no_more_often(tmp_path):
     [
         pytest.param([0.1, 2, 2], [2, 2, 1.9], id="an easy first batch"),
         pytest.param([-1, -1, -1], [-1, -0.99, -0.97], id="starts at its optimum"),
+        pytest.param([5, 30, 3], [5, 30, 3], id="recovers"),
         pytest.param([5, 2, 0.1], [5, 3, 7], id="overfits"),
     ],
 )
@@ -76,6 +77,12 @@ def test_the_last_healthy_checkpoint_is_kept_and_used(tmp_path, capsys, losses, 
         assert run.load_healthy(best=best)["step"] == step
         assert f"healthy checkpoint of step {step}" in capsys.readouterr().err
     assert run.load()["step"] == 80
+
+
+def test_a_model_that_exploded_into_guessing_evenly_is_not_healthy(tmp_path):
+    run, _ = train(tmp_path, [5, 30, 5], [5, 30, 5])
+    with pytest.raises(DivergedError, match="shot up to 30"):
+        run.load_healthy()
 
 
 def test_a_checkpoint_between_validations_is_judged_too(tmp_path):
