@@ -6,7 +6,6 @@ its step is traced in each process. Its kernels are cached all the same, by thei
 """
 
 import ast
-import functools
 import importlib.util
 import sys
 import sysconfig
@@ -52,7 +51,6 @@ def _only_installed_code_is_loaded() -> bool:
     return all(any(map(file.is_relative_to, installed)) for file in files if file)
 
 
-@functools.cache
 def _sources_hash() -> str:
     specs = (importlib.util.find_spec(name) for name in STEPS_RUN)
     folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]

@@ -6,6 +6,7 @@ from types import ModuleType
 import einops
 import pytest
 
+from fnlab.core import compiler
 from fnlab.train import trace_keys
 
 
@@ -27,15 +28,14 @@ def key(tmp_path, monkeypatch):
         path.write_text("import fnlab\n")
 
     def key(main=tmp_path / "experiments/agent.py", width=8, **others):
-        trace_keys._sources_hash.cache_clear()
+        compiler.source_hash.cache_clear()
         loaded = {name: module_at(path) for name, path in (others | {"__main__": main}).items()}
         process = ModuleType("sys")
         vars(process).update(vars(sys), modules=loaded | {"einops": einops})
         monkeypatch.setattr(trace_keys, "sys", process)
         return trace_keys.trace_key(None, {"width": width})
 
-    yield key
-    trace_keys._sources_hash.cache_clear()
+    return key
 
 
 @pytest.mark.parametrize("edited", ["experiments/agent.py", "dependency/__init__.py"])
