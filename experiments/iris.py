@@ -169,7 +169,7 @@ def scores(pipeline: Any, weights: Any, val: Any, built_in: bool) -> dict[str, f
 
 def restore(options: RunOptions, **encoders: str) -> tuple[dict[str, Any], Any, Any]:
     config = fnlab.train.stored_config(options.run, "iris")
-    weights = fnlab.optim.ema_params(fnlab.Run(options.run).load()["opt_state"])
+    weights = fnlab.optim.ema_params(fnlab.Run(options.run).load_healthy()["opt_state"])
     pipeline = fnlab.models.IrisPipeline.from_config(config, **encoders)
     return config, pipeline, fnlab.tree.to(weights, fnlab.find_device(options.device))
 

@@ -195,7 +195,7 @@ def used(options: Options, state: Any) -> Any:
 
 def trained(options: Options, folder: Path | None, device: str) -> Any:
     """The best weights for text. On Sudoku a lower loss need not solve more, so the last."""
-    saved = fnlab.Run(folder or "").load(best=options.task == "text")
+    saved = fnlab.Run(folder or "").load_healthy(best=options.task == "text")
     return fnlab.tree.to(used(options, saved), fnlab.find_device(device))
 
 

@@ -5,13 +5,19 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import unquote
 
 CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
-# What a run writes, relative to its folder. It matters when that is the data's folder too.
+# A run records its pictures and tables here, each on a line as its digest and its quoted name.
+LEDGER = ".fnlab-files"
+# Those of a run of release 0.1.0, which has no ledger.
+OLD_RESULTS = re.compile(
+    r"backtest\.csv|(loss|sweep|accuracy|filling|forecast|calibration|samples_\d{6,})\.png"
+)
+# What else a run writes, relative to its folder.
 RUN_FILES = re.compile(
     r"""
-    config\.json | summary\.json | metrics\.jsonl | backtest\.csv
-    | (loss|sweep|accuracy|filling|forecast|calibration|samples_\d{6,})\.png
+    config\.json | summary\.json | metrics\.jsonl
     | checkpoints/[^/]+\.msgpack
     | set_aside_\d+/.+
     | tensorboard/events\..+
@@ -25,13 +31,15 @@ def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with the sorted names of its files, parents first and in the order of names.
 
     Links are followed, unless they lead back up. The folders of runs and sweeps are skipped. If
-    `folder` is itself one, only the files that a run writes are.
+    `folder` is itself one, only the files that the run wrote are.
     """
     is_run = is_run_folder(folder)
+    results = _results(folder) if is_run else set()
     for parent, names in _walk(folder, ()):
         if is_run:
             place = parent.relative_to(folder)
-            names = [name for name in names if not RUN_FILES.fullmatch((place / name).as_posix())]
+            paths = {(place / name).as_posix(): name for name in names}
+            names = [paths[x] for x in paths if x not in results and not RUN_FILES.fullmatch(x)]
         yield parent, names
 
 
@@ -67,6 +75,14 @@ def is_run_folder(folder: Path) -> bool:
         return isinstance(json.loads(config.read_bytes())["sweep"], dict)
     except OSError, ValueError, KeyError, TypeError, RecursionError:
         return False
+
+
+def _results(run: Path) -> set[str]:
+    """The names of a run's pictures and tables. A user's own `loss.png` is not among them."""
+    if not (run / LEDGER).is_file():
+        return {path.name for path in run.iterdir() if OLD_RESULTS.fullmatch(path.name)}
+    lines = (run / LEDGER).read_bytes().splitlines()
+    return {unquote(line.partition(b" ")[2], errors="surrogateescape") for line in lines}
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[tuple[Path, list[str]]]:

@@ -7,6 +7,7 @@ from PIL import Image
 from fnlab.data import find_splits, load_images, load_text
 from fnlab.data.folders import list_files
 from fnlab.data.series.records import data_files
+from fnlab.train.outputs import write_output
 
 RUN = [
     *("config.json", "metrics.jsonl", "summary.json", "loss.png", "samples_000600.png"),
@@ -71,3 +72,10 @@ def test_a_folder_that_only_looks_like_a_run_is_read(tmp_path, config):
     write(tmp_path, names)
     (tmp_path / "app/config.json").write_text(config)
     assert list_files(tmp_path) == [tmp_path / name for name in names]
+
+
+def test_a_file_of_the_user_with_the_name_of_a_result_stays_data(tmp_path):
+    write(tmp_path, ["backtest.csv", "loss.png", "config.json", "metrics.jsonl"])
+    for name in ("backtest.csv", "loss.png", "día 1.png"):
+        write_output(tmp_path / name, b"a result")
+    assert list_files(tmp_path) == [tmp_path / "backtest.csv", tmp_path / "loss.png"]
