@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
+from fnlab.core.files import cache_dir
+
 CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 # A run records its pictures and tables here, each on a line as its digest and its quoted name.
 LEDGER = ".fnlab-files"
@@ -30,12 +32,12 @@ RUN_FILES = re.compile(
 def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with the sorted names of its files, parents first and in the order of names.
 
-    Links are followed, unless they lead back up. The folders of runs and sweeps are skipped. If
-    `folder` is itself one, only the files that the run wrote are.
+    Links are followed, unless they lead back up. The folders of runs and sweeps are skipped, and
+    so is fnlab's cache. If `folder` is itself a run's, only the files that the run wrote are.
     """
     is_run = is_run_folder(folder)
     results = _results(folder) if is_run else set()
-    for parent, names in _walk(folder, ()):
+    for parent, names in _walk(folder, (), cache_dir("").resolve()):
         if is_run:
             place = parent.relative_to(folder)
             paths = {(place / name).as_posix(): name for name in names}
@@ -85,15 +87,15 @@ def _results(run: Path) -> set[str]:
     return {unquote(line.partition(b" ")[2], errors="surrogateescape") for line in lines}
 
 
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[tuple[Path, list[str]]]:
-    if (real := folder.resolve()) in above:
+def _walk(folder: Path, above: tuple[Path, ...], cache: Path) -> Iterator[tuple[Path, list[str]]]:
+    if (real := folder.resolve()) in above or (above and real == cache):
         return
     with os.scandir(folder) as scan:
         entries = sorted((entry.name, entry.is_dir()) for entry in scan if _is_visible(entry.name))
     yield folder, [name for name, is_dir in entries if not is_dir]
     for name, is_dir in entries:
         if is_dir and not is_run_folder(folder / name):
-            yield from _walk(folder / name, (*above, real))
+            yield from _walk(folder / name, (*above, real), cache)
 
 
 def _is_visible(name: str) -> bool:

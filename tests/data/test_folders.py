@@ -79,3 +79,9 @@ def test_a_file_of_the_user_with_the_name_of_a_result_stays_data(tmp_path):
     for name in ("backtest.csv", "loss.png", "día 1.png"):
         write_output(tmp_path / name, b"a result")
     assert list_files(tmp_path) == [tmp_path / "backtest.csv", tmp_path / "loss.png"]
+
+
+def test_the_cache_is_no_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("FNLAB_CACHE", str(tmp_path / "cache"))
+    write(tmp_path, ["notes.txt"])
+    assert load_text(tmp_path).digest == load_text(tmp_path).digest
