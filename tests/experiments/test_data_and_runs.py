@@ -47,7 +47,7 @@ def test_a_run_is_scored_and_resumed_on_the_split_that_its_config_records(comman
 def test_a_diverged_run_is_not_read(command, system):
     name, *options = trainers.arguments(system)
     command(
-        name, *options, "--lr", 100, "--warmup_steps", 0, "--num_steps", 3, "--output_dir", "run"
+        name, *options, "--lr", 100, "--warmup_steps", 0, "--num_steps", 12, "--output_dir", "run"
     )
     with pytest.raises(SystemExit, match="had diverged"):
         command(name, "evaluate", "run")
