@@ -43,11 +43,10 @@ def test_a_run_is_scored_and_resumed_on_the_split_that_its_config_records(comman
     assert command("agent", "evaluate", run.folder)["tokens"] == 299
 
 
-@pytest.mark.parametrize("system", ["iris", "nova", "sudoku"])
-def test_a_diverged_run_is_not_read(command, system):
+@pytest.mark.parametrize(("system", "steps"), [("iris", 3), ("nova", 3), ("sudoku", 12)])
+def test_a_diverged_run_is_not_read(command, system, steps):
     name, *options = trainers.arguments(system)
-    command(
-        name, *options, "--lr", 100, "--warmup_steps", 0, "--num_steps", 12, "--output_dir", "run"
-    )
+    too_fast = "--lr", 100, "--warmup_steps", 0, "--num_steps", steps
+    command(name, *options, *too_fast, "--output_dir", "run")
     with pytest.raises(SystemExit, match="had diverged"):
         command(name, "evaluate", "run")
