@@ -1,6 +1,7 @@
 """From a graph to a kernel. Kernels are cached on disk: for a CPU as shared libraries."""
 
 import functools
+import operator
 import shutil
 import sys
 import tempfile
@@ -11,16 +12,13 @@ import torch
 import xxhash
 from torch import Tensor, fx
 
-from fnlab.core import allocator
+from fnlab.core import aliasing, allocator, settings
 from fnlab.core.cache import cached
 from fnlab.core.private import inductor
 from fnlab.core.private.inductor import Kernel
+from fnlab.core.signature import layout
 
 ARTIFACT = "stage.bin"
-
-
-class CompileError(Exception):
-    """The compiler is missing, or failed on a graph."""
 
 
 class Compiled:
@@ -60,12 +58,18 @@ def compile_stage(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
             for file in (*Path(folder).glob("stage.so"), *Path(folder).glob("*.wrapper.json")):
                 shutil.move(file, entry / f"stage{file.suffix}")
 
-    if not inputs:  # Nothing but constants, such as a carry of zeros.
+    operators = (node for node in graph.graph.nodes if node.op == "call_function")
+    # Nothing but constants, such as a carry of zeros, or nothing but views.
+    if not inputs or all(aliasing.is_view(node) for node in operators):
         return interpret(graph, inputs)
-    try:
-        return Compiled(cache_key(inputs, graph.code), build)
-    except Exception as error:  # Inductor wraps whatever went wrong in errors of its own.
-        raise CompileError(str(error).strip().partition("\n")[0]) from error
+    return Compiled(cache_key(inputs, _source(graph)), build)
+
+
+def _source(graph: fx.GraphModule) -> list[object]:
+    """A graph's code, with the code and the constants of its subgraphs, such as `cond`'s."""
+    parts = (operator.attrgetter(x.target)(graph) for x in graph.graph.find_nodes(op="get_attr"))
+    held = [(x.dtype, x.tolist()) if isinstance(x, Tensor) else _source(x) for x in parts]
+    return [graph.code, *held]
 
 
 def interpret(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
@@ -79,9 +83,9 @@ def _call(graph: fx.GraphModule, tensors: list[Tensor]) -> Sequence[Tensor]:
 
 def cache_key(inputs: Sequence[Tensor], *parts: object) -> str:
     """A hash of `parts`, of the inputs' kinds, and of all else that compiled code depends on."""
-    kinds = [(x.shape, x.dtype, x.device, _chip(x.device)) for x in inputs]
-    settings = (torch.get_num_threads(), torch.get_default_dtype())
-    return xxhash.xxh3_128_hexdigest(repr((_toolchain(), settings, kinds, parts)).encode())
+    kinds = [(layout(x), _chip(x.device)) for x in inputs]
+    ambient = (torch.get_num_threads(), settings.for_compiling(any(x.is_cuda for x in inputs)))
+    return xxhash.xxh3_128_hexdigest(repr((_toolchain(), ambient, kinds, parts)).encode())
 
 
 @functools.cache
@@ -93,7 +97,8 @@ def _chip(device: torch.device) -> object:
 @functools.cache
 def _toolchain() -> tuple[object, ...]:
     cpu = sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()
-    return sys.version, torch.__version__, torch.__file__, cpu, source_hash(Path(inductor.__file__))
+    options_and_patches = source_hash(Path(inductor.__file__).parent)
+    return sys.version, torch.__version__, torch.__file__, cpu, options_and_patches
 
 
 @functools.cache

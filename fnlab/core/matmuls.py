@@ -6,13 +6,14 @@ does only on processors with AMX. Nothing is timed, so a machine always computes
 """
 
 import functools
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import fx
 
+from fnlab.core import settings
 from fnlab.core.private import aten
 
 OVERHEAD = 2_000_000  # Multiplications, at which a call takes as long in either library.
@@ -27,14 +28,8 @@ def gain_from_onednn(nodes: Iterable[fx.Node]) -> bool:
     return sum(work) > OVERHEAD * len(work) and _is_fast_and_exact()
 
 
-@contextmanager
-def on_onednn() -> Iterator[None]:
-    settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, settings.fp32_precision = settings.fp32_precision, "bf16"
-    try:
-        yield
-    finally:
-        settings.fp32_precision = before
+def on_onednn() -> AbstractContextManager[None]:
+    return settings.fp32_precisions({("cpu", "matmul"): "bf16"})
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fnlab.core import matmuls, scan
+from fnlab.core import aliasing, matmuls, scan
 from fnlab.core.private import aten
 from fnlab.core.private.inductor import Kernel
 from fnlab.core.rewrites import NEW_STAGE, rewrite
@@ -26,14 +26,23 @@ class Stage:
 
     kernel: Kernel = field(init=False)
     inputs: list[str]
+    strides: list[tuple[int, ...] | None]  # Of the inputs as traced. `None` is contiguous.
     outputs: list[str]
     onednn: bool
     frees: list[str] = field(default_factory=list)
 
     def run(self, slots: Slots) -> None:
+        tensors = [
+            slots[name].contiguous() if strides is None else _with_strides(slots[name], strides)
+            for name, strides in zip(self.inputs, self.strides, strict=True)
+        ]
         with matmuls.on_onednn() if self.onednn else nullcontext():
-            results = self.kernel([slots[name].contiguous() for name in self.inputs])
+            results = self.kernel(tensors)
         slots.update(zip(self.outputs, results, strict=True))
+
+
+def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
 
 
 @dataclass
@@ -65,8 +74,9 @@ class Loop:
                     values[0].add_(inner[name])
                 else:
                     values.append(values.pop() + inner[name] if add and i else inner[name])
-        outer = {id(x) for x in slots.values()}  # Later stages take their inputs to be apart.
-        carry = [x.clone() if id(x) in outer else x for x in carry]
+        # Later stages take their inputs to be apart, and a carry may have been passed through.
+        outer = {aliasing.address(slots[name]) for name in self.inputs}
+        carry = [x.clone() if aliasing.address(x) in outer else x for x in carry]
         joined = (
             values[0] if add else torch.stack(values, self.axis)
             for values, add in zip(kept, self.summed, strict=True)
@@ -79,17 +89,16 @@ Block = list[Stage | Loop]
 
 @dataclass
 class Program:
-    """Takes the traced function's tensors and gives its results."""
+    """Takes the traced function's tensors, then those it closes over, and gives its results."""
 
     block: Block
     inputs: list[str]
     outputs: list[str]
     literals: Slots  # From `torch.tensor(...)` in the function.
-    captured: Slots  # Tensors that the function closes over.
-    waits: bool  # Whether it calls a solver, which waits for the GPU and would spoil a capture.
+    waits: bool  # Whether a solver or a branch waits for the GPU, which would spoil a capture.
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        slots = dict(zip(self.inputs, tensors, strict=True)) | self.literals | self.captured
+        slots = dict(zip(self.inputs, tensors, strict=True)) | self.literals
         _run(self.block, slots)
         return [slots[name] for name in self.outputs]
 
@@ -111,11 +120,8 @@ def assemble(traced: fx.GraphModule, compiler: Compiler) -> Program:
     Constant tensors become inputs, so a piece's text and shapes say all that it computes.
     """
     rewrite(traced.graph)
-    literals, captured = Slots(), Slots()
-    for node in traced.graph.find_nodes(op="get_attr"):
-        value = operator.attrgetter(node.target)(traced)
-        fresh = all(user.target is aten.lift_fresh_copy.default for user in node.users)
-        (literals if fresh else captured)[node.name] = value.detach()
+    held = {node.name: _held(node) for node in traced.graph.find_nodes(op="get_attr")}
+    literals = {name: value for name, value in held.items() if isinstance(value, Tensor)}
     nodes = [node for node in traced.graph.nodes if node.op == "call_function"]
     outputs = _names(traced.graph.output_node().args[0])
     pending: Pending = []
@@ -124,8 +130,15 @@ def assemble(traced: fx.GraphModule, compiler: Compiler) -> Program:
     for stage, graph, like in sorted(pending, key=lambda x: -len(x[1].graph.nodes)):
         stage.kernel = compiler(graph, like)
     inputs = _names(traced.graph.find_nodes(op="placeholder"))
-    waits = any(_SOLVERS.match(str(node.target)) for node in nodes)
-    return Program(block, inputs, outputs, literals, captured, waits)
+    waits = len(held) > len(literals) or any(_SOLVERS.match(str(node.target)) for node in nodes)
+    return Program(block, inputs, outputs, literals, waits)
+
+
+def _held(node: Any) -> Any:
+    """The constant or the subgraph that a `get_attr` node names, and `None` for other nodes."""
+    if node.op != "get_attr":
+        return None
+    return operator.attrgetter(node.target)(node.graph.owning_module)
 
 
 def _block(nodes: list[fx.Node], needed: list[str], pending: Pending) -> Block:
@@ -138,8 +151,9 @@ def _block(nodes: list[fx.Node], needed: list[str], pending: Pending) -> Block:
             continue
         starts = (x.target is scan.BEGIN or x.meta.get(NEW_STAGE) for x in nodes)
         end = next((i for i, start in enumerate(starts) if i and start), len(nodes))
-        if straight := [node for node in nodes[:end] if not _unpacks_marker(node)]:
-            block.append(_stage(straight, pending))
+        straight = [node for node in nodes[:end] if not scan.unpacks_marker(node)]
+        if outputs := _stage_outputs(straight):
+            block.append(_stage(straight, outputs, pending))
         nodes = nodes[end:]
     live = set(needed)
     for instruction in reversed(block):
@@ -166,28 +180,54 @@ def _loop(begin: Any, nodes: list[fx.Node], end: Any, pending: Pending) -> Loop:
     return Loop(body, starts, takes, gives, _unpacked(end), inputs, *end.args[1:])
 
 
-def _stage(nodes: list[fx.Node], pending: Pending) -> Stage:
-    own = set(nodes)
-    inputs = list({x: None for node in nodes for x in node.all_input_nodes if x not in own})
-    outputs = [node for node in nodes if not own.issuperset(node.users)]
-    graph = fx.Graph()
-    copies = {node: graph.placeholder(f"x{i}") for i, node in enumerate(inputs)}
+def _stage_outputs(nodes: list[fx.Node]) -> list[fx.Node]:
+    """What must outlast these nodes. A later stage takes whole tensors and makes its own views of
+    them, so that the compiler knows which of its tensors share memory."""
+    own, needed = set(nodes), set()
     for node in nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        # A stage's inputs arrive contiguous, whatever strides they were traced with.
-        target: Any = aten.reshape.default if node.target in _VIEWS else node.target
-        copies[node] = graph.call_function(target, args, kwargs)
+        for user in node.users.keys() - own:
+            as_it_is = user.op == "output" or user.target in scan.MARKERS
+            needed.add(node if as_it_is else aliasing.root(node))
+    # A kernel has to return something, even if all it does is to overwrite its inputs.
+    return [x for x in nodes if x in needed] or [x for x in nodes if aliasing.written(x)][-1:]
+
+
+def _stage(nodes: list[fx.Node], outputs: list[fx.Node], pending: Pending) -> Stage:
+    graph, own, inputs = fx.Graph(), set(nodes), list[fx.Node]()
+    subgraphs: dict[str, fx.GraphModule] = {}
+    copies: dict[fx.Node, fx.Node] = {}
+    for x in (x for node in nodes for x in node.all_input_nodes if x not in own):
+        if (root := aliasing.root(x)) not in copies and not isinstance(_held(x), fx.GraphModule):
+            copies[root] = graph.placeholder(f"x{len(inputs)}")
+            inputs.append(root)
+
+    def copy(node: fx.Node) -> fx.Node:
+        if node in copies:
+            return copies[node]
+        if node.op == "get_attr":
+            subgraphs[name := f"subgraph{len(subgraphs)}"] = _held(node)
+            copies[node] = graph.get_attr(name)
+        elif node not in own and not aliasing.is_view(node):  # An earlier stage made this write.
+            copies[node] = copy(aliasing.source(node) or node)
+        else:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), copy)
+            # The compiler may give an operator's result other strides than it was traced with.
+            target: Any = aten.reshape.default if node.target in _VIEWS else node.target
+            copies[node] = graph.call_function(target, args, kwargs)
+        return copies[node]
+
+    for node in nodes:
+        copy(node)
     graph.output(tuple(copies[node] for node in outputs))
-    stage = Stage(_names(inputs), _names(outputs), matmuls.gain_from_onednn(nodes))
-    pending.append((stage, fx.GraphModule({}, graph), [node.meta["val"] for node in inputs]))
+    graph.eliminate_dead_code()
+    like = [node.meta["val"] for node in inputs]
+    strides = [None if x.is_contiguous() else x.stride() for x in like]
+    stage = Stage(_names(inputs), strides, _names(outputs), matmuls.gain_from_onednn(nodes))
+    pending.append((stage, fx.GraphModule(subgraphs, graph), like))
     return stage
 
 
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
-
-
-def _unpacks_marker(node: Any) -> bool:
-    return node.target is operator.getitem and node.args[0].target in (scan.BEGIN, scan.END)
 
 
 def _unpacked(marker: Any) -> list[str]:

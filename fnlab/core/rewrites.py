@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fnlab.core import private, scan
+from fnlab.core import aliasing, private, scan
 from fnlab.core.private import aten
 
 LARGE = 2**19  # Elements.
 NEW_STAGE = "new_stage"  # In the meta of a node that starts one.
+ENDING = "ending"  # In the meta of the nodes that `writes` appends, which keep their place.
 _VIEWS: dict[Any, Any] = {
     **dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default),
     **{op: op for op in (aten.transpose.int, aten.permute.default, aten.t.default)},
@@ -19,26 +20,29 @@ _VIEWS: dict[Any, Any] = {
 
 
 def rewrite(graph: fx.Graph) -> None:
-    _select_rows(graph)
-    _skip_round_trips(graph)
+    """Change a graph whose inputs are written only at its end, as `writes` leaves it."""
+    changing = {x for node in graph.nodes for x in aliasing.written(node) if x.op != "placeholder"}
+    _select_rows(graph, changing)
+    _skip_round_trips(graph, changing)
     _protect_moves(graph)
     for node in graph.find_nodes(op="call_function", target=aten.embedding_dense_backward.default):
         if node.meta["val"].is_cuda:
             node.target = private.EMBEDDING_BACKWARD
-    for node in graph.find_nodes(op="call_function", target=aten.copy_.default)[:-1]:
-        if node.args[0].op == "placeholder":  # The caller has it, so no kernel need return it.
-            graph.output_node().replace_input_with(node, node.args[0])
-    graph.eliminate_dead_code(lambda x: x.is_impure() or x.target in (scan.BEGIN, scan.END))
+    for node in graph.nodes:
+        node.target = private.STRICT_ATTENTION.get(node.target, node.target)
+    graph.eliminate_dead_code(lambda x: x.is_impure() or x.target in scan.MARKERS)
     _consume_early(graph)
 
 
-def _select_rows(graph: fx.Graph) -> None:
+def _select_rows(graph: fx.Graph, changing: set[fx.Node]) -> None:
     """Rewrite `where(ok, table.index_put(i, new), table)`, which is how a step skips an update, to
     choose among the rows alone. A donated table is then written in place."""
     for node in graph.find_nodes(op="call_function", target=aten.where.self):
         ok, put, table = node.args
         puts = put.target is aten.index_put.default and len(put.args) == 3  # Not accumulating.
         if puts and put.args[0] is table and ok.meta["val"].ndim == 0:
+            if any(aliasing.root(x) in changing for x in (put, *put.all_input_nodes)):
+                continue
             with graph.inserting_before(node):
                 old = graph.call_function(aten.index.Tensor, put.args[:2])
                 rows = graph.call_function(aten.where.self, (ok, put.args[2], old))
@@ -60,13 +64,12 @@ def _protect_moves(graph: fx.Graph) -> None:
                 node.update_arg(1, graph.call_function(private.STORE, (source,)))
 
 
-def _skip_round_trips(graph: fx.Graph) -> None:
+def _skip_round_trips(graph: fx.Graph, changing: set[fx.Node]) -> None:
     """Where one 16-bit product feeds the next, view its result, and do not copy it through
     float32."""
-    if any(private.mutates(node.target) for node in _before_donation(graph)):
-        return
+    returned = {aliasing.root(x) for x in graph.output_node().all_input_nodes}
     for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
-        if node.meta["val"].itemsize != 2 or not node.all_input_nodes:
+        if node.meta["val"].itemsize != 2 or not node.all_input_nodes or node in returned:
             continue
         views, wide = [], node.all_input_nodes[0]
         while wide.target in _VIEWS:
@@ -74,27 +77,21 @@ def _skip_round_trips(graph: fx.Graph) -> None:
             wide = wide.all_input_nodes[0]
         widens = wide.target is aten._to_copy.default and wide.meta["val"].dtype == torch.float32
         for source in wide.all_input_nodes if widens else ():
-            if _kind(source.meta["val"]) == _kind(node.meta["val"]) and _is_computed(source):
+            root = aliasing.root(source)
+            if root.op != "call_function" or not changing.isdisjoint((root, wide, node)):
+                continue
+            if _kind(source.meta["val"]) == _kind(node.meta["val"]):
                 for view in reversed(views):
                     with graph.inserting_before(node):
                         source = graph.call_function(_VIEWS[view.target], (source, *view.args[1:]))
                     source.meta["val"] = view.meta["val"].to(node.meta["val"].dtype)
-                node.replace_all_uses_with(source, lambda user: user.op != "output")
-
-
-def _is_computed(node: fx.Node) -> bool:
-    """Whether it is neither one of the caller's tensors nor a view of one."""
-    while node.target is operator.getitem or getattr(node.target, "is_view", False):
-        node = node.all_input_nodes[0]
-    return node.op == "call_function"
+                node.replace_all_uses_with(source)
 
 
 def _before_donation(graph: fx.Graph) -> list[fx.Node]:
-    """The operators, without the copies into donated tensors that end a graph."""
-    nodes = [node for node in graph.nodes if node.op == "call_function"]
-    while nodes and nodes[-1].target is aten.copy_.default:
-        nodes.pop()
-    return nodes
+    """The operators up to the copies into inputs and the views of results, which end a graph."""
+    nodes = (node for node in graph.nodes if node.op == "call_function")
+    return list(itertools.takewhile(lambda node: not node.meta.get(ENDING), nodes))
 
 
 def _kind(x: torch.Tensor) -> tuple[torch.dtype, torch.device]:

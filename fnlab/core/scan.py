@@ -1,6 +1,9 @@
 """A loop whose body `jit` compiles once, where a Python loop would be unrolled."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +11,10 @@ from torch import Tensor
 
 from fnlab.core import private, scope, tree
 from fnlab.core.grad import is_differentiating
+from fnlab.core.private import tracing
 from fnlab.core.tree import Tree
+
+_unrolling = ContextVar("unrolling", default=False)
 
 
 class Sum(NamedTuple):
@@ -26,7 +32,8 @@ def scan(
     """Run `carry, y = body(carry, x)` along the first axis of `xs`, and stack each `y`.
 
     The carry is a tree of tensors that keeps its shapes. A gradient through the whole loop
-    unrolls it; gradients taken inside the body do not.
+    unrolls it; gradients taken inside the body do not. So does a body that writes in place to
+    a tensor that it did not make.
 
     >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.arange(4))
     (tensor(6), tensor([0, 0, 1, 3]))
@@ -35,7 +42,7 @@ def scan(
     if len(lengths) != 1 or min(lengths) < 1:
         raise ValueError(f"scan needs one length of at least 1, got {sorted(lengths)}")
     (count,) = lengths
-    if count > 1 and private.is_tracing() and not (is_differentiating() or scope.active()):
+    if count > 1 and _may_trace_once():
         return _marked(body, carry, xs, count)
     outputs: list[list[Tensor]] = []
     for i in range(count):
@@ -49,6 +56,22 @@ def scan(
         del y, flat
     joined = [x[0] if add else torch.stack(x) for x, add in zip(outputs, summed, strict=True)]
     return carry, tree.unflatten(spec, joined)
+
+
+@contextmanager
+def unrolled() -> Iterator[None]:
+    """Inside, `jit` traces every turn of a loop."""
+    token = _unrolling.set(True)
+    try:
+        yield
+    finally:
+        _unrolling.reset(token)
+
+
+def _may_trace_once() -> bool:
+    if torch.compiler.is_dynamo_compiling() or not private.tracing_for_jit.get():
+        return False
+    return not (_unrolling.get() or is_differentiating() or scope.active())
 
 
 def _flatten_output(y: Tree) -> tuple[list[Tensor], Any, list[bool]]:
@@ -67,11 +90,11 @@ def _marked(body: Any, carry: Tree, xs: Tree, count: int) -> tuple[Tree, Tree]:
     axis = len(private.transforms())
     inputs, spec = tree.flatten((carry, xs))
     carried = len(tree.leaves(carry))
-    inputs = private.below_vmap(lambda flat: BEGIN(flat, carried, axis, count), inputs)
+    inputs = tracing.below_vmap(lambda flat: BEGIN(flat, carried, axis, count), inputs)
     new_carry, y = body(*tree.unflatten(spec, inputs))
     tree.check_like(new_carry, carry, "the carry that scan's body returns")
     (outputs, y_spec, summed), (kept, carry_spec) = _flatten_output(y), tree.flatten(new_carry)
-    results = private.below_vmap(lambda flat: END(flat, summed, axis, count), kept + outputs)
+    results = tracing.below_vmap(lambda flat: END(flat, summed, axis, count), kept + outputs)
     return tree.unflatten(carry_spec, results[:carried]), tree.unflatten(y_spec, results[carried:])
 
 
@@ -95,3 +118,9 @@ BEGIN = private.define(
 END = private.define(
     "scan_end(Tensor[] xs, bool[] summed, int axis, int count) -> Tensor[]", None, _end
 )
+MARKERS = (BEGIN, END)
+
+
+def unpacks_marker(node: Any) -> bool:
+    """Whether a traced node is one of the tensors that a marker gives."""
+    return node.target is operator.getitem and node.args[0].target in MARKERS

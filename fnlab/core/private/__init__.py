@@ -1,80 +1,155 @@
-"""Every use of torch's private APIs. A new torch release should break this package or none."""
+"""Every use of torch's private APIs. One that has gone costs speed and a message: see `compat`."""
 
+import functools
 import gc
-import types
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 from unittest import mock
 
 import torch
-import torch.fx.config
 from torch import Tensor
-from torch.fx import GraphModule
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 
-_functorch: Any = torch._C._functorch
+from fnlab.core import settings
+from fnlab.core.private import compat, determinism
+from fnlab.core.private.attention import (
+    flash_backward as flash_backward,
+    flash_forward as flash_forward,
+)
+from fnlab.core.private.determinism import deterministic as deterministic
+
 _library = torch.library.Library("fnlab", "DEF")
 aten = torch.ops.aten
+tracing_for_jit = ContextVar("tracing_for_jit", default=False)
 
 
+def _possible_transforms() -> list[str]:
+    """A gradient transform shows by wrapping new tensors. A `vmap` does not, so one is assumed:
+    whatever works under `vmap` works without it."""
+    probe = torch.empty(0)
+    return ["Vmap"] if torch.func.debug_unwrap(probe) is probe else ["Vmap", "Grad"]
+
+
+@compat.or_else(_possible_transforms)
 def transforms() -> list[str]:
     """The `torch.func` transforms around the caller, such as `["Vmap", "Grad"]`."""
     if torch.compiler.is_dynamo_compiling():  # Asking would break torch.compile's graph.
         return []
-    return [layer.key().name for layer in _functorch.get_interpreter_stack() or ()]
+    functorch: Any = torch._C._functorch
+    return [layer.key().name for layer in functorch.get_interpreter_stack() or ()]
 
 
 def is_tracing() -> bool:
-    """Whether the caller is being recorded into a graph."""
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    """Whether the caller is being recorded into a graph, by `jit` or by torch's compiler."""
+    return torch.compiler.is_compiling() or tracing_for_jit.get()
 
 
+def _function_modes_on_the_way() -> list[Any]:
+    """Send a call through all the function modes, and see whose methods it passed."""
+    start = inspect.currentframe()
+
+    def probe() -> list[Any]:
+        if torch.overrides.has_torch_function((None,)):
+            return torch.overrides.handle_torch_function(probe, ())
+        frame, modes = inspect.currentframe(), {}
+        while frame is not None and frame is not start:
+            if isinstance(owner := frame.f_locals.get("self"), TorchFunctionMode):
+                modes[id(owner)] = owner
+            frame = frame.f_back
+        return list(modes.values())
+
+    return probe()
+
+
+@compat.or_else(_function_modes_on_the_way)
 def function_modes() -> list[Any]:
+    """The active `TorchFunctionMode`s, the outermost first."""
     return torch.overrides._get_current_function_mode_stack()
 
 
+@compat.or_else(lambda: True)
+def is_intercepted() -> bool:
+    """Whether a mode, such as a FLOP counter or one of fnlab's scopes, must see each operator.
+    The mode that sets the default device does not count."""
+    if torch._C._len_torch_dispatch_stack():
+        return True
+    return any(type(mode) is not torch.utils._device.DeviceContext for mode in function_modes())
+
+
+def _dispatch_mode_by_another_name() -> Any:
+    from torch.utils import checkpoint
+
+    return getattr(checkpoint, "TorchDispatchMode", None)
+
+
+@compat.or_else(_dispatch_mode_by_another_name)
+def _dispatch_mode() -> Any:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    return TorchDispatchMode
+
+
+def can_intercept() -> bool:
+    """Whether this torch has dispatch modes. Without them `intercepting` does nothing."""
+    return _dispatch_mode() is not None
+
+
 def intercepting(handler: Callable[..., Any]) -> Any:
-    """A context in which `handler(op, *args, **kwargs)` runs each ATen operator, backward too."""
-    return _Intercepting(handler)
+    """A context in which `handler(op, *args, **kwargs)` runs each ATen operator, backward too.
+    A higher-order operator, such as `cond`, comes to it as one operator."""
+    base = _dispatch_mode()
+    return _intercepting_mode(base)(handler) if base else nullcontext()
 
 
-class _Intercepting(TorchDispatchMode):
-    def __init__(self, handler: Callable[..., Any]) -> None:
-        super().__init__()
-        self.handler = handler
+@functools.cache
+def _intercepting_mode(base: Any) -> Any:
+    class Intercepting(base):
+        supports_higher_order_operators = True
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it would import it.
+        def __init__(self, handler: Callable[..., Any]) -> None:
+            super().__init__()
+            self.handler = handler
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handler(op, *args, **(kwargs or {}))
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # Skipping it would import it.
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True  # `torch.cond` has to compile its branches.
+
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return self.handler(op, *args, **(kwargs or {}))
+
+    return Intercepting
 
 
+def schema(op: Any) -> Any:
+    """An ATen or custom operator's signature, and `None` for anything else."""
+    return op._schema if isinstance(op, torch._ops.OpOverload) else None
+
+
+@compat.or_else(lambda op: True)
 def mutates(op: Any) -> bool:
-    return hasattr(op, "_schema") and op._schema.is_mutable
+    """Whether the operator may write to one of its arguments."""
+    return schema(op) is not None and schema(op).is_mutable
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments, each a tensor or a list of them, that this call writes to."""
+    formals = schema(op).arguments if schema(op) else []
+    given = dict(zip((formal.name for formal in formals), args, strict=False)) | dict(kwargs)
+    return [given[x.name] for x in formals if x.is_write and given.get(x.name) is not None]
 
 
 def without_dispatch(fn: Any) -> Callable[..., Any]:
-    """A copy of one of torch's Python functions that runs its body under a function mode."""
-    names = {**fn.__globals__, "has_torch_function": lambda _: False}
-    return types.FunctionType(fn.__code__, names, fn.__name__, fn.__defaults__)
-
-
-def below_vmap(fn: Callable[[list[Tensor]], list[Tensor]], xs: list[Tensor]) -> list[Tensor]:
-    """Call `fn` on the plain tensors behind `xs`, which get one leading axis for each `vmap`."""
-    stack = _functorch.get_interpreter_stack() or ()  # Must outlive the pointers into it.
-    layers = [_functorch.CVmapInterpreterPtr(x) for x in stack]
-    for layer in reversed(layers):
-        xs = [_functorch._remove_batch_dim(x, layer.level(), layer.batchSize(), 0) for x in xs]
-    xs = fn(xs)
-    for layer in layers:
-        xs = [_functorch._add_batch_dim(x, 0, layer.level()) for x in xs]
-    return xs
+    """One of torch's Python functions, made to run its body under a function mode."""
+    return lambda *args, **kwargs: torch.overrides.redispatch_function(fn, (), args, kwargs)
 
 
 def define(schema: str, run: Callable[..., Any] | None, shapes: Callable[..., Any]) -> Any:
@@ -93,11 +168,37 @@ STORE = define("stored(Tensor x) -> Tensor", torch.clone, torch.empty_like)
 # Inductor would make it a scatter, whose deterministic form adds a token's repeats one by one.
 EMBEDDING_BACKWARD = define(
     "embedding_backward(Tensor grad, Tensor ids, int rows, int padding, bool scaled) -> Tensor",
-    aten.embedding_dense_backward,
+    lambda *args: aten.embedding_dense_backward(*args),
     lambda grad, ids, rows, *_: grad.new_empty(rows, grad.shape[-1]),
 )
 
 
+@compat.or_else(lambda name: {})
+def _strictly_deterministic(name: str) -> dict[Any, Any]:
+    """The operator of this name, mapped to a twin that runs it with `warn_only=False`."""
+    op = getattr(aten, name).default
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with determinism.exactly(True):
+            return op(*args, **kwargs)
+
+    return {op: define(str(schema(op)).replace("aten::", "strict"), run, op)}
+
+
+# CUDA's fused attention takes its deterministic path only if nondeterminism would be an error. For
+# a whole step that setting would stop at any operator that has no deterministic form.
+STRICT_ATTENTION = {
+    **_strictly_deterministic("_scaled_dot_product_flash_attention_backward"),
+    **_strictly_deterministic("_scaled_dot_product_efficient_attention_backward"),
+}
+
+
+def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+@compat.or_else(_copy_each)
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """In one kernel for each dtype."""
     for dtype in {x.dtype for x in targets}:
@@ -105,70 +206,29 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(to, of)
 
 
-def flash_forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """The CPU's fused attention, with the log of each softmax's denominator."""
-    return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias)
-
-
-def flash_backward(*tensors: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of q, k and v from the output's gradient, q, k, v and `flash_forward`'s two."""
-    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
-    return backward(*tensors, 0.0, False, attn_mask=bias)
-
-
-@contextmanager
-def deterministic(on: bool = True) -> Iterator[None]:
-    """torch's deterministic kernels, without the public switch's import of the compiler. An
-    operator that has none warns, unless the user has asked for an error."""
-    c: Any = torch._C
-    enabled, warn = c._get_deterministic_algorithms(), c._get_deterministic_algorithms_warn_only()
-    fill = c._get_deterministic_fill_uninitialized_memory()
-    c._set_deterministic_algorithms(on, warn_only=warn or not enabled)
-    c._set_deterministic_fill_uninitialized_memory(False)
-    try:
-        yield
-    finally:
-        c._set_deterministic_algorithms(enabled, warn_only=warn)
-        c._set_deterministic_fill_uninitialized_memory(fill)
-
-
-def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> GraphModule:
-    """Record `fn` as a graph of ATen operators, computing nothing."""
-    from torch._dispatch.python import enable_python_dispatcher
-    from torch._subclasses.fake_tensor import (
-        DataDependentOutputException as Value,
-        DynamicOutputShapeException as Shape,
-        FakeTensorMode,
-    )
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
-    with mode:
-        fakes = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in inputs]
-    try:
-        # Libraries ask `is_compiling` before they look at a tensor's values.
-        compiling = torch.compiler._compile_session_context()
-        one_thread = torch.autograd.set_multithreading_enabled(False)
-        with one_thread, hurried(), compiling, enable_python_dispatcher():
-            return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
-    except (Value, Shape) as error:
-        raise ValueError(
-            f"jit cannot follow Python code or shapes that depend on a tensor's values "
-            f"({error.func}): use torch.where, or keep that part outside jit"
-        ) from error
+def blank_like(x: Tensor) -> Tensor:
+    """An empty tensor with the same strides, even where they leave gaps or overlap."""
+    if x.is_contiguous():  # An axis of length 1 may have any stride.
+        return torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
 
 @contextmanager
 def hurried() -> Iterator[None]:
-    """A third of a compile is garbage collection and stack traces that nobody reads."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with (
-            mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True),
-            warnings.catch_warnings(action="ignore", category=FutureWarning),
-        ):
+    """Take the compiler for this thread, and spare it garbage collection and stack traces that
+    nobody reads, which are a third of a compile."""
+    with settings.compiler_lock, _without_stack_traces():
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
             yield
-    finally:
-        if collecting:
-            gc.enable()
+        finally:
+            if collecting:
+                gc.enable()
+
+
+@compat.or_else(nullcontext)
+def _without_stack_traces() -> Any:
+    from torch.fx.config import do_not_emit_stack_traces  # noqa: F401 (It must still exist.)
+
+    return mock.patch("torch.fx.config.do_not_emit_stack_traces", True)

@@ -1,0 +1,62 @@
+"""Which values of a traced graph share memory, and which of them an operator writes to."""
+
+import operator
+from typing import Any
+
+from torch import Tensor, fx
+
+from fnlab.core import private
+from fnlab.core.private import aten
+
+
+def address(x: Tensor) -> int:
+    """The same for tensors that share memory."""
+    return x.untyped_storage().data_ptr()
+
+
+def is_view(node: Any) -> bool:
+    """Whether the node only looks at its first argument, or picks one of a list of such views."""
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def source(node: Any) -> fx.Node | None:
+    """The argument that a view looks at, or that an in-place operator returns."""
+    if is_view(node):
+        return node.args[0]
+    call, index = node.args if node.target is operator.getitem else (node, 0)
+    if not private.mutates(call.target):
+        return None
+    results = private.schema(call.target).returns
+    if len(results) <= index or not results[index].is_write or (call is node and len(results) > 1):
+        return None
+    return _written_arguments(call)[index]
+
+
+def root(node: fx.Node) -> fx.Node:
+    """The node that made this one's memory."""
+    while parent := source(node):
+        node = parent
+    return node
+
+
+def views(node: fx.Node) -> list[fx.Node]:
+    """The views that lead from `root(node)` to this node."""
+    found = []
+    while parent := source(node):
+        if is_view(node):
+            found.append(node)
+        node = parent
+    return found[::-1]
+
+
+def written(node: fx.Node) -> list[fx.Node]:
+    """The roots whose memory this node writes to."""
+    return [root(x) for x in _written_arguments(node)] if private.mutates(node.target) else []
+
+
+def _written_arguments(node: fx.Node) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(private.written_arguments(node.target, node.args, node.kwargs), found.append)
+    return found

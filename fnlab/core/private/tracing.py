@@ -1,0 +1,235 @@
+"""Recording a function as a graph of ATen operators, on fake tensors that hold no values."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from fnlab.core import private, settings, tree
+from fnlab.core.private import aten, blank_like, compat, determinism
+from fnlab.core.private.compat import CompileError
+
+# Stands for a tensor that the function closes over, until that becomes an input of the graph.
+_CLOSED_OVER = private.define("closed_over(Tensor like) -> Tensor", None, blank_like)
+
+
+@dataclass
+class Trace:
+    """A recorded function. The graph takes the function's tensors and then `closed_over`."""
+
+    module: fx.GraphModule
+    closed_over: list[Tensor]
+    precisions: settings.Precisions  # Those that the function sets while its operators run.
+
+
+def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> Trace:
+    """Record `fn`, computing nothing. Errors in `fn` come through with their tracebacks, and a
+    failure of the tracer itself is a `CompileError`."""
+    with compat.as_compile_error():
+        from torch._subclasses import fake_tensor as fakes
+
+        needs_values = (fakes.DataDependentOutputException, fakes.DynamicOutputShapeException)
+        operators, functions = _Operators(fakes.FakeTensor), _Functions(fakes.FakeTensor)
+    if not private.can_intercept():
+        raise CompileError("this torch has no dispatch modes")
+    failures: list[Exception] = []
+
+    def watched(*tensors: Tensor) -> list[Tensor]:
+        with functions, private.intercepting(operators):
+            try:
+                return [operators.faked(x) for x in fn(*tensors)]
+            except Exception as error:
+                failures.append(error)
+                raise
+
+    try:
+        with compat.as_compile_error():
+            module = record(watched, inputs)
+            _add_inputs(module.graph)
+            _take_views_out_of_place(module.graph)
+    except CompileError:
+        # On an untested torch the fault may be the tracer's, and an eager run will tell.
+        if not failures or not (compat.is_tested() or isinstance(failures[0], ValueError)):
+            raise
+    if failures and isinstance(failures[0], needs_values):
+        raise _depends_on_values(failures[0].func) from failures[0]
+    if failures:
+        raise failures[0]
+    return Trace(module, [real for real, _ in operators.closed_over.values()], operators.changes())
+
+
+def record(fn: Callable[..., Any], like: Sequence[Tensor]) -> fx.GraphModule:
+    """The graph of `fn` on tensors with the shapes and strides of `like`."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fakes = [blank_like(_require_dense(x)) for x in like]
+    with (
+        private.hurried(),
+        private.deterministic(),
+        _tracing_in_this_thread(),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.compiler._compile_session_context(),  # Libraries ask before they look at values.
+        enable_python_dispatcher(),
+    ):
+        return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
+
+
+@contextmanager
+def _tracing_in_this_thread() -> Iterator[None]:
+    token, caching = private.tracing_for_jit.set(True), torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # Real and fake casts must not meet in that cache.
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(caching)
+        private.tracing_for_jit.reset(token)
+
+
+def _depends_on_values(reader: object) -> ValueError:
+    return ValueError(
+        f"jit cannot follow Python code or shapes that depend on a tensor's values "
+        f"({reader}): use torch.where, or keep that part outside jit"
+    )
+
+
+def _require_dense(x: Tensor) -> Tensor:
+    if x.layout is not torch.strided:
+        raise CompileError(f"a tensor has the layout {x.layout}")
+    return x
+
+
+class _Operators:
+    """Sees each operator before the tracer, which would compute with closed-over tensors' present
+    values and even write to them. It also notes the float32 precision in force for each."""
+
+    def __init__(self, fake_type: type) -> None:
+        self.fake_type = fake_type
+        self.closed_over: dict[int, tuple[Tensor, Tensor]] = {}  # By id: the real and the fake.
+        self.before = {kind: settings.fp32_precision(kind) for kind in settings.PRECISIONS}
+        self.seen: dict[tuple[str, str], set[Any]] = {}
+
+    def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        if op is aten.lift_fresh.default:  # From `torch.tensor(...)`: a constant.
+            return op(*args, **kwargs)
+        if _changes_shape(op) and not isinstance(args[0], self.fake_type):
+            raise CompileError(f"{op} changes the shape or memory of a closed-over tensor")
+        args, kwargs = self.faked(args), {name: self.faked(x) for name, x in kwargs.items()}
+        if (name := _rounding_kind(op)) and (kind := (args[0].device.type, name)) in self.before:
+            self.seen.setdefault(kind, set()).add(settings.fp32_precision(kind))
+        return op(*args, **kwargs)
+
+    def faked(self, x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return type(x)(map(self.faked, x))
+        if type(x) not in (Tensor, torch.nn.Parameter):
+            return x
+        if id(x) not in self.closed_over:
+            self.closed_over[id(x)] = x, _CLOSED_OVER(blank_like(_require_dense(x)))
+        return self.closed_over[id(x)][1]
+
+    def changes(self) -> settings.Precisions:
+        """A precision only permits rounding, so where operators differ, all can be exact."""
+        return {
+            kind: "ieee" if len(seen) > 1 else min(seen)
+            for kind, seen in self.seen.items()
+            if seen != {self.before[kind]}
+        }
+
+
+@functools.cache
+def _rounding_kind(op: Any) -> str | None:
+    patterns = {"conv": r"_?conv", "rnn": r"\w*rnn", "matmul": r"((b?add)?b?mm|matmul|linear)\."}
+    return next((kind for kind, x in patterns.items() if re.match(rf"aten\.{x}", str(op))), None)
+
+
+@functools.cache
+def _changes_shape(op: Any) -> bool:
+    return torch.Tag.inplace_view in getattr(op, "tags", ()) and op is not aten.detach_.default
+
+
+_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_ATTENTION = (
+    torch.nn.functional.scaled_dot_product_attention,
+    torch.nn.functional.multi_head_attention_forward,
+)
+
+
+class _Functions(TorchFunctionMode):
+    """Handles the functions whose effect does not show as operators."""
+
+    def __init__(self, fake_type: type) -> None:
+        super().__init__()
+        self.fake_type = fake_type
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if fn in _READERS:
+            self._require_fake(fn, args[0])
+        elif fn in _FROM_LISTS and args and isinstance(args[-1], list | tuple):
+            self._require_fake(fn, args[-1])
+        elif fn == Tensor.data.__set__:  # type: ignore[attr-defined]
+            with torch.no_grad():
+                aten.set_.source_Tensor(*args)
+            return None
+        elif fn in _ATTENTION and args[0].is_cuda:
+            # With `warn_only`, torch may choose cuDNN's kernel, which has no deterministic form.
+            with determinism.exactly(True):
+                return fn(*args, **kwargs)
+        return fn(*args, **kwargs)
+
+    def _require_fake(self, fn: Any, values: Any) -> None:
+        for x in tree.split_tensors(values)[0]:
+            if not isinstance(torch.func.debug_unwrap(x), self.fake_type):
+                raise _depends_on_values(f"{fn.__name__} of a closed-over tensor")
+
+
+def _add_inputs(graph: fx.Graph) -> None:
+    """Make each closed-over tensor an input, after the function's own."""
+    for node in graph.find_nodes(op="call_function", target=_CLOSED_OVER):
+        with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
+            placeholder = graph.placeholder(f"outer_{node.name}")
+        placeholder.meta["val"] = node.meta["val"]
+        node.replace_all_uses_with(placeholder)
+        graph.erase_node(node)
+
+
+def _take_views_out_of_place(graph: fx.Graph) -> None:
+    """Turn `squeeze_` and its like into `squeeze`. Later nodes already read the result."""
+    for node in graph.nodes:
+        if node.target is aten.detach_.default:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+        elif _changes_shape(node.target):
+            if node.args[0].op == "placeholder":
+                raise CompileError(f"{node.target} changes the shape or memory of an argument")
+            _, name, overload = str(node.target).split(".")
+            if node.target is aten.set_.source_Tensor:
+                node.target, node.args = aten.alias.default, node.args[1:]
+            elif name in ("set_", "resize_", "resize_as_"):
+                raise CompileError(f"{node.target} changes a tensor's memory")
+            else:
+                node.target = getattr(getattr(aten, name.removesuffix("_")), overload)
+
+
+def below_vmap(fn: Callable[[list[Tensor]], list[Tensor]], xs: list[Tensor]) -> list[Tensor]:
+    """Call `fn` on the plain tensors behind `xs`, which get one leading axis for each `vmap`."""
+    with compat.as_compile_error():
+        functorch: Any = torch._C._functorch
+        stack = functorch.get_interpreter_stack() or ()  # Must outlive the pointers into it.
+        layers = [functorch.CVmapInterpreterPtr(x) for x in stack]
+        for layer in reversed(layers):
+            xs = [functorch._remove_batch_dim(x, layer.level(), layer.batchSize(), 0) for x in xs]
+        xs = fn(xs)
+        for layer in layers:
+            xs = [functorch._add_batch_dim(x, 0, layer.level()) for x in xs]
+        return xs
