@@ -39,6 +39,10 @@ class Compiled:
         return Compiled, (self.key,)
 
 
+class _NotSaved(Exception):
+    """Carries a kernel that has no file out of the cache, which then keeps no entry for it."""
+
+
 def _absent(folder: Path) -> None:
     raise FileNotFoundError(folder)
 
@@ -51,7 +55,9 @@ def makes_libraries(tensors: Sequence[Tensor]) -> bool:
 def compile_stage(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
     def build(entry: Path) -> None:
         if not makes_libraries(inputs):
-            return inductor.build_artifact(graph, inputs, entry / ARTIFACT)
+            if kernel := inductor.build_artifact(graph, inputs, entry / ARTIFACT):
+                raise _NotSaved(kernel)
+            return
         with tempfile.TemporaryDirectory() as folder, inductor.preparing_the_toolchain():
             inductor.build_library(graph, inputs, Path(folder, "stage.so"))
             # The JSON file, if any, lists the operators that the library calls back into.
@@ -62,7 +68,10 @@ def compile_stage(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
     # Nothing but constants, such as a carry of zeros, or nothing but views.
     if not inputs or all(aliasing.is_view(node) for node in operators):
         return interpret(graph, inputs)
-    return Compiled(cache_key(inputs, _source(graph)), build)
+    try:
+        return Compiled(cache_key(inputs, _source(graph)), build)
+    except _NotSaved as error:
+        return error.args[0]
 
 
 def _source(graph: fx.GraphModule) -> list[object]:

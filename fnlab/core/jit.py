@@ -16,7 +16,7 @@ from fnlab.core import aliasing, compiler, knobs, private, ranks, settings, tree
 from fnlab.core.grad import is_differentiating
 from fnlab.core.private.compat import CompileError
 from fnlab.core.signature import describe as describe
-from fnlab.core.variant import Variant, build, through_cache
+from fnlab.core.variant import SHARED_MEMORY, Variant, build, through_cache
 
 MAX_VARIANTS = 12
 _UNKNOWN = sentinel("_UNKNOWN")
@@ -69,7 +69,7 @@ class Jitted:
             tensors, signature = describe((args, kwargs))
         variant = self.variant(args, kwargs, signature)
         if variant and not variant.accepts(tensors):
-            _say_once("jit runs eagerly while a tensor that it writes to or restrides is shared")
+            _say_once(f"jit runs eagerly while {SHARED_MEMORY}")
             variant = None
         with private.deterministic():
             if variant is None:

@@ -1,5 +1,6 @@
 """A traced function as a list of instructions: compiled stages, with loops around them."""
 
+import collections
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -28,8 +29,10 @@ class Stage:
     inputs: list[str]
     strides: list[tuple[int, ...] | None]  # Of the inputs as traced. `None` is contiguous.
     outputs: list[str]
+    fresh: list[bool]  # Whether each output has memory of its own in the trace.
     onednn: bool
     frees: list[str] = field(default_factory=list)
+    to_copy: list[int] | None = None  # The fresh outputs that the kernel returns shared.
 
     def run(self, slots: Slots) -> None:
         tensors = [
@@ -39,6 +42,12 @@ class Stage:
         with matmuls.on_onednn() if self.onednn else nullcontext():
             results = self.kernel(tensors)
         slots.update(zip(self.outputs, results, strict=True))
+        if self.to_copy is None:  # The compiler drops `x + 0`, and computes equal values once.
+            users = collections.Counter(map(aliasing.address, (*tensors, *results)))
+            shared = (users[aliasing.address(x)] > 1 for x in results)
+            self.to_copy = [i for i, is_shared in enumerate(shared) if is_shared and self.fresh[i]]
+        for i in self.to_copy:
+            slots[self.outputs[i]] = results[i].clone()
 
 
 def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -222,7 +231,9 @@ def _stage(nodes: list[fx.Node], outputs: list[fx.Node], pending: Pending) -> St
     graph.eliminate_dead_code()
     like = [node.meta["val"] for node in inputs]
     strides = [None if x.is_contiguous() else x.stride() for x in like]
-    stage = Stage(_names(inputs), strides, _names(outputs), matmuls.gain_from_onednn(nodes))
+    roots = collections.Counter(map(aliasing.root, outputs))
+    fresh = [root in own and roots[root] == 1 for root in map(aliasing.root, outputs)]
+    stage = Stage(_names(inputs), strides, _names(outputs), fresh, matmuls.gain_from_onednn(nodes))
     pending.append((stage, fx.GraphModule(subgraphs, graph), like))
     return stage
 

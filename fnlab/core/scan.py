@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fnlab.core import private, scope, tree
 from fnlab.core.grad import is_differentiating
-from fnlab.core.private import tracing
 from fnlab.core.tree import Tree
 
 _unrolling = ContextVar("unrolling", default=False)
@@ -90,11 +89,11 @@ def _marked(body: Any, carry: Tree, xs: Tree, count: int) -> tuple[Tree, Tree]:
     axis = len(private.transforms())
     inputs, spec = tree.flatten((carry, xs))
     carried = len(tree.leaves(carry))
-    inputs = tracing.below_vmap(lambda flat: BEGIN(flat, carried, axis, count), inputs)
+    inputs = private.below_vmap(lambda flat: BEGIN(flat, carried, axis, count), inputs)
     new_carry, y = body(*tree.unflatten(spec, inputs))
     tree.check_like(new_carry, carry, "the carry that scan's body returns")
     (outputs, y_spec, summed), (kept, carry_spec) = _flatten_output(y), tree.flatten(new_carry)
-    results = tracing.below_vmap(lambda flat: END(flat, summed, axis, count), kept + outputs)
+    results = private.below_vmap(lambda flat: END(flat, summed, axis, count), kept + outputs)
     return tree.unflatten(carry_spec, results[:carried]), tree.unflatten(y_spec, results[carried:])
 
 

@@ -4,7 +4,7 @@ import collections
 import functools
 import pickle
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,11 @@ from torch import Tensor
 from fnlab.core import aliasing, compiler, private, purity, ranks, scan, settings, tree, writes
 from fnlab.core.cache import cached
 from fnlab.core.cuda_graphs import Graphed, Run
-from fnlab.core.private import aten, compat, tracing
+from fnlab.core.private import aten, compat
 from fnlab.core.program import Program, assemble
 from fnlab.core.signature import constant, layout
+
+SHARED_MEMORY = "the function writes to, or calls as_strided on, an input that shares its memory"
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Variant:
         """Whether a closed-over tensor has another shape, dtype, device or strides by now."""
         return [layout(x) for x in self.closed_over] != self._layouts
 
-    def accepts(self, tensors: list[Tensor]) -> bool:
+    def accepts(self, tensors: Sequence[Tensor]) -> bool:
         """The trace took each input to have memory of its own, and to begin where that does."""
         if not (self.written or self.from_start):
             return True
@@ -66,6 +68,8 @@ class Variant:
                 raise ValueError(
                     "a tensor that the step closes over has changed its shape, dtype or device"
                 )
+            if not self.accepts(tensors):
+                raise ValueError(f"{SHARED_MEMORY}: give it a clone of that tensor")
             return run(tensors)
 
         return checked
@@ -105,12 +109,12 @@ def build(fn: Callable[..., Any], call: Any, donated: list[int], native: bool) -
         return outputs
 
     with torch.no_grad():
-        trace = purity.without_global_draws(lambda: tracing.trace(flat, tensors))
+        trace = purity.without_global_draws(lambda: private.trace(flat, tensors))
         with compat.as_compile_error():
             unroll = writes.need_unrolling(trace.module.graph)
         if unroll:
             with scan.unrolled():
-                trace = tracing.trace(flat, tensors)
+                trace = private.trace(flat, tensors)
     with (
         compat.as_compile_error(),
         private.hurried(),
@@ -139,7 +143,7 @@ def build(fn: Callable[..., Any], call: Any, donated: list[int], native: bool) -
 
 def _indexed_from_start(graph: torch.fx.Graph) -> list[int]:
     calls = graph.find_nodes(op="call_function", target=aten.as_strided.default)
-    roots = {aliasing.root(node) for node in calls}
+    roots = {aliasing.root(node) for node in calls if len(node.args) > 3}  # With an offset.
     return [i for i, node in enumerate(graph.find_nodes(op="placeholder")) if node in roots]
 
 
@@ -148,8 +152,10 @@ def through_cache(key: str, build: Callable[[], Variant]) -> Variant:
     build = functools.cache(build)
 
     def store(entry: Path) -> None:
-        if not build().closed_over:  # No key can vouch for a closed-over tensor's values.
-            (entry / "program.pickle").write_bytes(pickle.dumps(build()))
+        variant = build()
+        if not variant.closed_over:  # No key can vouch for a closed-over tensor's values.
+            with suppress(pickle.PicklingError):  # A kernel has no file, or a result no name.
+                (entry / "program.pickle").write_bytes(pickle.dumps(variant))
 
     file = cached("traces", key, store) / "program.pickle"
     try:

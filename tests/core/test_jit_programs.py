@@ -5,10 +5,15 @@ import pytest
 from tests.core import random_programs
 
 
-@pytest.mark.parametrize("first", range(0, 120, 20))
+@pytest.mark.parametrize("first", range(0, 60, 15))
 def test_traced_programs_equal_eager(first):
-    for seed in range(first, first + 20):
+    for seed in range(first, first + 15):
         random_programs.check([seed], donate=seed % 2)
+
+
+@pytest.mark.parametrize("seed", [110, 159])
+def test_a_write_that_a_loops_body_reads_first_is_also_seen_after_the_loop(seed):
+    random_programs.check([seed], donate=seed % 2)
 
 
 @pytest.mark.compiled

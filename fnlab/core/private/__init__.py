@@ -3,8 +3,10 @@
 import functools
 import gc
 import inspect
+import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
 from unittest import mock
@@ -20,6 +22,7 @@ from fnlab.core.private.attention import (
     flash_forward as flash_forward,
 )
 from fnlab.core.private.determinism import deterministic as deterministic
+lazy from fnlab.core.private.tracing import below_vmap as below_vmap, trace as trace
 
 _library = torch.library.Library("fnlab", "DEF")
 aten = torch.ops.aten
@@ -217,7 +220,7 @@ def blank_like(x: Tensor) -> Tensor:
 def hurried() -> Iterator[None]:
     """Take the compiler for this thread, and spare it garbage collection and stack traces that
     nobody reads, which are a third of a compile."""
-    with settings.compiler_lock, _without_stack_traces():
+    with settings.compiler_lock, _without_stack_traces(), _without_torchs_future_warnings():
         collecting = gc.isenabled()
         gc.disable()
         try:
@@ -225,6 +228,20 @@ def hurried() -> Iterator[None]:
         finally:
             if collecting:
                 gc.enable()
+
+
+@contextmanager
+def _without_torchs_future_warnings() -> Iterator[None]:
+    """Its compiler calls its own deprecated functions. `catch_warnings` would also undo the filters
+    that other threads add meanwhile."""
+    filters: Any = warnings.filters
+    entry = ("ignore", None, FutureWarning, re.compile(r"torch\."), 0)
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # Someone has reset the filters.
+            filters.remove(entry)
 
 
 @compat.or_else(nullcontext)

@@ -51,19 +51,24 @@ def load_library(path: Path) -> Kernel:
     return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1).run
 
 
-def build_artifact(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> None:
-    """Compile for any device, into a file of Inductor's Python and its kernels."""
+def build_artifact(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> Kernel | None:
+    """Compile for any device, into a file of Inductor's Python and its kernels. Where torch cannot
+    save the result, as for a graph with nothing to compute, the kernel is returned instead."""
     from torch._inductor import standalone_compile
 
     # Kernels that were chosen by timing them would round differently from process to process.
     options = {"deterministic": True, "size_asserts": False, "alignment_asserts": False}
     with hurried(), deterministic(), patches.applied(patches.FOR_ANY_DEVICE):
-        standalone_compile(
+        compiled: Any = standalone_compile(
             graph,
             _blanks(inputs),
             dynamic_shapes="from_example_inputs",
             options={"config_patches": _AS_IN_EAGER | options},
-        ).save(path=str(path))
+        )
+        if not compiled.is_saveable():
+            return lambda tensors: compiled(*tensors)
+        compiled.save(path=str(path))
+    return None
 
 
 def load_artifact(path: Path) -> Kernel:

@@ -107,6 +107,9 @@ def _require_dense(x: Tensor) -> Tensor:
     return x
 
 
+_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+
+
 class _Operators:
     """Sees each operator before the tracer, which would compute with closed-over tensors' present
     values and even write to them. It also notes the float32 precision in force for each."""
@@ -123,6 +126,9 @@ class _Operators:
         if _changes_shape(op) and not isinstance(args[0], self.fake_type):
             raise CompileError(f"{op} changes the shape or memory of a closed-over tensor")
         args, kwargs = self.faked(args), {name: self.faked(x) for name, x in kwargs.items()}
+        if op in _ARITHMETIC and any(getattr(x, "is_meta", False) for x in args):
+            # Forward-mode gradients find a shape this way, and leave scalars on their device.
+            args = tree.map_tensors(lambda x: x.to("meta"), args)
         if (name := _rounding_kind(op)) and (kind := (args[0].device.type, name)) in self.before:
             self.seen.setdefault(kind, set()).add(settings.fp32_precision(kind))
         return op(*args, **kwargs)
