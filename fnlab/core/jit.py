@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fnlab.core import aliasing, compiler, knobs, private, ranks, settings, tree, writes
 from fnlab.core.grad import is_differentiating
-from fnlab.core.private.compat import CompileError
+from fnlab.core.private import compat
 from fnlab.core.signature import describe as describe
 from fnlab.core.variant import SHARED_MEMORY, Variant, build, through_cache
 
@@ -108,8 +108,9 @@ class Jitted:
         start = time.perf_counter()
         try:
             return self._compile(signature, args, kwargs, mode == "on")
-        except CompileError as error:
-            _say_once(f"jit cannot compile, and runs eagerly, which is slower: {error}")
+        except compat.CompileError as error:
+            if not compat.was_reported(error.__cause__):
+                _say_once(f"jit cannot compile, and runs eagerly, which is slower: {error}")
             return None
         finally:
             Jitted.compile_seconds += time.perf_counter() - start

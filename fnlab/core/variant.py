@@ -18,6 +18,7 @@ from fnlab.core.cuda_graphs import Graphed, Run
 from fnlab.core.private import aten, compat
 from fnlab.core.program import Program, assemble
 from fnlab.core.signature import constant, layout
+from fnlab.core.traceable import WrittenOutRNNs
 
 SHARED_MEMORY = "the function writes to, or calls as_strided on, an input that shares its memory"
 
@@ -100,7 +101,8 @@ def build(fn: Callable[..., Any], call: Any, donated: list[int], native: bool) -
 
     def flat(*inputs: Tensor) -> list[Tensor]:
         args, kwargs = with_inputs(inputs)
-        result = fn(*args, **kwargs)
+        with WrittenOutRNNs():
+            result = fn(*args, **kwargs)
         for leaf in tree.leaves(result):
             if not isinstance(leaf, Tensor):
                 constant(leaf, result)

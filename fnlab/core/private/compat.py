@@ -46,6 +46,11 @@ def report(error: Exception) -> None:
         )
 
 
+def was_reported(error: BaseException | None) -> bool:
+    """Whether the message about a lost API has already named this very error."""
+    return any(repr(error) == repr(earlier) for earlier in _reported)
+
+
 def or_else[**P, R](fallback: Callable[P, R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Decorate a function that uses a private API, to call `fallback` if that has gone."""
 

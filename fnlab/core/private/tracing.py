@@ -107,7 +107,28 @@ def _require_dense(x: Tensor) -> Tensor:
     return x
 
 
-_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+class _ZeroTangents:
+    """Forward-mode gradients give a constant a special tensor of zeros, whose views escape the
+    tracer. Plain zeros stand in for it here, and like it they stay zero when multiplied by inf."""
+
+    def __init__(self) -> None:
+        self.memory: set[torch.UntypedStorage] = set()
+
+    def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        if op is aten._efficientzerotensor.default:
+            return self._noted(aten.zeros.default(*args, **kwargs))
+        result = op(*args, **kwargs)
+        if self.memory:
+            factors = {aten.mul.Tensor: args, aten.div.Tensor: args[:1]}.get(op, ())
+            if any(isinstance(x, Tensor) and x.untyped_storage() in self.memory for x in factors):
+                return self._noted(torch.zeros_like(result))
+            written = tree.leaves(private.written_arguments(op, args, kwargs))
+            self.memory -= {x.untyped_storage() for x in written}
+        return result
+
+    def _noted(self, zeros: Tensor) -> Tensor:
+        self.memory.add(zeros.untyped_storage())
+        return zeros
 
 
 class _Operators:
@@ -118,6 +139,7 @@ class _Operators:
         self.fake_type = fake_type
         self.closed_over: dict[int, tuple[Tensor, Tensor]] = {}  # By id: the real and the fake.
         self.before = {kind: settings.fp32_precision(kind) for kind in settings.PRECISIONS}
+        self.run = _ZeroTangents()
         self.seen: dict[tuple[str, str], set[Any]] = {}
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -126,12 +148,9 @@ class _Operators:
         if _changes_shape(op) and not isinstance(args[0], self.fake_type):
             raise CompileError(f"{op} changes the shape or memory of a closed-over tensor")
         args, kwargs = self.faked(args), {name: self.faked(x) for name, x in kwargs.items()}
-        if op in _ARITHMETIC and any(getattr(x, "is_meta", False) for x in args):
-            # Forward-mode gradients find a shape this way, and leave scalars on their device.
-            args = tree.map_tensors(lambda x: x.to("meta"), args)
         if (name := _rounding_kind(op)) and (kind := (args[0].device.type, name)) in self.before:
             self.seen.setdefault(kind, set()).add(settings.fp32_precision(kind))
-        return op(*args, **kwargs)
+        return self.run(op, *args, **kwargs)
 
     def faked(self, x: Any) -> Any:
         if type(x) in (list, tuple):
