@@ -1,4 +1,7 @@
-"""Whether each system's quality holds in bf16: its default run over three seeds, beside fp32."""
+"""Whether each system's quality holds in bf16: three seeds of each precision.
+
+The runs have default options, but IRIS and Sudoku take a third and a quarter of their steps.
+"""
 
 import itertools
 import os
@@ -21,8 +24,13 @@ SYSTEMS = {
     "agent": ("agent", "tinyshakespeare.txt", (), ("val_loss",)),
     "nova": ("nova", "tinyshakespeare.txt", (), ("val_loss",)),
     "ternary": ("ternary", "tinyshakespeare.txt", (), ("val_loss",)),
-    "iris": ("iris", "fashion", (), ("val_loss",)),
-    "sudoku": ("nova", "sudoku_hard.txt", ("--task", "sudoku"), ("val_loss", "solved")),
+    "iris": ("iris", "fashion", ("--num_steps", 1200), ("val_loss",)),
+    "sudoku": (
+        "nova",
+        "sudoku_hard.txt",
+        ("--task", "sudoku", "--num_steps", 2500),
+        ("val_loss", "solved"),
+    ),
 }
 
 

@@ -22,6 +22,7 @@ lazy from fnlab.core.precision import (
 lazy from fnlab.core.ranks import spread as spread
 lazy from fnlab.core.remat import remat as remat
 lazy from fnlab.core.scan import Sum as Sum, scan as scan
+lazy from fnlab.step.checking import MismatchError as MismatchError, check as check
 lazy from fnlab.step.gradients import accumulate as accumulate, backprop as backprop
 lazy from fnlab.step.make_step import make_step as make_step
 lazy from fnlab.step.sparse import touched_rows as touched_rows
