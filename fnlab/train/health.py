@@ -78,14 +78,16 @@ def _is_learning(history: Mapping[str, Any]) -> bool:
 
 
 def _has_collapsed(history: Mapping[str, Any]) -> bool:
-    """Whether the training loss shot up, and is now flat or not finite.
+    """Whether the training loss shot up, and is now flat, not finite or still very high.
 
     Weights that explode can saturate a model, which then guesses as evenly as it did at the start.
     """
     if not history["first"] or history["highest"] <= _raised(history["first"][0], CLEAR_RISE):
         return False
     latest = history["last"][-FLAT_STEPS:]
-    return bool(history["streak"] or max(latest) < _raised(min(latest), TOLERANCE))
+    flat = max(latest) < _raised(min(latest), TOLERANCE)
+    very_high = statistics.fmean(latest) > _raised(history["first"][0], EXPLOSION)
+    return bool(flat or history["streak"] or very_high)
 
 
 def _raised(loss: float, share: float) -> float:

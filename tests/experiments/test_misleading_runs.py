@@ -6,27 +6,28 @@ import pandas as pd
 import pytest
 
 import fnlab
-from fnlab.train import DivergedError
 from tests.experiments import trainers
 
 TOO_FAST = "--lr", 100, "--warmup_steps", 0, "--num_steps", 3
 
 
-@pytest.mark.parametrize("system", ["agent", "nova", "sudoku", "iris"])
-def test_a_run_that_explodes_says_so_and_has_no_healthy_checkpoint(command, system):
-    command(*trainers.arguments(system), *TOO_FAST, "--output_dir", "run")
-    assert "val_loss" in fnlab.Run("run").summary()["unhealthy"]
-    with pytest.raises(DivergedError, match="no healthy checkpoint"):
-        fnlab.Run("run").load_healthy()
+READERS = {
+    "agent": ["sample"],
+    "ternary": ["sample", "export", "finetune"],
+    "nova": ["sample"],
+    "sudoku": ["solve --data puzzles.txt"],
+    "iris": ["sample"],
+}
 
 
-def test_no_command_reads_a_diverged_language_model(command):
-    command(*trainers.arguments("agent"), *TOO_FAST, "--output_dir", "agent")
-    command(*trainers.arguments("ternary"), *TOO_FAST, "--output_dir", "ternary")
-    readers = [(name, x) for name in ("agent", "ternary") for x in ("sample", "evaluate")]
-    for name, reader in [*readers, ("ternary", "export"), ("ternary", "finetune")]:
-        with pytest.raises(SystemExit, match=f"{name} had diverged at step 3"):
-            command(name, reader, name)
+@pytest.mark.parametrize("system", READERS)
+def test_no_command_reads_a_run_that_exploded(command, system):
+    name, *args = trainers.arguments(system)
+    command(name, *args, *TOO_FAST, "--output_dir", "run")
+    assert "loss" in fnlab.Run("run").summary()["unhealthy"]
+    for reader, *options in map(str.split, ["evaluate", *READERS[system]]):
+        with pytest.raises(SystemExit, match=r"diverged at step 3 .* no healthy checkpoint"):
+            command(name, reader, "run", *options)
 
 
 def test_a_diverged_forecaster_falls_back_on_its_linear_path(command):
