@@ -1,6 +1,7 @@
 """Choosing a device, through torch's device-neutral API."""
 
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,10 +27,12 @@ def find_device(name: str | torch.device = "auto") -> torch.device:
     return torch.device(name)
 
 
-def supported_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """`dtype`, or the nearest that the device has: MPS has no double precision."""
+def as_tensor(value: Any, device: torch.device, copy: bool = False) -> Tensor:
+    """`torch.as_tensor`, but in single precision for MPS, which has no double precision."""
+    x = torch.as_tensor(value)
     narrower = {torch.float64: torch.float32, torch.complex128: torch.complex64}
-    return narrower.get(dtype, dtype) if device.type == "mps" else dtype
+    dtype = narrower.get(x.dtype, x.dtype) if device.type == "mps" else x.dtype
+    return x.to(device, dtype, copy=copy)
 
 
 def device_of(values: tree.Tree) -> torch.device:

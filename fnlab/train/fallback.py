@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fnlab.core import ranks, tree
-from fnlab.core.devices import device_of
+from fnlab.core.devices import as_tensor, device_of
 from fnlab.core.errors import ImpureError
 from fnlab.core.jit import Jitted, describe
 from fnlab.core.stepper import Stepper
@@ -85,8 +85,8 @@ class FallbackStepper:
 
     def prepare_eager(self, batch: Tree) -> Commit:
         params, opt_state, metrics = self.stepper.eager(batch)
-        as_tensor = partial(torch.as_tensor, device=self.device)  # The step may call `.item()`.
-        return partial(self.stepper.adopt, (params, opt_state, tree.map(as_tensor, metrics)))
+        metrics = tree.map(lambda x: as_tensor(x, self.device), metrics)  # It may call `.item()`.
+        return partial(self.stepper.adopt, (params, opt_state, metrics))
 
     def prepare_compiled(self, batch: Tree) -> tuple[Commit | None, Exception | None]:
         """The compiled step if there is one, and the error if tracing has just failed."""

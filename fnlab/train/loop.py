@@ -83,8 +83,8 @@ def train(
     """Take runs to their ends side by side. Each keeps its own step, books and failure."""
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        records = [stack.enter_context(Record.opened(*x)) for x in zip(jobs, names, strict=True)]
         signals = stack.enter_context(Signals())
+        records = [stack.enter_context(Record.opened(*x)) for x in zip(jobs, names, strict=True)]
         loop = _Loop(records, signals)
         try:
             if loop.going:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from fnlab.core import tree
-from fnlab.core.devices import supported_dtype
+from fnlab.core.devices import as_tensor
 from fnlab.core.tree import Tree
 
 Data = Callable[[int], Tree] | Iterable[Tree]
@@ -35,7 +36,7 @@ class Source:
                 self._fetch(earlier)
 
     def __call__(self, step: int) -> Tree:
-        return tree.map(self._placed, self._fetch(step))
+        return self._all_placed(self._fetch(step))
 
     def _fetch(self, step: int) -> Tree:
         # Whatever uses torch's global generator, such as a DataLoader's shuffle, then repeats.
@@ -50,9 +51,14 @@ class Source:
             self.iterator = None
         raise ValueError(f"the data ran out of batches at step {step:,}")
 
+    def _all_placed(self, batch: Tree) -> Tree:
+        return tree.map(self._placed, batch, is_leaf=lambda x: isinstance(x, PackedSequence))
+
     def _placed(self, leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):  # Its batch sizes must stay on the CPU.
+            return leaf.to(self.device)
         if isinstance(leaf, Mapping):  # Such as a tokenizer's output.
-            return tree.map(self._placed, dict(leaf))
+            return self._all_placed(dict(leaf))
         if isinstance(leaf, np.ndarray | np.generic | float):
             leaf = torch.tensor(leaf)
         if isinstance(leaf, Tensor) and leaf.is_cpu and self.device.type == "cuda":
@@ -61,6 +67,5 @@ class Source:
             return pinned.to(self.device, non_blocking=True)
         if isinstance(leaf, Tensor):
             # BLAS may round differently on memory that torch did not align.
-            dtype = supported_dtype(leaf.dtype, self.device)
-            return leaf.to(self.device, dtype, copy=bool(leaf.data_ptr() % 64))
+            return as_tensor(leaf, self.device, copy=bool(leaf.data_ptr() % 64))
         return leaf

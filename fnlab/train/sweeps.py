@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 import math
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -58,7 +58,8 @@ def sweep(
         raise ValueError(f"chunk must be at least 1, got {chunk}")
     if resume and run is None:
         raise ValueError("resume needs an output_dir")
-    with ranks.spread():
+    ended: list[Member] = []
+    with ranks.spread(), _handing_back(ended):
         rank, count = ranks.index(), ranks.size()
         with (
             run.writing() if run and not rank else nullcontext(),
@@ -77,17 +78,22 @@ def sweep(
 
             with ranks.spread(False), torch.random.fork_rng(devices=[]):
                 own = dict(list(named.items())[rank::count])
-                ended: list[Member] = []
-                try:
-                    _train_all(make, own, run, resume, chunk, begun, ended)
-                except KeyboardInterrupt as error:
-                    with quiet():
-                        members = report(ended, None) if ended else []
-                    where = f"the sweep stopped with {len(ended)} of {len(own)} members begun"
-                    raise loop.Interrupted(where, members) from error.__cause__ or error
+                _train_all(make, own, run, resume, chunk, begun, ended)
             begun()
             everyone = itertools.chain(*ranks.from_all(ended))
             return report(list(everyone), None if rank else run)
+
+
+@contextmanager
+def _handing_back(ended: list[Member]) -> Iterator[None]:
+    """Turn Ctrl-C into an `Interrupted` that holds the members so far, best first."""
+    try:
+        yield
+    except KeyboardInterrupt as error:
+        with quiet():
+            members = report(ended, None) if ended else []
+        where = f"the sweep stopped after starting {len(members)} of its members"
+        raise loop.Interrupted(where, members) from error.__cause__ or error
 
 
 def _check(run: Run, resume: bool, names: Collection[str]) -> None:

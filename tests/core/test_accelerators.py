@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pack_sequence
 
 from fnlab.core import private
 from fnlab.methods import ternary
@@ -24,6 +25,12 @@ def test_no_double_precision_reaches_mps(device, real, monkeypatch):
     batch = [np.ones(2), np.float64(1), torch.ones(2).double(), np.ones(2, complex), np.arange(2)]
     placed = Source(lambda step: batch, 0, torch.device(device))(0)
     assert [x.dtype for x in placed] == [real, real, real, real.to_complex(), torch.int64]
+
+
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu():
+    batch = {"x": pack_sequence([torch.ones(3), torch.ones(2)])}
+    placed = Source(lambda step: batch, 0, torch.device("meta"))(0)["x"]
+    assert placed.data.is_meta and placed.batch_sizes.tolist() == [2, 2, 1]
 
 
 @pytest.mark.parametrize("tracing", [False, True])

@@ -51,6 +51,14 @@ def test_replays_equal_eager_steps_on_one_state_after_another(precision, donate,
         assert len(replays) >= 4
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_fit_checks_its_first_steps_and_goes_on_with_the_graph(precision, replays, capsys):
+    step, (params, opt_state) = problem(precision)
+    batches = [*torch.randint(9, (24, 64))]
+    fnlab.fit(lambda *_: opt_state, step, params, batches, num_steps=24)
+    assert "eager" not in capsys.readouterr().err and len(replays) >= 8
+
+
 def test_members_under_vmap_equal_their_own_runs():
     step, states = problem()[0], [problem(seed=seed)[1] for seed in range(3)]
     many = fnlab.jit(torch.func.vmap(step, in_dims=(0, 0, None)), donate=(0, 1))

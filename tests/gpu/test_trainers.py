@@ -20,6 +20,7 @@ def test_a_run_resumes_to_the_bit_with_new_kernels_and_scores_on_a_cpu(
             [sys.executable, "-m", "experiments", *map(str, args)], env=env, capture_output=True
         )
         assert done.returncode == 0, done.stderr.decode()[-3000:]
+        assert b"eagerly" not in done.stderr, done.stderr.decode()[-3000:]
         return done.stdout.decode()
 
     monkeypatch.chdir(tmp_path)

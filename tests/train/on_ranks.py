@@ -1,4 +1,4 @@
-"""Jobs that one process and several must train alike. `torchrun` runs this file."""
+"""Jobs that one process and several must train alike. `torchrun` runs this module."""
 
 import os
 import signal
@@ -18,6 +18,7 @@ from fnlab.core.stepper import Stepper
 from fnlab.methods import deep_supervision as ds, mean_loss, ternary, token_losses
 from fnlab.train import fallback
 from fnlab.train.loop import Interrupted, run
+from tests.train.compiled_steps import STEPS, compared
 
 
 def batch(step):
@@ -148,6 +149,13 @@ def in_a_group_without_a_cpu(rank, out):
     dist.init_process_group("cuda:gloo", store=store, rank=rank, world_size=2)
     with ranks.spread():
         return [ranks.from_first(rank), ranks.from_all(rank), ranks.on_any(rank == 1)]
+
+
+def compiled(out):
+    for shard in (False, True):
+        with compared("fp32"):
+            result = run(job(num_steps=STEPS, shard=shard))
+        fnlab.save(out / f"{shard}-{os.environ['RANK']}.msgpack", vars(result))
 
 
 def killed(out):

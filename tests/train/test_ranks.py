@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from torch.testing import assert_close
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 import fnlab
 from fnlab.train.loop import run
 from tests.train import on_ranks
+from tests.train.compiled_steps import STEPS, libraries
 
 
 def torchrun(*args):
@@ -17,7 +19,7 @@ def torchrun(*args):
     done = subprocess.run(
         [*command, "--local-addr=127.0.0.1", *map(str, args)],
         env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK},
-        **{"capture_output": True, "text": True, "timeout": 240},
+        **{"capture_output": True, "text": True, "timeout": 600, "cwd": Path(__file__).parents[2]},
     )
     assert done.returncode == 0, done.stderr[-5000:]
     return done.stdout
@@ -29,7 +31,7 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     out = tmp_path_factory.mktemp("ranks")
-    return out, torchrun(on_ranks.__file__, "compare", out)
+    return out, torchrun("-m", on_ranks.__name__, "compare", out)
 
 
 def state(result):
@@ -96,10 +98,23 @@ def test_python_values_travel_beside_a_group_that_has_no_cpu_back_end(agreed):
 
 
 def test_a_killed_rank_is_restarted_from_the_last_checkpoint(two, tmp_path):
-    printed = torchrun("--max-restarts=1", on_ranks.__file__, "killed", tmp_path)
+    printed = torchrun("--max-restarts=1", "-m", on_ranks.__name__, "killed", tmp_path)
     assert "Resuming from step 4" in printed
     whole = fnlab.Run(two[0] / "adamw-False")
     assert fnlab.Run(tmp_path).path(6).read_bytes() == whole.path(6).read_bytes()
+
+
+@pytest.mark.compiled
+def test_compiled_steps_on_two_ranks_equal_eager_ones(tmp_path, monkeypatch):
+    before = libraries()
+    torchrun("-m", on_ranks.__name__, "compiled", tmp_path)
+    assert libraries() > before
+    monkeypatch.setenv("FNLAB_JIT", "off")
+    alone = run(on_ranks.job(num_steps=STEPS))
+    for shard in (False, True):
+        first, second = (fnlab.load(tmp_path / f"{shard}-{rank}.msgpack") for rank in range(2))
+        assert_close(state(first), state(second), rtol=0, atol=0)
+        assert_close(state(first), state(alone), rtol=1e-3, atol=1e-4)
 
 
 def test_a_command_resumes_on_two_sharded_ranks(tmp_path, monkeypatch):
