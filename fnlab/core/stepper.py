@@ -43,11 +43,17 @@ class Stepper:
         with private.deterministic():
             return rebuild(run(self.tensors + tensors))[-1]
 
-    def eager(self, batch: Tree) -> tuple[Tree, Tree, Tree]:
-        """The step's result, with nothing compiled and no change to the state."""
+    def eager(self, batch: Tree, on_copies: bool = False) -> tuple[Tree, Tree, Tree]:
+        """The step's result, with nothing compiled, which is not yet the state.
+
+        Args:
+            on_copies: For a step that will be taken again, in case it writes to its inputs.
+        """
+        inputs = (*self.state, batch)
+        inputs = tree.map_tensors(Tensor.clone, inputs) if on_copies else inputs
         # While knobs are read, a `jit` inside the step calls its function as it is.
         with private.deterministic(), knobs.reading(lambda name, value: value):
-            return tree.map_tensors(Tensor.detach, self.step.fn(*self.state, batch))
+            return tree.map_tensors(Tensor.detach, self.step.fn(*inputs))
 
     def adopt(self, result: tuple[Tree, Tree, Tree]) -> dict[str, Tensor]:
         """Make a result of `eager` the state, and give its metrics."""

@@ -128,7 +128,7 @@ class FallbackStepper:
         expected = None
         try:
             with torch.random.fork_rng(devices=[]):
-                expected = Expected(self.state, self.stepper.eager(batch))
+                expected = Expected(self.state, self.stepper.eager(batch, on_copies=True))
         except torch.OutOfMemoryError:  # The compiled step may well fit.
             pass
         if ranks.on_any(expected is None):

@@ -90,7 +90,5 @@ def norm(norms):
 
 
 def too_far(name, error, limit):
-    if limit and error > 0.25 * limit:
-        print("RATIO", name, round(error / limit, 2))
     if not error <= limit:
         yield f"{name} is off by {error:.3g}, and may be by {limit:.3g}"

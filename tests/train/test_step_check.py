@@ -87,13 +87,21 @@ def test_a_sweep_is_checked_too(chunk, spoil, monkeypatch, capsys):
 
 
 def test_a_step_that_fits_only_when_compiled_is_kept(spoil, monkeypatch, capsys):
-    def too_large(self, batch):
+    def too_large(self, batch, on_copies):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Stepper, "eager", too_large)
     calls = spoil(lambda *args: None)
     run(replace(make(), num_steps=3))
     assert len(calls) == 3 and capsys.readouterr().err.count("runs unchecked") == 1
+
+
+def test_a_step_that_writes_to_its_inputs_is_not_applied_twice(capsys):
+    def step(params, state, batch):
+        return params.add_(batch.mul_(2)), state, {"loss": params.sum()}
+
+    result = fnlab.fit(lambda *_: (), step, torch.zeros(2), lambda i: torch.ones(2), num_steps=4)
+    assert result.params.tolist() == [8, 8] and not capsys.readouterr().err
 
 
 def differences(rule, precision="fp32", gain=1.0):
