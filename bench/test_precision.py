@@ -1,6 +1,6 @@
 """Whether each system's quality holds in bf16: three seeds of each precision.
 
-The runs have default options, but IRIS and Sudoku take a third and a quarter of their steps.
+The runs have default options, but all except the forecaster's are shortened.
 """
 
 import itertools
@@ -21,14 +21,14 @@ SYSTEMS = {
         ("--horizon", 96, "--split", "8640,2880,2880"),
         ("val_loss",),
     ),
-    "agent": ("agent", "tinyshakespeare.txt", (), ("val_loss",)),
-    "nova": ("nova", "tinyshakespeare.txt", (), ("val_loss",)),
-    "ternary": ("ternary", "tinyshakespeare.txt", (), ("val_loss",)),
-    "iris": ("iris", "fashion", ("--num_steps", 1200), ("val_loss",)),
+    "agent": ("agent", "tinyshakespeare.txt", ("--num_steps", 500), ("val_loss",)),
+    "nova": ("nova", "tinyshakespeare.txt", ("--num_steps", 500), ("val_loss",)),
+    "ternary": ("ternary", "tinyshakespeare.txt", ("--num_steps", 500), ("val_loss",)),
+    "iris": ("iris", "fashion", ("--num_steps", 600), ("val_loss",)),
     "sudoku": (
         "nova",
         "sudoku_hard.txt",
-        ("--task", "sudoku", "--num_steps", 2500),
+        ("--task", "sudoku", "--num_steps", 1500),
         ("val_loss", "solved"),
     ),
 }

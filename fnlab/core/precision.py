@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnlab.core import tree
+from fnlab.core import settings, tree
 from fnlab.core.scope import Scope
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -35,6 +36,13 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
         native = torch.get_device_module(device).is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float32
     return torch.float32
+
+
+def without_tf32(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[None]:
+    """Inside, float32 is exact on CUDA, where by default cuDNN rounds it to 10 bits of mantissa."""
+    if dtype != torch.float32 or device.type != "cuda":
+        return nullcontext()
+    return settings.fp32_precisions({("cuda", "conv"): "ieee", ("cuda", "rnn"): "ieee"})
 
 
 def with_precision[**P, R](fn: Callable[P, R], dtype: torch.dtype) -> Callable[P, R]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fnlab.core import keyed, random, tree
 from fnlab.core.devices import device_of
 from fnlab.core.grad import is_differentiating
-from fnlab.core.precision import compute_dtype, with_precision
+from fnlab.core.precision import compute_dtype, with_precision, without_tf32
 from fnlab.core.tree import Tree
 from fnlab.optim.base import Transform, apply_updates, counter, find
 from fnlab.optim.transforms import global_norm
@@ -71,7 +71,9 @@ def make_step(
             return mode.current(loss_fn(params, batch, key, *state))
 
     def advance(params: Tree, opt_state: Tree, batch: Tree) -> tuple[Tree, Tree, Metrics]:
-        mixed_loss = with_precision(keyed_loss, compute_dtype(precision, device_of(params)))
+        device = device_of(params)
+        dtype = compute_dtype(precision, device)
+        mixed_loss = with_precision(keyed_loss, dtype)
         scale = opt_state["loss_scale"]["scale"] if "loss_scale" in opt_state else None
 
         def objective(params: Tree, batch: Tree, key: Tensor, state: Tree) -> Any:
@@ -80,7 +82,8 @@ def make_step(
             return loss if scale is None else loss * scale, (metrics, state)
 
         key = random.fold_in(opt_state["key"], opt_state["step"])
-        grads, metrics, model = gradient(objective, params, batch, key, opt_state["model"])
+        with without_tf32(dtype, device):
+            grads, metrics, model = gradient(objective, params, batch, key, opt_state["model"])
         if scale is not None:
             grads = tree.map_floats(lambda g: g / scale, grads)
         norm = global_norm(grads)

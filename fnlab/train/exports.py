@@ -11,7 +11,7 @@ VERSION = 1
 # What scoring needs, besides the model: the tokenizer, and the way to the validation split.
 KEPT = (
     *("system", "config", "model", "saved_tokenizer"),
-    *("data", "val_data", "data_digest", "val_digest", "text_field", "token_dtype"),
+    *("data", "val_data", "data_digest", "val_digest", "text_field", "token_dtype", "split_by"),
 )
 
 
@@ -31,5 +31,5 @@ def export_weights(path: Path, config: Row, weights: dict[str, Tree]) -> None:
     """Write a new file that holds `weights` and the part of the config that goes with them."""
     if path.exists(follow_symlinks=False):
         raise ValueError(f"{path} exists: choose another name")
-    kept = {name: config[name] for name in KEPT}
+    kept = {name: config[name] for name in KEPT if name in config}
     checkpoint.save(path, {"export": VERSION, "config": kept, **weights})

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import fnlab
 from fnlab import Sum, random, tree
 from fnlab.core import private
+from fnlab.core.precision import without_tf32
 
 WRAPS = [lambda f: f, fnlab.jit]
 
@@ -144,6 +145,13 @@ def test_precision_by_device(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     assert fnlab.compute_dtype("auto", torch.device("cuda")) == dtype
     assert fnlab.compute_dtype("auto", torch.device("cpu")) == torch.float32
+
+
+def test_fp32_on_cuda_turns_tf32_off_for_a_while():
+    before = torch.backends.cudnn.conv.fp32_precision
+    with without_tf32(torch.float32, torch.device("cuda")):
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert torch.backends.cudnn.conv.fp32_precision == before == "tf32"
 
 
 class Methods(nn.Module):

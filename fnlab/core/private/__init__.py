@@ -150,11 +150,6 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return [given[x.name] for x in formals if x.is_write and given.get(x.name) is not None]
 
 
-def without_dispatch(fn: Any) -> Callable[..., Any]:
-    """One of torch's Python functions, made to run its body under a function mode."""
-    return lambda *args, **kwargs: torch.overrides.redispatch_function(fn, (), args, kwargs)
-
-
 def define(schema: str, run: Callable[..., Any] | None, shapes: Callable[..., Any]) -> Any:
     """An operator that a traced graph holds as one node, and that calls `run`."""
     name = _library.define(schema)
