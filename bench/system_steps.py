@@ -11,10 +11,10 @@ from functools import partial
 import torch
 
 import fnlab
+from fnlab.loop.console import quiet
+from fnlab.loop.lanes import Alone
 from fnlab.perf.timing import seconds_a_call
 from fnlab.train import cli
-from fnlab.train.console import quiet
-from fnlab.train.lanes import Alone
 
 
 def job_of(words):

@@ -14,11 +14,11 @@ import pytest
 import fnlab
 from bench import peers, small
 from fnlab import optim
-from fnlab.core.compiler import source_hash
-from fnlab.train import sweeps
-from fnlab.train.console import quiet
-from fnlab.train.loop import run
-from fnlab.train.probe import Probe
+from fnlab.compile.compiler import source_hash
+from fnlab.loop import sweeps
+from fnlab.loop.console import quiet
+from fnlab.loop.fitting import run
+from fnlab.loop.probe import Probe
 
 MODELS = ["mlp", pytest.param("transformer", marks=pytest.mark.long)]
 STEPS = {1: 2000, 16: 300}

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fnlab
-from fnlab.core.private import patches
+from fnlab.compile.private import patches
 
 
 def decode():

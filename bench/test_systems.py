@@ -14,8 +14,8 @@ import fnlab
 from bench import commands, loops, system_steps
 from bench.system_steps import compiled_step, job_of
 from fnlab import perf
+from fnlab.loop.console import quiet
 from fnlab.perf.timing import seconds_a_call
-from fnlab.train.console import quiet
 
 DEVICE = fnlab.find_device()
 SMALL = {
@@ -36,7 +36,7 @@ FIRST_STEP = """
 import importlib, os, sys, time
 import torch
 start = time.perf_counter()
-from fnlab.core import stepper
+from fnlab.compile import stepper
 def first(self, batch, step=stepper.Stepper.__call__):
     step(self, batch)
     print(time.perf_counter() - start, flush=True)

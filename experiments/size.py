@@ -140,7 +140,7 @@ def size(options: Options) -> None:
 
 def recommend(options: Options, rows: list[dict[str, Any]], memory_gib: float) -> None:
     best, reason = fnlab.perf.pick(rows, options.hours, memory_gib, options.tokens_per_param)
-    plot = fnlab.train.outputs.free_place(options.out.with_suffix(".png"))
+    plot = fnlab.loop.outputs.free_place(options.out.with_suffix(".png"))
     fnlab.perf.plot_sizes(plot, rows, options.hours, options.tokens_per_param, best)
     print(f"Wrote {options.out} and {plot}.\n{reason}")
     if best:

@@ -26,7 +26,7 @@ def fuzz(folder):
 
     import fnlab
     from fnlab.data import sudoku
-    from tests.train.test_checkpoint import forge
+    from tests.checkpoint.test_checkpoint import forge
 
     path, rng = folder / "file", random.Random(0)
     fnlab.save(path, {"w": torch.zeros(4), "more": [1, "a", {"x": 2.0}]})

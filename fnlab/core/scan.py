@@ -85,7 +85,7 @@ def _flatten_output(y: Tree) -> tuple[list[Tensor], Any, list[bool]]:
 
 
 def _marked(body: Any, carry: Tree, xs: Tree, count: int) -> tuple[Tree, Tree]:
-    """Trace the body once between two markers, which `fnlab.core.program` turns into a loop."""
+    """Trace the body once between two markers, which `fnlab.compile.program` turns into a loop."""
     axis = len(private.transforms())
     inputs, spec = tree.flatten((carry, xs))
     carried = len(tree.leaves(carry))

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fnlab.compile.jit import jit
 from fnlab.core import random
 from fnlab.core.devices import device_of
-from fnlab.core.jit import jit
 from fnlab.core.tree import Tree
 from fnlab.data.text_windows import PADDING
 from fnlab.data.tokenizer import Tokenizer

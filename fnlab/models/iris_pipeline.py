@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fnlab.compile.jit import is_worth_compiling, jit
 from fnlab.core import random, tree
 from fnlab.core.devices import device_of
 from fnlab.core.functional import Params, functional
-from fnlab.core.jit import is_worth_compiling, jit
 from fnlab.data import shapes
 from fnlab.data.batching import in_order
 from fnlab.data.captioned import Encoders, Examples

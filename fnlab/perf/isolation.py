@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from fnlab.core.extras import is_out_of_memory
-from fnlab.train.console import quiet
+from fnlab.loop.console import quiet
 
 OUT_OF_MEMORY = {"error": "out of memory"}
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

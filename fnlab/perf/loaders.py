@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from fnlab.core import tree
 from fnlab.data.workers import worker
+from fnlab.loop.sources import Data, Source
 from fnlab.perf.timing import seconds_a_call
-from fnlab.train.sources import Data, Source
 
 SECONDS = 0.5
 CPU = torch.device("cpu")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 lazy from matplotlib.ticker import EngFormatter, LogLocator
 
-from fnlab.train.plots import figure
+from fnlab.loop.plots import figure
 
 Row = dict[str, Any]
 

@@ -11,12 +11,12 @@ import torch
 from fnlab.core import tree
 from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree
+from fnlab.loop.jobs import Job
+from fnlab.loop.lanes import Alone
+from fnlab.loop.sources import Data, Source
 from fnlab.perf.loaders import loader_rates
 from fnlab.perf.timing import peak_bytes, seconds_a_call, synchronize
 from fnlab.step.make_step import Init, Step
-from fnlab.train.jobs import Job
-from fnlab.train.lanes import Alone
-from fnlab.train.sources import Data, Source
 
 
 def profile(

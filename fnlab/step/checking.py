@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fnlab.compile.jit import jit
 from fnlab.core import keyed, random, tree
 from fnlab.core.devices import device_of
 from fnlab.core.errors import ImpureError
 from fnlab.core.functional import functional
-from fnlab.core.jit import jit
 from fnlab.core.private import modules
 from fnlab.core.tree import Tree
 from fnlab.core.user_code import user_line

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnlab.core import ranks, tree
+from fnlab.core import tree
 from fnlab.core.scope import Scope
 from fnlab.core.tree import Tree
+from fnlab.distributed import ranks
 from fnlab.optim.rows import Rows
 from fnlab.step.gradients import Gradient, Metrics, Objective, backprop
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnlab.core import random, ranks, shards, tree
+from fnlab.core import random, tree
 from fnlab.core.tree import Tree
+from fnlab.distributed import ranks, shards
 from fnlab.step.gradients import (
     Gradient,
     Metrics,

@@ -1,12 +1,15 @@
 """The training loop, checkpoints and reports."""
 
+lazy from fnlab.loop import outputs as outputs
+lazy from fnlab.loop.console import say as say, table as table
+lazy from fnlab.loop.fitting import Interrupted as Interrupted
+lazy from fnlab.loop.jobs import DivergedError as DivergedError, Result as Result
+lazy from fnlab.loop.metrics import average as average
 lazy from fnlab.train import (
     forecasting as forecasting,
-    outputs as outputs,
     precisions as precisions,
     reasoning as reasoning,
 )
-lazy from fnlab.train.console import say as say, table as table
 lazy from fnlab.train.experiment import (
     best_params as best_params,
     job as job,
@@ -19,10 +22,7 @@ lazy from fnlab.train.experiment import (
     stored_config as stored_config,
 )
 lazy from fnlab.train.exports import export_weights as export_weights, open_trained as open_trained
-lazy from fnlab.train.jobs import DivergedError as DivergedError, Result as Result
-lazy from fnlab.train.loop import Interrupted as Interrupted
-lazy from fnlab.train.metrics import average as average
-lazy from fnlab.train.plots import plot_samples as plot_samples
+lazy from fnlab.train.iris.pictures import plot_samples as plot_samples
 lazy from fnlab.train.text_task import (
     TextTask as TextTask,
     evaluate_text as evaluate_text,

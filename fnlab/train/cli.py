@@ -1,5 +1,6 @@
 """The command-line skeleton. It imports torch only once the options are known to be good."""
 
+import annotationlib
 import dataclasses
 import inspect
 import itertools
@@ -14,8 +15,9 @@ import tyro
 
 import fnlab
 from fnlab.core.extras import is_out_of_memory
-from fnlab.train import grid
-from fnlab.train.options import TrainOptions, launch_name
+from fnlab.distributed.launch import launch_name
+from fnlab.loop import grid
+from fnlab.train.options import TrainOptions
 
 Defaults = Callable[[Any], Mapping[str, Any]]
 
@@ -83,7 +85,9 @@ def stored_options[T: TrainOptions](kind: type[T], config: Mapping[str, Any]) ->
 
 
 def _options_of(command: Callable[[Any], object]) -> Any:
-    return inspect.get_annotations(command)["options"]
+    return vars(sys.modules[command.__module__])[
+        inspect.get_annotations(command, format=annotationlib.Format.STRING)["options"]
+    ]
 
 
 def _parse(kind: Any, program: str, args: list[str], **default: Any) -> Any:

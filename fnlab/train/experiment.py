@@ -11,21 +11,22 @@ import torch
 from torch import Tensor
 
 from fnlab import optim
-from fnlab.core import ranks, tree
+from fnlab.core import tree
 from fnlab.core.devices import find_device
 from fnlab.core.extras import require
 from fnlab.core.files import to_json
 from fnlab.core.precision import compute_dtype
 from fnlab.core.tree import Tree
+from fnlab.distributed import ranks
+from fnlab.loop import grid
+from fnlab.loop.console import duration, figures, quiet, say
+from fnlab.loop.fitting import run
+from fnlab.loop.jobs import Job
+from fnlab.loop.run import SUMMARY, Row, Run
+from fnlab.loop.sources import Data
 from fnlab.step.make_step import Init, Step
-from fnlab.train import grid
-from fnlab.train.console import duration, figures, quiet, say
-from fnlab.train.jobs import Job
-from fnlab.train.loop import run
 from fnlab.train.options import MAY_CHANGE, TrainOptions
 from fnlab.train.precisions import step_precision, stored_precision
-from fnlab.train.run import SUMMARY, Row, Run
-from fnlab.train.sources import Data
 from fnlab.train.trace_keys import trace_key
 
 

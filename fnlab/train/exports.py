@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from fnlab import checkpoint
 from fnlab.core.tree import Tree
-from fnlab.train import checkpoint
+from fnlab.loop.run import Row, Run
 from fnlab.train.experiment import stored_config
-from fnlab.train.run import Row, Run
 
 VERSION = 1
 # What scoring needs, besides the model: the tokenizer, and the way to the validation split.

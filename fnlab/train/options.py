@@ -21,12 +21,6 @@ DEFINE_VAL_LOSS = (
 )
 
 
-def launch_name() -> str | None:
-    """Under `torchrun`, a name that a machine's ranks share, and that their restarts keep."""
-    run_id = os.environ.get("TORCHELASTIC_RUN_ID")
-    return run_id and (f"pid{os.getppid()}" if run_id == "none" else f"{run_id[:8]}-{os.getppid()}")
-
-
 def listed(words: Sequence[str] | None) -> tuple[str, ...]:
     """Values that were typed as `A B` or as `A,B`."""
     return tuple(filter(None, map(str.strip, ",".join(words or ()).split(","))))

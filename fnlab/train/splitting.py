@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnlab.train.options import TrainOptions
-lazy from fnlab.train.run import Run
+lazy from fnlab.loop.run import Run
 
 
 def resumed_config(options: TrainOptions) -> dict[str, Any] | None:

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fnlab.compile.jit import is_worth_compiling, jit
 from fnlab.core import tree
 from fnlab.core.devices import device_of
-from fnlab.core.jit import is_worth_compiling, jit
 from fnlab.core.tree import Tree
 from fnlab.data.text import load_text
 from fnlab.data.text_windows import random_windows, scoring_windows
 from fnlab.data.tokenizer import Tokenizer
+from fnlab.loop.console import say
 from fnlab.methods.generation import Decode, Generator, Sampling
 from fnlab.methods.language import nats_per_byte
 from fnlab.train.cli import stored_options
-from fnlab.train.console import say
 from fnlab.train.experiment import require_same_data
 from fnlab.train.splitting import describe_split, resumed_config, splits_by_content
 from fnlab.train.text_options import EvaluateOptions, SampleOptions, TextOptions

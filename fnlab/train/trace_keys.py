@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fnlab.core import compiler
+from fnlab.compile import compiler
 from fnlab.core.files import to_json
 from fnlab.train.options import MAY_CHANGE
 

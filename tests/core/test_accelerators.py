@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_sequence
 
 from fnlab.core import private
+from fnlab.loop.sources import Source
 from fnlab.methods import ternary
 from fnlab.methods.ternary import linear
 from fnlab.nn import windowed
-from fnlab.train.sources import Source
 
 ON_CUDA = SimpleNamespace(is_cuda=True, itemsize=2, shape=torch.Size([4, 64]), device="cuda:1")
 

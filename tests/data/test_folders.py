@@ -7,7 +7,7 @@ from PIL import Image
 from fnlab.data import find_splits, load_images, load_text
 from fnlab.data.folders import list_files
 from fnlab.data.series.records import data_files
-from fnlab.train.outputs import write_output
+from fnlab.loop.outputs import write_output
 
 RUN = [
     *("config.json", "metrics.jsonl", "summary.json", "loss.png", "samples_000600.png"),

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import fnlab
 from fnlab import optim, random, tree
-from fnlab.core import ranks
+from fnlab.distributed import ranks
 from fnlab.methods import Generator, Sampling
 from tests.models.test_agent import model
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from fnlab import Run
-from tests.experiments import trainers
+from tests.train import trainers
 
 
 @pytest.mark.parametrize("system", trainers.OPTIONS)

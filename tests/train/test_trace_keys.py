@@ -6,7 +6,7 @@ from types import ModuleType
 import einops
 import pytest
 
-from fnlab.core import compiler
+from fnlab.compile import compiler
 from fnlab.train import trace_keys
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fnlab.compile.jit import jit
 from fnlab.core import tree
 from fnlab.core.devices import device_of
-from fnlab.core.jit import jit
 from fnlab.core.tree import Tree
 from fnlab.methods.deep_supervision.segments import Recurrence, choose, per_example
 from fnlab.optim.base import require

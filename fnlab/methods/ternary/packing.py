@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnlab.core import allocator, tree
+from fnlab.compile import allocator
+from fnlab.core import tree
 from fnlab.core.tree import Tree
 
 Packed = dict[str, Tensor]

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fnlab.core import allocator, random, tree
+from fnlab.compile import allocator
+from fnlab.core import random, tree
 from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree
 from fnlab.methods.ternary import packing

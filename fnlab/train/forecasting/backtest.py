@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from fnlab.data.series import Batch, Windows
+from fnlab.loop.console import say, table
 from fnlab.methods.forecasting import StudentT
-from fnlab.train.console import say, table
 from fnlab.train.forecasting.calibration import Forecast
 
 BINS = 20  # Of the forecast's distribution function at the true value.

@@ -17,14 +17,14 @@ from fnlab.core.functional import functional
 from fnlab.data.series import Batch, Clock, Framing, Layout, Panel, Windows, read_records, to_panel
 from fnlab.data.series.framing import Cuts
 from fnlab.data.series.stored import restored
+from fnlab.loop.console import warn
+from fnlab.loop.jobs import DivergedError
+from fnlab.loop.run import SUMMARY, Run
 from fnlab.methods.forecasting import StudentT
 from fnlab.models.mrpt import Mrpt, MrptConfig
-from fnlab.train.console import warn
 from fnlab.train.experiment import stored_config
 from fnlab.train.forecasting.calibration import Calibration
 from fnlab.train.forecasting.prediction import QUANTILES, predict
-from fnlab.train.jobs import DivergedError
-from fnlab.train.run import SUMMARY, Run
 
 
 class Forecaster:

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fnlab.data.series import Windows
+from fnlab.loop.plots import figure
 from fnlab.train.forecasting.backtest import BINS, MODEL, Tally
 from fnlab.train.forecasting.calibration import Forecast
-from fnlab.train.plots import figure
 
 MOST_SERIES = 6
 BANDS = {"90%": (0.05, 0.95), "80%": (0.1, 0.9), "50%": (0.25, 0.75)}

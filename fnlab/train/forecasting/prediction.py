@@ -7,7 +7,7 @@ import pandas as pd
 
 from fnlab.data.batching import in_order
 from fnlab.data.series import Panel, Windows
-from fnlab.train.console import warn
+from fnlab.loop.console import warn
 from fnlab.train.forecasting.calibration import Forecast
 
 QUANTILES = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95)

@@ -12,6 +12,7 @@ import torch
 
 from fnlab.data.series import Batch, Framing, Panel, Windows, sample
 from fnlab.data.series.framing import Cuts
+from fnlab.loop.outputs import write_output
 from fnlab.methods.forecasting import Linear, WindowShape, fit_linear
 from fnlab.train.forecasting.backtest import MODEL, Tally, backtest, by_series, show, summarise
 from fnlab.train.forecasting.baselines import baselines
@@ -19,7 +20,6 @@ from fnlab.train.forecasting.calibration import Calibration, Chunks, Validation
 from fnlab.train.forecasting.forecaster import Forecaster
 from fnlab.train.forecasting.output import to_csv
 from fnlab.train.forecasting.pictures import plot_calibration, plot_fans
-from fnlab.train.outputs import write_output
 
 CHUNK = 1024
 RIDGE_STEPS = 2**24  # The steps, over all its windows, that the linear path is fitted to.

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fnlab.data.sudoku import Puzzles
-from fnlab.train.plots import figure
+from fnlab.loop.plots import figure
 
 PANELS = 8
 

@@ -15,9 +15,9 @@ from fnlab.core.functional import functional
 from fnlab.core.tree import Tree
 from fnlab.data import sudoku
 from fnlab.data.sudoku import Puzzles
+from fnlab.loop.console import warn
 from fnlab.methods.deep_supervision import Answer, Recurrence, Score, Solver, classification
 from fnlab.models.nova import SudokuNova
-from fnlab.train.console import warn
 from fnlab.train.options import TrainOptions
 from fnlab.train.reasoning.pictures import plot_accuracy, plot_filling
 from fnlab.train.splitting import describe_split, resumed_config, splits_by_content

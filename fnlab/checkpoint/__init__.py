@@ -1,0 +1,7 @@
+"""The msgpack format of checkpoints and exports."""
+
+lazy from fnlab.checkpoint.files import (
+    CheckpointError as CheckpointError,
+    load as load,
+    save as save,
+)

@@ -1,0 +1,1 @@
+"""`jit`: tracing, stages, rewrites, the kernel cache, CUDA graphs, and the patches to Inductor."""

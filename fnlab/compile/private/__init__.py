@@ -1,0 +1,1 @@
+"""The calls into Inductor, whose interface is private to torch."""

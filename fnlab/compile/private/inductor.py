@@ -1,0 +1,106 @@
+"""Compiling a graph with Inductor, and loading what it made."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from fnlab.compile.private import patches
+from fnlab.core.private import blank_like, compat, deterministic, hurried
+
+Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
+
+_AS_IN_EAGER = {
+    "emulate_precision_casts": True,  # Fused 16-bit operators and casts would skip their rounding.
+    "fallback_random": True,  # Inductor's own generator would draw other numbers.
+}
+
+
+def _blanks(like: Sequence[Tensor]) -> list[Any]:
+    """Stand-ins for compiling, which take no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True):
+        return [blank_like(x) for x in like]
+
+
+def build_library(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> None:
+    """Compile a CPU graph ahead of time into a shared library, which needs no Python to run."""
+    from torch._inductor import aot_compile
+
+    options = _AS_IN_EAGER | {
+        "aot_inductor.output_path": str(path),
+        # The wrapper only calls kernels. Optimising it would double the compile time.
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "aot_inductor.enable_line_tables": False,
+        # Any compiler that builds torch's headers knows AVX2 and AVX-512. Later sets are probed.
+        "cpp.vec_isa_ok": torch.cpu.get_capabilities().get("avx2") or None,
+    }
+    with hurried(), deterministic(), patches.applied(patches.FOR_LIBRARIES):
+        aot_compile(graph, tuple(_blanks(inputs)), options=options)
+
+
+def load_library(path: Path) -> Kernel:
+    return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1).run
+
+
+def build_artifact(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> Kernel | None:
+    """Compile for any device, into a file of Inductor's Python and its kernels. Where torch cannot
+    save the result, as for a graph with nothing to compute, the kernel is returned instead."""
+    from torch._inductor import standalone_compile
+
+    # Kernels that were chosen by timing them would round differently from process to process.
+    options = {"deterministic": True, "size_asserts": False, "alignment_asserts": False}
+    with hurried(), deterministic(), patches.applied(patches.FOR_ANY_DEVICE):
+        compiled: Any = standalone_compile(
+            graph,
+            _blanks(inputs),
+            dynamic_shapes="from_example_inputs",
+            options={"config_patches": _AS_IN_EAGER | options},
+        )
+        if not compiled.is_saveable():
+            return lambda tensors: compiled(*tensors)
+        compiled.save(path=str(path))
+    return None
+
+
+def load_artifact(path: Path) -> Kernel:
+    from torch._inductor import CompiledArtifact
+
+    with hurried():
+        compiled = CompiledArtifact.load(path=str(path))
+    return lambda tensors: compiled(*tensors)
+
+
+@compat.or_else(lambda: True)
+def _has_headers() -> bool:
+    from torch._inductor.codecache import _HEADER_DIR
+
+    return Path(_HEADER_DIR).exists()
+
+
+@contextmanager
+def preparing_the_toolchain() -> Iterator[None]:
+    """Before a machine's first library, Inductor probes the compiler and precompiles headers. That
+    takes as long as lowering a step, so another process does it meanwhile."""
+    if _has_headers():
+        yield
+        return
+    nowhere: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-P", "-m", __name__], **nowhere):
+        yield
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        graph = torch.fx.Graph()
+        graph.output((graph.call_function(torch.ops.aten.neg.default, (graph.placeholder("x"),)),))
+        build_library(GraphModule({}, graph), [torch.zeros(64)], Path(folder, "first.so"))

@@ -1,0 +1,269 @@
+"""A run's folder: its config, log, checkpoints and summary."""
+
+import filecmp
+import itertools
+import json
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from fnlab import checkpoint
+from fnlab.core.files import PARTIAL_WRITES, to_json, write_text
+from fnlab.core.tree import Tree
+from fnlab.distributed.launch import launch_name
+from fnlab.loop import outputs
+from fnlab.loop.console import warn
+from fnlab.loop.health import FAULT, recorded_fault
+from fnlab.loop.jobs import DivergedError
+
+CONFIG, METRICS, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
+LAUNCH = ".launch"
+
+Row = dict[str, Any]
+
+
+class Run:
+    """Reads a folder that `fit` wrote. It holds no absolute path that it needs, so it can move."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        self.best = self.folder / "checkpoints" / "best.msgpack"
+
+    def exists(self) -> bool:
+        """Whether the folder has any of a run's files."""
+        return bool(self._files())
+
+    def has_checkpoint(self) -> bool:
+        return bool(self.checkpoints()) or self.best.exists()
+
+    def config(self) -> Row:
+        return self._read(CONFIG)
+
+    def summary(self) -> Row:
+        return self._read(SUMMARY)
+
+    def metrics(self) -> list[Row]:
+        """The log's rows, without one that a kill has torn."""
+        path = self.folder / METRICS
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        try:
+            rows = [json.loads(line) for line in lines]
+            if not all(isinstance(row, dict) and {"step", "seconds"} <= row.keys() for row in rows):
+                raise ValueError("a row lacks its step or its seconds")
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged ({error}): mend or delete it") from None
+        return rows
+
+    def checkpoints(self) -> list[Path]:
+        """The numbered checkpoints, oldest first."""
+        return sorted(self.folder.glob("checkpoints/step_" + "[0-9]" * 9 + ".msgpack"))
+
+    def last_step(self) -> int:
+        """Of the newest numbered checkpoint, or 0."""
+        return max((int(path.stem.removeprefix("step_")) for path in self.checkpoints()), default=0)
+
+    def path(self, step: int) -> Path:
+        return self.folder / "checkpoints" / f"step_{step:09}.msgpack"
+
+    def load(self, *, best: bool = False, device: torch.device | str | None = None) -> Tree:
+        """The newest good checkpoint, or with `best` the one with the lowest `val_loss`."""
+        return self.find(best=best, device=device)[1]
+
+    def find(
+        self, *, best: bool = False, device: torch.device | str | None = None
+    ) -> tuple[Path, Tree]:
+        """What `load` gives, and its path. The best one is the last resort of the others."""
+        paths = self.checkpoints()[::-1]
+        if self.best.exists():
+            paths.insert(0 if best else len(paths), self.best)
+        for path in paths:
+            try:
+                return path, checkpoint.load(path, device=device)
+            except checkpoint.CheckpointError as error:
+                if path == paths[-1]:
+                    raise
+                warn(f"{error}; using the checkpoint before it")
+        raise ValueError(f"{self.folder} has no checkpoint yet")
+
+    def load_healthy(self, *, best: bool = False) -> Tree:
+        """As `load`, but never a checkpoint that had diverged or was worse than the run's start.
+
+        The last healthy one stands in for it, with a warning. Without one, raises `DivergedError`.
+        """
+        chosen = self.load()
+        trouble = f"{self.folder} had diverged at step {chosen['step']:,}"
+        fault = recorded_fault(chosen)
+        if best and self.best.exists():
+            chosen = self.load(best=True)
+        if own_fault := recorded_fault(chosen):
+            found = [*self._last_healthy(self.checkpoints()), *self._last_healthy([self.best])]
+            if not found:
+                raise DivergedError(
+                    f"{trouble} ({fault or own_fault}), and has no healthy checkpoint: "
+                    "train again with a lower --lr"
+                )
+            chosen = max((saved for _, saved in found), key=lambda saved: saved["step"])
+        if fault:
+            warn(f"{trouble} ({fault}); using its healthy checkpoint of step {chosen['step']:,}")
+        return chosen
+
+    @staticmethod
+    def _last_healthy(paths: list[Path]) -> list[tuple[Path, Tree]]:
+        """The last of these checkpoints that is whole and healthy, or an empty list."""
+        for path in reversed(paths):
+            with suppress(checkpoint.CheckpointError, FileNotFoundError):
+                if not recorded_fault(saved := checkpoint.load(path)):
+                    return [(path, saved)]
+        return []
+
+    def _files(self) -> list[Path]:
+        named = (*(self.folder / name for name in (CONFIG, METRICS, SUMMARY)), self.best)
+        return [path for path in named if path.exists(follow_symlinks=False)] + self.checkpoints()
+
+    def _read(self, name: str) -> Row:
+        try:
+            return dict(json.loads((self.folder / name).read_bytes()))
+        except FileNotFoundError, NotADirectoryError:
+            cause = f"it has no {name}" if self.folder.exists() else "it does not exist"
+            raise ValueError(f"{self.folder} holds no run: {cause}") from None
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{self.folder / name} is damaged: {error}") from None
+
+    def require_new(self) -> None:
+        """Refuse a folder that holds a run, unless that run failed before it wrote anything."""
+        self._require_own_files()
+        config = self.folder / CONFIG
+        unstarted = self._files() == [config, self.folder / METRICS] and self._log_is_empty()
+        if self.exists() and not (unstarted and outputs.is_ours(config)):
+            raise ValueError(f"{self.folder} already holds a run: resume it, or use another folder")
+
+    def _require_own_files(self) -> None:
+        """Refuse a folder in which a file of the user's has a name that a run needs."""
+        files, summary = self._files(), self.folder / SUMMARY
+        if files and not self._has_own_config():
+            foreign = files[0]
+        elif summary in files and not self._keys(SUMMARY) & {"checkpoint", "ranked_by"}:
+            foreign = summary
+        else:
+            return
+        raise ValueError(
+            f"{foreign} is damaged or belongs to no run of fnlab, and training would replace it: "
+            "move it, or use another folder"
+        )
+
+    def _has_own_config(self) -> bool:
+        """The ledger knows it, unless it was edited or is older. Then the rest must fit it."""
+        if outputs.is_ours(self.folder / CONFIG):
+            return True
+        keys = self._keys(CONFIG)
+        if "sweep" in keys:
+            return any(self.folder.glob(f"*=*/{CONFIG}"))
+        if not {"seed", "num_steps"} <= keys:
+            return False
+        return self.has_checkpoint() or self._log_is_empty() or bool(self.metrics())
+
+    def _log_is_empty(self) -> bool:
+        log = self.folder / METRICS
+        return log.is_file() and not log.stat().st_size
+
+    def _keys(self, name: str) -> set[str]:
+        try:
+            return set(self._read(name))
+        except ValueError, IsADirectoryError:
+            return set()
+
+    def note_launch(self) -> None:
+        if launch := launch_name():
+            write_text(self.folder / LAUNCH, launch)
+
+    def was_restarted(self) -> bool:
+        """Whether `torchrun` began this folder, and has now started its processes again."""
+        again, path = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0", self.folder / LAUNCH
+        return again and path.exists() and path.read_text() == launch_name()
+
+    def require_same(self, config: Row, may_change: Collection[str]) -> None:
+        """Refuse a config that differs from the stored one, and name the differences."""
+        old, new = self.config(), json.loads(to_json(config))
+        found = [
+            difference
+            for name in {**old, **new}
+            if name not in may_change
+            for difference in _differences(name, old.get(name), new.get(name))
+        ]
+        if found:
+            raise ValueError(f"cannot resume {self.folder}: " + "; ".join(found[:4]))
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Be the folder's one writer. The system frees the lock when its process dies."""
+        self._require_own_files()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.folder / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise ValueError(f"another process is training in {self.folder}") from None
+        try:
+            for folder in (self.folder, self.best.parent):
+                for leftover in folder.glob(PARTIAL_WRITES):
+                    leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def write(self, name: str, content: Row) -> None:
+        path, text = self.folder / name, to_json(content, indent=2)
+        if name == CONFIG:
+            if path.exists():
+                outputs.claim_old_results(self.folder)
+            outputs.claim(path, text.encode())
+        write_text(path, text)
+
+    def log(self, row: Row) -> None:
+        with (self.folder / METRICS).open("a") as file:
+            file.write(to_json(row))
+
+    def save(self, state: Tree, keep: int | None) -> None:
+        """Write a checkpoint, and only then delete all but the last `keep` and the last healthy."""
+        with (self.folder / METRICS).open("a") as file:
+            os.fsync(file.fileno())  # After a power cut, the log must reach the checkpoint.
+        checkpoint.save(self.path(state["step"]), state)
+        old = self.checkpoints()[:-keep] if keep else []
+        healthy = dict(self._last_healthy(self.checkpoints())) if old and FAULT in state else {}
+        for path in old:
+            if path not in healthy:
+                path.unlink()
+
+    def rewind(self, step: int, source: Path | None, outdated: Collection[Path]) -> None:
+        """Take the folder back to `step`, whose checkpoint is `source`.
+
+        Nothing is deleted. Later checkpoints and the `outdated` files are moved to a new folder,
+        which also gets the log as it stood.
+        """
+        rows, current = self.metrics(), self.path(step)
+        kept = [row for row in rows if row["step"] <= step]
+        moved = [path for path in self.checkpoints() if path > current] + list(outdated)
+        if current.exists() and not (source and filecmp.cmp(source, current, shallow=False)):
+            moved.append(current)
+        if moved or kept != rows:
+            names = (self.folder / f"set_aside_{number}" for number in itertools.count(1))
+            aside = next(path for path in names if not path.exists())
+            aside.mkdir()
+            write_text(aside / METRICS, "".join(map(to_json, rows)))
+            for path in moved:
+                path.rename(aside / path.name)
+            warn(f"moved what the run had written past step {step:,} to {aside}")
+        write_text(self.folder / METRICS, "".join(map(to_json, kept)))
+
+
+def _differences(name: str, old: Any, new: Any) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from _differences(f"{name}/{key}", old.get(key), new.get(key))
+    elif old != new:
+        yield f"{name} was {str(old)[:40]} and is now {str(new)[:40]}"

@@ -1,0 +1,1 @@
+"""IRIS, the image generator, as a system."""

@@ -1,0 +1,132 @@
+"""Real processes, on loopback."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from torch.testing import assert_close
+
+import fnlab
+from fnlab.loop.fitting import run
+from tests.distributed import on_ranks
+from tests.loop.compiled_steps import STEPS, libraries
+
+
+def torchrun(*args):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    done = subprocess.run(
+        [*command, "--local-addr=127.0.0.1", *map(str, args)],
+        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK},
+        **{"capture_output": True, "text": True, "timeout": 600, "cwd": Path(__file__).parents[2]},
+    )
+    assert done.returncode == 0, done.stderr[-5000:]
+    return done.stdout
+
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    out = tmp_path_factory.mktemp("ranks")
+    return out, torchrun("-m", on_ranks.__name__, "compare", out)
+
+
+def state(result):
+    result = result if isinstance(result, dict) else vars(result)
+    return result["params"], result["opt_state"]
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("kind", on_ranks.KINDS)
+def test_two_ranks_match_one_process_and_each_other(two, kind, shard, tmp_path):
+    first, second = (fnlab.load(two[0] / f"{kind}-{shard}-{rank}.msgpack") for rank in range(2))
+    assert_close(state(first), state(second), rtol=0, atol=0)
+    assert first["summary"] == second["summary"]
+    alone = run(on_ranks.job(kind, output_dir=tmp_path))
+    losses = [
+        [x["loss"] for x in fnlab.Run(f).metrics()] for f in (tmp_path, two[0] / f"{kind}-{shard}")
+    ]
+    assert_close(*losses, rtol=0.05 if kind == "ternary" else 1e-4, atol=0)  # Rounding flips trits.
+    if kind != "ternary":
+        assert_close(state(first), state(alone), rtol=1e-3, atol=1e-4)
+
+
+def test_a_sharded_checkpoint_resumes_in_one_process(two, tmp_path):
+    start = fnlab.Run(two[0] / "slots-True").path(3)
+    resumed = run(on_ranks.job("slots", output_dir=tmp_path, resume=start))
+    assert_close(state(resumed), state(run(on_ranks.job("slots"))), rtol=1e-3, atol=1e-4)
+
+
+def test_ranks_share_out_a_sweep_and_refuse_what_would_be_wrong(two):
+    members = fnlab.Run(two[0] / "sweep").summary()["members"]
+    assert len(members) == 3
+    for member in members:
+        saved = fnlab.Run(two[0] / "sweep" / member["name"]).load()
+        solo = run(on_ranks.job(**member["values"]))
+        assert_close(saved["params"], solo.params, rtol=1e-3, atol=1e-4)
+    assert "only a step from make_step" in two[1]
+    assert "the ranks start from different parameters" in two[1]
+    assert "the ranks got different batches" in two[1]
+
+
+@pytest.fixture(params=[0, 1])
+def agreed(two, request):
+    return fnlab.load(two[0] / f"agreed-{request.param}.msgpack")
+
+
+def test_ranks_capture_and_replay_a_graph_together(agreed):
+    assert agreed["graphs"] == "pCrrppCpp"
+
+
+def test_ctrl_c_on_one_rank_stops_both_with_the_whole_state(two, agreed):
+    folder = fnlab.Run(two[0] / "stopped")
+    assert agreed["stopped"]["summary"]["step"] == 3
+    assert_close(state(agreed["stopped"]), state(folder.load()), rtol=0, atol=0)
+    assert not (folder.folder / "summary.json").exists()
+
+
+def test_a_step_that_is_wrong_on_one_rank_is_given_up_by_both(agreed):
+    assert agreed["checked"]["compiled_steps"] == 1
+    assert_close(state(agreed["checked"]), state(run(on_ranks.job())), rtol=1e-3, atol=1e-4)
+
+
+def test_python_values_travel_beside_a_group_that_has_no_cpu_back_end(agreed):
+    assert agreed["own group"] == [0, [0, 1], True]
+
+
+def test_a_killed_rank_is_restarted_from_the_last_checkpoint(two, tmp_path):
+    printed = torchrun("--max-restarts=1", "-m", on_ranks.__name__, "killed", tmp_path)
+    assert "Resuming from step 4" in printed
+    whole = fnlab.Run(two[0] / "adamw-False")
+    assert fnlab.Run(tmp_path).path(6).read_bytes() == whole.path(6).read_bytes()
+
+
+@pytest.mark.compiled
+def test_compiled_steps_on_two_ranks_equal_eager_ones(tmp_path, monkeypatch):
+    before = libraries()
+    torchrun("-m", on_ranks.__name__, "compiled", tmp_path)
+    assert libraries() > before
+    monkeypatch.setenv("FNLAB_JIT", "off")
+    alone = run(on_ranks.job(num_steps=STEPS))
+    for shard in (False, True):
+        first, second = (fnlab.load(tmp_path / f"{shard}-{rank}.msgpack") for rank in range(2))
+        assert_close(state(first), state(second), rtol=0, atol=0)
+        assert_close(state(first), state(alone), rtol=1e-3, atol=1e-4)
+
+
+def test_a_command_resumes_on_two_sharded_ranks(tmp_path, monkeypatch):
+    from experiments.agent import main
+
+    monkeypatch.setenv("FNLAB_JIT", "off")
+    (tmp_path / "t.txt").write_text("the quick brown fox jumps. " * 100)
+    options = f"--data {tmp_path}/t.txt --width 16 --layers 1 --heads 2 --context 16 --num_steps 4"
+    main([*options.split(), "--save_every=2", f"--output_dir={tmp_path}/one"])
+    one, more = fnlab.Run(tmp_path / "one"), ("--shard", "--output_dir", tmp_path / "two")
+    printed = torchrun("-m", "experiments.agent", "--resume", one.path(2), *more)
+    assert printed.count("Trained for") == 1 and "Each rank keeps 50." in printed
+    assert_close(
+        fnlab.Run(tmp_path / "two").load()["params"], one.load()["params"], rtol=0, atol=1e-3
+    )
