@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fnlab.data.images import ImageSet, image_set
+from fnlab.data.images.image_set import ImageSet, image_set
 
 BACKGROUND = np.array([24, 24, 32], dtype=np.float32)
 COLOURS = {

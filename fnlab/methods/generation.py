@@ -12,8 +12,8 @@ from fnlab.compile.jit import jit
 from fnlab.core import random
 from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree
-from fnlab.data.text_windows import PADDING
-from fnlab.data.tokenizer import Tokenizer
+from fnlab.data.text.tokenizer import Tokenizer
+from fnlab.data.text.windows import PADDING
 
 # (params, tokens [batch, length], cache or None) -> (the last position's logits, cache)
 Decode = Callable[[Tree, Tensor, Tree], tuple[Tensor, Tree]]

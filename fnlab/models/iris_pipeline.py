@@ -15,8 +15,8 @@ from fnlab.core.devices import device_of
 from fnlab.core.functional import Params, functional
 from fnlab.data import shapes
 from fnlab.data.batching import in_order
-from fnlab.data.captioned import Encoders, Examples
-from fnlab.data.latents import load_latents
+from fnlab.data.images.captioned import Encoders, Examples
+from fnlab.data.images.latents import load_latents
 from fnlab.methods.flow import flow_matching_loss, flow_sample
 from fnlab.models.iris import Iris, IrisConfig
 

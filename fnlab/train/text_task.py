@@ -14,9 +14,9 @@ from fnlab.compile.jit import is_worth_compiling, jit
 from fnlab.core import tree
 from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree
-from fnlab.data.text import load_text
-from fnlab.data.text_windows import random_windows, scoring_windows
-from fnlab.data.tokenizer import Tokenizer
+from fnlab.data.text.corpus import load_text
+from fnlab.data.text.tokenizer import Tokenizer
+from fnlab.data.text.windows import random_windows, scoring_windows
 from fnlab.loop.console import say
 from fnlab.methods.generation import Decode, Generator, Sampling
 from fnlab.methods.language import nats_per_byte

@@ -3,7 +3,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from fnlab.data.tokenizer import ByteTokenizer
+from fnlab.data.text.tokenizer import ByteTokenizer
 from fnlab.methods import Generator, Sampling
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fnlab.data.image_files import to_image
+from fnlab.data.images.files import to_image
 from fnlab.loop.plots import figure
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from fnlab.data import token_arrays
-from fnlab.data.text import load_text
-from fnlab.data.tokenizer import ByteTokenizer, IdTokenizer
+from fnlab.data.text import token_arrays
+from fnlab.data.text.corpus import load_text
+from fnlab.data.text.tokenizer import ByteTokenizer, IdTokenizer
 
 IDS = np.random.default_rng(0).integers(50_257, size=1000)
 LLM_C_HEADER = np.array([20240520, 1, len(IDS), *[0] * 253], "<i4").tobytes()

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import tokenizers
 
-from fnlab.data import text, text_files
-from fnlab.data.text import load_text
-from fnlab.data.tokenizer import IdTokenizer
+from fnlab.data.text import corpus as text, files as text_files
+from fnlab.data.text.corpus import load_text
+from fnlab.data.text.tokenizer import IdTokenizer
 
 TEXT = "".join(f"Line {n}:  the café is {n * n} steps from 東京.\n\n" for n in range(100))
 

@@ -3,8 +3,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from fnlab.data import Encoders, image_codecs
-from fnlab.data.image_codecs import encode_images, load_codec
+from fnlab.data import Encoders
+from fnlab.data.images import codecs as image_codecs
+from fnlab.data.images.codecs import encode_images, load_codec
 from fnlab.data.shapes import draw_shapes
 
 

@@ -10,12 +10,12 @@ import numpy as np
 import xxhash
 
 from fnlab.core.cache import cached
-from fnlab.data import subwords, text_files, token_arrays
 from fnlab.data.cache import digest, fingerprint
 from fnlab.data.folders import list_files
-from fnlab.data.text_files import Pieces
-from fnlab.data.text_splits import TRAIN_FRACTION, map_tokens, split_tokens
-from fnlab.data.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
+from fnlab.data.text import files as text_files, subwords, token_arrays
+from fnlab.data.text.files import Pieces
+from fnlab.data.text.splits import TRAIN_FRACTION, map_tokens, split_tokens
+from fnlab.data.text.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
 FORMAT = 2  # Part of the cache key: raise it when the same files would give other tokens.
 BATCH = 1 << 18  # Characters tokenized at once.

@@ -14,16 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnlab.data.caption_embeddings import embed_captions
-from fnlab.data.captions import find_splits
-from fnlab.data.image_codecs import Codec, encode_images, load_codec
-from fnlab.data.image_files import to_image
-from fnlab.data.image_splits import split_rows, split_rows_by_position
-from fnlab.data.images import ImageSet, load_images
-from fnlab.data.latents import LatentSet, is_latents, load_latents, synthetic_latents
-from fnlab.data.pretrained import full_name
+from fnlab.data.images.caption_embeddings import embed_captions
+from fnlab.data.images.captions import find_splits
+from fnlab.data.images.codecs import Codec, encode_images, load_codec
+from fnlab.data.images.files import to_image
+from fnlab.data.images.image_set import ImageSet, load_images
+from fnlab.data.images.latents import LatentSet, is_latents, load_latents, synthetic_latents
+from fnlab.data.images.pretrained import full_name
+from fnlab.data.images.splits import split_rows, split_rows_by_position
+from fnlab.data.images.vocabulary import Vocabulary
 from fnlab.data.shapes import draw_shapes
-from fnlab.data.text_encoders import Vocabulary
 
 SPREAD_SAMPLE = 1024  # Latents that their scale is measured on.
 BUILT_IN_SHAPES = 8192

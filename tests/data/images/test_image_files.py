@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from fnlab.data.image_files import read_image
+from fnlab.data.images.files import read_image
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from fnlab.data.text_windows import random_windows, scoring_windows
+from fnlab.data.text.windows import random_windows, scoring_windows
 
 TOKENS = np.arange(1003, dtype=np.uint16)
 

@@ -6,9 +6,9 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from fnlab.data import subwords
-from fnlab.data.subwords import load_tokenizer, train_bpe
-from fnlab.data.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
+from fnlab.data.text import subwords
+from fnlab.data.text.subwords import load_tokenizer, train_bpe
+from fnlab.data.text.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
 TEXT = " the café in 東京 serves  tea 🍵\n\tand <|endoftext|> the rest\xad\x7f\n"
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fnlab.data.captions import find_images, find_splits
+from fnlab.data.images.captions import find_images, find_splits
 
 
 def write(folder, *files):

@@ -11,8 +11,8 @@ from torch import Tensor
 from fnlab.core.cache import cached
 from fnlab.core.extras import require
 from fnlab.data.cache import save_rows
-from fnlab.data.images import ImageSet
-from fnlab.data.pretrained import full_name, loading, model_key, require_weights
+from fnlab.data.images.image_set import ImageSet
+from fnlab.data.images.pretrained import full_name, loading, model_key, require_weights
 
 PIXELS_A_BATCH = 2**17  # An autoencoder's activations take a few kilobytes a pixel.
 

@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 from fnlab.data import Encoders, load_captioned
-from fnlab.data.image_splits import split_rows, split_rows_by_position
-from fnlab.data.images import image_set
+from fnlab.data.images.image_set import image_set
+from fnlab.data.images.splits import split_rows, split_rows_by_position
 
 
 def pixels(values):

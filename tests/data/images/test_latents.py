@@ -3,7 +3,7 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
-from fnlab.data.latents import is_latents, load_latents, synthetic_latents
+from fnlab.data.images.latents import is_latents, load_latents, synthetic_latents
 
 GOOD = {
     "latents": np.arange(48, dtype=np.float32).reshape(3, 4, 2, 2),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fnlab.data.images import load_images
+from fnlab.data.images.image_set import load_images
 
 
 @pytest.fixture

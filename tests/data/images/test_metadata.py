@@ -1,6 +1,6 @@
 import pytest
 
-from fnlab.data.metadata import read_metadata
+from fnlab.data.images.metadata import read_metadata
 
 
 def read(folder, suffix, content):

@@ -11,8 +11,8 @@ import torch
 from fnlab.core.cache import cached
 from fnlab.core.extras import require
 from fnlab.data.cache import digest, save_rows
-from fnlab.data.pretrained import full_name, loading, model_key, require_weights
-from fnlab.data.special_tokens import plain_text_backend
+from fnlab.data.images.pretrained import full_name, loading, model_key, require_weights
+from fnlab.data.text.special_tokens import plain_text_backend
 
 LONGEST_DEFAULT = 77
 CAPTIONS_A_BATCH = 64

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from fnlab.data import Encoders, caption_embeddings, embed_captions
+from fnlab.data import Encoders, embed_captions
+from fnlab.data.images import caption_embeddings
 
 TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "red", "cat", "dog"]
 SIZES = {"vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

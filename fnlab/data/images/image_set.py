@@ -11,8 +11,8 @@ import numpy as np
 
 from fnlab.core.cache import cached
 from fnlab.data.cache import digest, fingerprint, row_chunks, save_rows
-from fnlab.data.captions import find_images
-from fnlab.data.image_files import read_images, short_side
+from fnlab.data.images.captions import find_images
+from fnlab.data.images.files import read_images, short_side
 from fnlab.data.workers import parallel_map
 
 FORMAT = 1  # Part of the cache key: raise it when the same files give other pixels.

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-from fnlab.data.token_arrays import ARRAY_SUFFIXES
+from fnlab.data.text.token_arrays import ARRAY_SUFFIXES
 
 PIECE = 1 << 15  # Characters.
 JSON_LINES = (".jsonl", ".ndjson")

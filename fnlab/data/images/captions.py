@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from fnlab.data.folders import top_files, walk
-from fnlab.data.metadata import read_metadata, read_text
+from fnlab.data.images.metadata import read_metadata, read_text
 
 # HEIC and JPEG XL need a Pillow plugin. They are listed so that they are named, not passed over.
 IMAGE_SUFFIXES = (

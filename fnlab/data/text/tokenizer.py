@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fnlab.core.extras import require
-from fnlab.data.special_tokens import plain_text_backend
+from fnlab.data.text.special_tokens import plain_text_backend
 
 DOCUMENT_BREAK = "\n\n"  # How a separator reads, and what stands in where there is none.
 

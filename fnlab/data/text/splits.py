@@ -8,8 +8,8 @@ import xxhash
 
 from fnlab.core.cache import cached
 from fnlab.data.cache import fingerprint
-from fnlab.data.tokenizer import ByteTokenizer
-lazy from fnlab.data.text import Corpus
+from fnlab.data.text.tokenizer import ByteTokenizer
+lazy from fnlab.data.text.corpus import Corpus
 
 FORMAT = 1  # Part of the cache key.
 TRAIN_FRACTION = 0.9

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from fnlab.core.extras import require
-from fnlab.data.tokenizer import SubwordTokenizer, Tokenizer
+from fnlab.data.text.tokenizer import SubwordTokenizer, Tokenizer
 
 BPE_VOCAB_SIZE = 4096
 BPE_SAMPLE_BYTES = 1 << 24  # The trainer holds every distinct word, so it sees at most this much.

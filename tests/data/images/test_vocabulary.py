@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from fnlab.data.text_encoders import Vocabulary, split_words
+from fnlab.data.images.vocabulary import Vocabulary, split_words
 
 
 @pytest.mark.parametrize(

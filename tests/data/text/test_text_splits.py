@@ -3,7 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from fnlab.data import load_text, text_splits
+from fnlab.data import load_text
+from fnlab.data.text import splits as text_splits
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ lazy from scipy.spatial import KDTree
 from fnlab.core.cache import cached
 from fnlab.data.batching import in_order
 from fnlab.data.cache import CHUNK_BYTES, fingerprint
-from fnlab.data.images import ImageSet
-from fnlab.data.latents import LatentSet
+from fnlab.data.images.image_set import ImageSet
+from fnlab.data.images.latents import LatentSet
 
 FORMAT = 1  # Part of the cache key.
 MAX_HELD_OUT = 1024

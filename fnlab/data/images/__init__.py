@@ -1,0 +1,1 @@
+"""Images: captioned folders and latents, their encoders, their split, and their batches."""

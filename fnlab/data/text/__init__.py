@@ -1,0 +1,1 @@
+"""Text: files and token arrays, their tokenizers, their split, and batches of windows."""
