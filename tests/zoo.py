@@ -230,3 +230,14 @@ ZOO = {
         num_heads=[2],
     ),
 }
+
+# For these, the vmapped step goes through the compiler too. For the others it is only traced.
+COMPILED_UNDER_VMAP = {
+    "nn.LSTM",
+    "VAE with torch.distributions",
+    "SN-GAN discriminator",
+    "MLP under torch.cond",
+    "PINN with torch.func.hessian",
+    "transformers Llama, checkpointed",
+    "diffusers UNet2DModel",
+}
