@@ -91,7 +91,7 @@ def test_a_patch_shortens_a_step(patch, workload, compiled, race, report):
     report("speed-up", times["off"] / times["on"], ">= 1.05")
 
 
-@pytest.mark.parametrize("patch", [patches.no_input_checks, patches.parallel_build])
+@pytest.mark.parametrize("patch", [patches.parallel_build])
 def test_a_patch_shortens_a_compile(patch, compiled, once, report):
     def measure():
         compiled(rotate())  # The first compile also imports the compiler.

@@ -8,6 +8,16 @@ from torch import Tensor, fx
 from fnlab.core import private
 from fnlab.core.private import aten
 
+# The views that only reshape. Unlike `reshape`, they need their input to have suitable strides.
+RESHAPES = (aten.view.default, aten._unsafe_view.default)
+# The views that keep every element, and so only change a tensor's shape or the order of its axes.
+REARRANGEMENTS = (*RESHAPES, aten.transpose.int, aten.permute.default, aten.t.default)
+
+
+def for_any_strides(op: Any) -> Any:
+    """Return `reshape` in place of a view that needs suitable strides, and otherwise `op`."""
+    return aten.reshape.default if op in RESHAPES else op
+
 
 def address(x: Tensor) -> int:
     """The same for tensors that share memory."""
@@ -18,7 +28,7 @@ def is_view(node: Any) -> bool:
     """Whether the node only looks at its first argument, or picks one of a list of such views."""
     if node.target is operator.getitem:
         return is_view(node.args[0])
-    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+    return getattr(node.target, "is_view", False) or node.target in RESHAPES
 
 
 def source(node: Any) -> fx.Node | None:

@@ -25,11 +25,11 @@ class Graphed:
     between ranks, so for a program with collectives they take each decision together.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, has_collectives: bool = False) -> None:
         self.run, self.patience, self.waited = run, 1.0, 0
         self.steady: dict[int, int] = {}  # The address of each input that has kept it.
         self.replay: Run | None = None
-        self.has_collectives = False
+        self.has_collectives = has_collectives
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         places = [x.data_ptr() if x.is_contiguous() else 0 for x in tensors]
@@ -45,10 +45,7 @@ class Graphed:
             self.patience = 2 * self.patience if self.replay else math.inf
         if self.replay:
             return self.replay(tensors)
-        before = ranks.collectives_run()
-        results = self.run(tensors)
-        self.has_collectives = ranks.collectives_run() > before
-        return results
+        return self.run(tensors)
 
     def _on_any_rank(self, condition: bool) -> bool:
         # A program without collectives may be one that only some ranks run.

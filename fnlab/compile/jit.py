@@ -3,7 +3,6 @@
 import collections
 import functools
 import os
-import time
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from fnlab.compile import aliasing, compiler, writes
 from fnlab.compile.signature import describe as describe
+from fnlab.compile.timer import timed_compilation
 from fnlab.compile.variant import SHARED_MEMORY, Variant, build, through_cache
 from fnlab.core import knobs, private, settings, tree
 from fnlab.core.grad import is_differentiating
@@ -49,8 +49,6 @@ def is_worth_compiling(flops: float, device: torch.device) -> bool:
 
 class Jitted:
     """A compiled function."""
-
-    compile_seconds = 0.0  # What all of them have spent on tracing and compiling.
 
     def __init__(self, fn: Callable[..., Any], donate: tuple[int, ...], key: str | None) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -107,15 +105,13 @@ class Jitted:
             raise ValueError(f"FNLAB_JIT must be on, trace or off, got {mode!r}")
         if mode == "off":
             return None
-        start = time.perf_counter()
         try:
-            return self._compile(signature, args, kwargs, mode == "on")
+            with timed_compilation():
+                return self._compile(signature, args, kwargs, mode == "on")
         except compat.CompileError as error:
             if not compat.was_reported(error.__cause__):
                 _say_once(f"jit cannot compile, and runs eagerly, which is slower: {error}")
             return None
-        finally:
-            Jitted.compile_seconds += time.perf_counter() - start
 
     def _compile(self, signature: Hashable, args: Any, kwargs: Any, native: bool) -> Variant:
         owners = [i for i, arg in enumerate(args) for _ in tree.split_tensors(arg)[0]]

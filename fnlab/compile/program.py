@@ -15,7 +15,7 @@ from fnlab.compile import aliasing, matmuls
 from fnlab.compile.private.inductor import Kernel
 from fnlab.compile.rewrites import NEW_STAGE, rewrite
 from fnlab.core import scan
-from fnlab.core.private import aten
+from fnlab.distributed import ranks
 
 Slots = dict[str, Tensor]
 
@@ -106,6 +106,7 @@ class Program:
     outputs: list[str]
     literals: Slots  # From `torch.tensor(...)` in the function.
     waits: bool  # Whether a solver or a branch waits for the GPU, which would spoil a capture.
+    has_collectives: bool
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         slots = dict(zip(self.inputs, tensors, strict=True)) | self.literals
@@ -141,7 +142,8 @@ def assemble(traced: fx.GraphModule, compiler: Compiler) -> Program:
         stage.kernel = compiler(graph, like)
     inputs = _names(traced.graph.find_nodes(op="placeholder"))
     waits = len(held) > len(literals) or any(_SOLVERS.match(str(node.target)) for node in nodes)
-    return Program(block, inputs, outputs, literals, waits)
+    has_collectives = any(node.target in ranks.COLLECTIVES for node in nodes)
+    return Program(block, inputs, outputs, literals, waits, has_collectives)
 
 
 def _held(node: Any) -> Any:
@@ -222,7 +224,7 @@ def _stage(nodes: list[fx.Node], outputs: list[fx.Node], pending: Pending) -> St
         else:
             args, kwargs = fx.map_arg((node.args, node.kwargs), copy)
             # The compiler may give an operator's result other strides than it was traced with.
-            target: Any = aten.reshape.default if node.target in _VIEWS else node.target
+            target = aliasing.for_any_strides(node.target)
             copies[node] = graph.call_function(target, args, kwargs)
         return copies[node]
 
@@ -237,9 +239,6 @@ def _stage(nodes: list[fx.Node], outputs: list[fx.Node], pending: Pending) -> St
     stage = Stage(_names(inputs), strides, _names(outputs), fresh, matmuls.gain_from_onednn(nodes))
     pending.append((stage, fx.GraphModule(subgraphs, graph), like))
     return stage
-
-
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
 
 
 def _unpacked(marker: Any) -> list[str]:

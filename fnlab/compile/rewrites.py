@@ -14,10 +14,6 @@ from fnlab.core.private import aten
 LARGE = 2**19  # Elements.
 NEW_STAGE = "new_stage"  # In the meta of a node that starts one.
 ENDING = "ending"  # In the meta of the nodes that `writes` appends, which keep their place.
-_VIEWS: dict[Any, Any] = {
-    **dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default),
-    **{op: op for op in (aten.transpose.int, aten.permute.default, aten.t.default)},
-}
 
 
 def rewrite(graph: fx.Graph) -> None:
@@ -73,7 +69,7 @@ def _skip_round_trips(graph: fx.Graph, changing: set[fx.Node]) -> None:
         if node.meta["val"].itemsize != 2 or not node.all_input_nodes or node in returned:
             continue
         views, wide = [], node.all_input_nodes[0]
-        while wide.target in _VIEWS:
+        while wide.target in aliasing.REARRANGEMENTS:
             views.append(wide)
             wide = wide.all_input_nodes[0]
         widens = wide.target is aten._to_copy.default and wide.meta["val"].dtype == torch.float32
@@ -84,7 +80,9 @@ def _skip_round_trips(graph: fx.Graph, changing: set[fx.Node]) -> None:
             if _kind(source.meta["val"]) == _kind(node.meta["val"]):
                 for view in reversed(views):
                     with graph.inserting_before(node):
-                        source = graph.call_function(_VIEWS[view.target], (source, *view.args[1:]))
+                        source = graph.call_function(
+                            aliasing.for_any_strides(view.target), (source, *view.args[1:])
+                        )
                     source.meta["val"] = view.meta["val"].to(node.meta["val"].dtype)
                 node.replace_all_uses_with(source)
 

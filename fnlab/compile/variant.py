@@ -82,7 +82,9 @@ class Variant:
         return self._new_run()
 
     def _new_run(self) -> Run:
-        return functools.partial(self._run, Graphed(self.program) if self.graphs else self.program)
+        if self.graphs:
+            return functools.partial(self._run, Graphed(self.program, self.program.has_collectives))
+        return functools.partial(self._run, self.program)
 
     def _run(self, program: Run, tensors: Sequence[Tensor]) -> list[Tensor]:
         tensors = [*tensors, *(x.detach() if x.requires_grad else x for x in self.closed_over)]
@@ -121,7 +123,7 @@ def build(fn: Callable[..., Any], call: Any, donated: list[int], native: bool) -
                 trace = private.trace(flat, tensors)
     with (
         compat.as_compile_error(),
-        private.hurried(),
+        private.without_gc_or_stack_traces(),
         settings.without_autocast(),
         torch.inference_mode(False),
         torch.no_grad(),

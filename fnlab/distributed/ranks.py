@@ -27,7 +27,6 @@ BUCKET = 2**23  # Elements that are reduced in one call.
 PATIENCE = datetime.timedelta(hours=6)  # The others wait while rank 0 validates.
 
 _spread = ContextVar("spread", default=False)
-_collectives = ContextVar("collectives", default=0)
 # The gloo group made beside a user's default group. torch keeps both alive until it destroys them.
 _cpu_groups = weakref.WeakKeyDictionary[Any, Any]()
 
@@ -78,11 +77,6 @@ def index() -> int:
 def stay_on_the_gpu() -> bool:
     """Whether the collectives on CUDA tensors, if any, need nothing of the CPU."""
     return size() == 1 or "cuda:nccl" in dist.get_backend_config()
-
-
-def collectives_run() -> int:
-    """How many collectives on tensors this thread has run so far."""
-    return _collectives.get()
 
 
 def _cpu_group() -> Any:
@@ -151,7 +145,6 @@ def joined(rows: Tensor) -> Tensor:
 
 
 def _sum(x: Tensor) -> Tensor:
-    _collectives.set(_collectives.get() + 1)
     total = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total)
     return total
@@ -167,7 +160,6 @@ def _own(x: Tensor) -> Tensor:
 
 
 def _whole(part: Tensor, shape: list[int]) -> Tensor:
-    _collectives.set(_collectives.get() + 1)
     parts = part.new_empty(dist.get_world_size(), len(part))
     dist.all_gather(list(parts.view(torch.uint8)), part.contiguous().view(torch.uint8))
     return parts.flatten()[: math.prod(shape)].view(shape)
@@ -179,3 +171,4 @@ OWN = private.define("ranks_own(Tensor x) -> Tensor", _own, lambda x: x.new_empt
 WHOLE = private.define(
     "ranks_whole(Tensor part, int[] shape) -> Tensor", _whole, lambda x, shape: x.new_empty(shape)
 )
+COLLECTIVES = (SUM, WHOLE)  # The operators that communicate.

@@ -11,7 +11,7 @@ from torch import Tensor
 lazy from torch.utils.tensorboard import SummaryWriter
 
 from fnlab import checkpoint
-from fnlab.compile.jit import Jitted
+from fnlab.compile.timer import CompileTimer
 from fnlab.core import tree
 from fnlab.core.devices import device_of
 from fnlab.core.extras import require
@@ -50,7 +50,7 @@ class Record:
         self.board: Any = None
         self.failure: DivergedError | None = None
         self.result: Result | None = None
-        self.compiled_before, self.started = Jitted.compile_seconds, time.perf_counter()
+        self.compile_timer, self.started = CompileTimer(), time.perf_counter()
 
     @classmethod
     @contextmanager
@@ -59,7 +59,7 @@ class Record:
         self = cls(job, name)
         advice = "seed torch alike on each before making the model"  # It may have frozen parts.
         ranks.require_same(job.params, f"the ranks start from different parameters: {advice}")
-        with ExitStack() as stack:
+        with self.compile_timer.running(), ExitStack() as stack:
             if run := self.run:
                 stack.enter_context(run.writing())
                 with quiet() if name else nullcontext():
@@ -145,7 +145,7 @@ class Record:
             "checkpoint": last and f"checkpoints/{last.name}",
             "num_params": self.job.num_params or tree.size(self.state[0]),
             "train_seconds": round(self._seconds(), 3),
-            "compile_seconds": round(Jitted.compile_seconds - self.compiled_before, 3),
+            "compile_seconds": round(self.compile_timer.seconds, 3),
             "val_loss": None,
         }
         self.result = Result(*self.state, summary)
@@ -164,7 +164,7 @@ class Record:
 
     def _seconds(self) -> float:
         """Time spent training, validating and saving, over all restarts."""
-        compiling = Jitted.compile_seconds - self.compiled_before
+        compiling = self.compile_timer.seconds
         return time.perf_counter() - self.started - compiling
 
     def _evaluate(self, state: State) -> dict[str, float]:

@@ -107,7 +107,9 @@ def graph_decisions(rank):
         events.append("C")
         return None if rank and events.count("C") == 2 else lambda tensors: events.append("r")
 
-    graphed = cuda_graphs.Graphed(lambda tensors: (ranks.SUM(tensors[0]), events.append("p")))
+    graphed = cuda_graphs.Graphed(
+        lambda tensors: (ranks.SUM(tensors[0]), events.append("p")), has_collectives=True
+    )
     with ranks.spread(), mock.patch.object(cuda_graphs, "_capture", capture):
         for i in range(7):
             graphed([states[int(rank and i >= 3)]])

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fnlab.compile.private import patches
-from fnlab.core.private import blank_like, compat, deterministic, hurried
+from fnlab.core.private import blank_like, compat, deterministic, without_gc_or_stack_traces
 
 Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 
@@ -44,7 +44,7 @@ def build_library(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> N
         # Any compiler that builds torch's headers knows AVX2 and AVX-512. Later sets are probed.
         "cpp.vec_isa_ok": torch.cpu.get_capabilities().get("avx2") or None,
     }
-    with hurried(), deterministic(), patches.applied(patches.FOR_LIBRARIES):
+    with without_gc_or_stack_traces(), deterministic(), patches.applied(patches.FOR_LIBRARIES):
         aot_compile(graph, tuple(_blanks(inputs)), options=options)
 
 
@@ -59,7 +59,7 @@ def build_artifact(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> 
 
     # Kernels that were chosen by timing them would round differently from process to process.
     options = {"deterministic": True, "size_asserts": False, "alignment_asserts": False}
-    with hurried(), deterministic(), patches.applied(patches.FOR_ANY_DEVICE):
+    with without_gc_or_stack_traces(), deterministic(), patches.applied(patches.FOR_ANY_DEVICE):
         compiled: Any = standalone_compile(
             graph,
             _blanks(inputs),
@@ -75,7 +75,7 @@ def build_artifact(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> 
 def load_artifact(path: Path) -> Kernel:
     from torch._inductor import CompiledArtifact
 
-    with hurried():
+    with without_gc_or_stack_traces():
         compiled = CompiledArtifact.load(path=str(path))
     return lambda tensors: compiled(*tensors)
 

@@ -114,18 +114,6 @@ def stored_broadcasts() -> Any:
     return _replacing(StorageBox, "should_realize_on_reuse", should_store)
 
 
-def no_input_checks() -> Any:
-    """Leave out the library's debugging checks of its inputs, which are most of its source."""
-    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
-    from torch._inductor.virtualized import V
-
-    def of_no_inputs(stock: Any, wrapper: Any) -> None:
-        with mock.patch.object(V.graph, "graph_inputs", {}):
-            stock(wrapper)
-
-    return _replacing(CppWrapperCpu, "generate_input_output_runtime_checks", of_no_inputs)
-
-
 @contextmanager
 def parallel_build() -> Iterator[None]:
     """Compile the wrapper's source while the kernels' is compiled."""
@@ -150,6 +138,5 @@ FOR_LIBRARIES: list[Patch] = [
     *FOR_ANY_DEVICE,
     one_row_products,
     fused_biases,
-    no_input_checks,
     parallel_build,
 ]

@@ -212,7 +212,7 @@ def blank_like(x: Tensor) -> Tensor:
 
 
 @contextmanager
-def hurried() -> Iterator[None]:
+def without_gc_or_stack_traces() -> Iterator[None]:
     """Take the compiler for this thread, and spare it garbage collection and stack traces that
     nobody reads, which are a third of a compile."""
     with settings.compiler_lock, _without_stack_traces(), _without_torchs_future_warnings():

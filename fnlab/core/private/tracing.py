@@ -73,7 +73,7 @@ def record(fn: Callable[..., Any], like: Sequence[Tensor]) -> fx.GraphModule:
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = [blank_like(_require_dense(x)) for x in like]
     with (
-        private.hurried(),
+        private.without_gc_or_stack_traces(),
         private.deterministic(),
         _tracing_in_this_thread(),
         torch.autograd.set_multithreading_enabled(False),
