@@ -12,7 +12,7 @@ import torch
 
 import fnlab
 from fnlab.loop.console import quiet
-from fnlab.loop.lanes import Alone
+from fnlab.loop.runners import SingleRunner
 from fnlab.perf.timing import seconds_a_call
 from fnlab.train import cli
 
@@ -27,7 +27,7 @@ def job_of(words):
 
 def compiled_step(job):
     """A function that takes one step as the training loop does, on a batch that is ready."""
-    return partial(Alone(job, job.initial_state()), [fnlab.tree.to(job.data(0), job.device)])
+    return partial(SingleRunner(job, job.initial_state()), [fnlab.tree.to(job.data(0), job.device)])
 
 
 def serve(words):

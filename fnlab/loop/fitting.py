@@ -14,8 +14,8 @@ from fnlab.core.tree import Tree
 from fnlab.distributed import ranks
 from fnlab.loop.console import duration, progress, quiet, say, warn
 from fnlab.loop.jobs import DivergedError, Job, Result
-from fnlab.loop.lanes import Alone, Lanes, State
 from fnlab.loop.record import Record
+from fnlab.loop.runners import Runner, SingleRunner, State
 from fnlab.loop.signals import Signals
 from fnlab.loop.sources import Data
 from fnlab.step.make_step import Init, Step
@@ -65,7 +65,7 @@ def run(job: Job) -> Result:
     """`fit`, for a job that has been made."""
     with ranks.spread(), quiet() if ranks.index() else nullcontext():
         try:
-            (record,) = train([job], lambda states: Alone(job, states[0], check=True))
+            (record,) = train([job], lambda states: SingleRunner(job, states[0], check=True))
         except RecordsInterrupted as stop:
             (record,) = stop.records
             where = f"training stopped at step {record.step:,}"
@@ -78,7 +78,7 @@ def run(job: Job) -> Result:
 
 
 def train(
-    jobs: Sequence[Job], lanes: Callable[[list[State]], Lanes], names: Sequence[str] = ("",)
+    jobs: Sequence[Job], lanes: Callable[[list[State]], Runner], names: Sequence[str] = ("",)
 ) -> list[Record]:
     """Take runs to their ends side by side. Each keeps its own step, books and failure."""
     with ExitStack() as stack:
@@ -104,11 +104,11 @@ class _Loop:
     def __init__(self, records: list[Record], signals: Signals) -> None:
         self.records, self.signals = records, signals
         self.going = [record for record in records if not record.ended]
-        self.lanes: Lanes | None = None
+        self.lanes: Runner | None = None
         self.unread: list[dict[str, Tensor]] = []  # Metrics of steps that no record counts yet.
         self.data_interrupted = False
 
-    def run(self, lanes: Callable[[list[State]], Lanes]) -> None:
+    def run(self, lanes: Callable[[list[State]], Runner]) -> None:
         if not self.records[0].name:
             say(f"Compiling the step for {self.records[0].source.device}.")
         self.going[0].try_evaluating()

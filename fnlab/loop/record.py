@@ -20,10 +20,10 @@ from fnlab.distributed import ranks
 from fnlab.loop import health, resuming
 from fnlab.loop.console import quiet, warn
 from fnlab.loop.jobs import DivergedError, Job, Result
-from fnlab.loop.lanes import State
 from fnlab.loop.metrics import History
 from fnlab.loop.plots import plot_losses
 from fnlab.loop.run import SUMMARY, Row, Run
+from fnlab.loop.runners import State
 from fnlab.loop.sources import Source
 
 MAX_SKIPPED = 25  # In a row. fp16 may skip 16 while its loss scale comes down.

@@ -1,65 +1,100 @@
-"""Starting a run's folder, or finding where it goes on from."""
+"""Starts a run's folder, or finds the checkpoint that it resumes from."""
 
+import json
 from pathlib import Path
-from typing import Any
 
 from fnlab import checkpoint
 from fnlab.checkpoint.trees import shaped_like
-from fnlab.core import tree
+from fnlab.core.files import to_json
 from fnlab.core.tree import Tree
+from fnlab.loop import differences
 from fnlab.loop.console import say, warn
 from fnlab.loop.jobs import Job
 from fnlab.loop.run import CONFIG, SUMMARY, Row, Run
+from fnlab.optim.state import with_hyperparameters
+
+
+class DataChangedError(ValueError):
+    """A resume was refused because the data is not what the run started with.
+
+    A job identifies its data by the keys of its `config` that end in `digest`.
+    """
 
 
 def open_folder(run: Run, job: Job, fresh: Tree) -> tuple[Tree | None, Row]:
-    """The checkpoint to go on from, in the form of `fresh`, and the best step so far.
+    """Prepare the folder for training. Every check comes before the first write.
 
-    Every check comes before the first write.
+    Args:
+        run: The job's folder, which the caller has locked.
+        job: The job that is about to train there.
+        fresh: The checkpoint that the job would write at step 0.
+
+    Returns:
+        The checkpoint to resume from, with the structure of `fresh`, or `None` to start at step 0;
+        and the `best_step` and `best_val_loss` so far, if there are any.
     """
     config = {**(job.config or {}), "seed": job.seed, "num_steps": job.num_steps}
     resume = job.resume if isinstance(job.resume, bool) else Path(job.resume)
     if run.was_restarted() and (run.has_checkpoint() or not resume):
         resume = True
     origin = Run(resume.absolute().parent.parent) if isinstance(resume, Path) else run
-    branches = origin.folder.resolve() != run.folder.resolve()
-    if not resume or branches:
+    if not resume or origin.folder.resolve() != run.folder.resolve():
         run.require_new()
     if resume and origin.exists():
-        origin.require_same(config, {"num_steps", *job.may_change})
-    run.metrics()  # Refuses a log that is damaged.
-    source, stored, saved = None, None, None
+        _require_same_config(origin, config, {"num_steps", *job.may_change})
+    run.metrics()  # Raises if the log is damaged.
+
+    source, stored, restored = None, None, None
     if isinstance(resume, Path) or (resume and run.has_checkpoint()):
-        source, stored = (resume, checkpoint.load(resume)) if resume is not True else run.find()
-        saved = _fitted(stored, fresh, job.num_steps)
+        source, stored = run.find() if resume is True else (resume, checkpoint.load(resume))
+        restored = _restore(stored, fresh, job.num_steps, source)
+        say(f"Resuming from step {restored['step']:,}.")
         planned = origin.config()["num_steps"] if origin.exists() else job.num_steps
-        say(f"Resuming from step {saved['step']:,}.")
         if planned != job.num_steps:
             verb = "stretches" if planned < job.num_steps else "shrinks"
             say(f"The schedule {verb} from {planned:,} to {job.num_steps:,} steps.")
     elif resume:
         say(f"{run.folder} has no checkpoint yet, so training starts from step 0.")
-    step = saved["step"] if saved else 0
-    best = _best(run, step)
+
+    step = restored["step"] if restored else 0
+    best = _best_so_far(run, step)
     outdated = [run.best] if run.best.exists() and not best else []
-    if (run.folder / SUMMARY).exists() and not run.summary().get("step") == step == job.num_steps:
-        outdated.append(run.folder / SUMMARY)
+    if (run.folder / SUMMARY).exists():
+        is_finished = run.summary().get("step") == step == job.num_steps
+        if not (is_finished and source and source.resolve() == run.path(step).resolve()):
+            outdated.append(run.folder / SUMMARY)
     run.note_launch()
     run.write(CONFIG, config)
     run.rewind(step, source, outdated)
-    if stored and not branches and not run.path(step).exists():
-        run.save(stored, keep=None)  # It came from the best one, which a better one will replace.
-    return saved, best
+    if stored and not run.path(step).exists():
+        # It came from best.msgpack, which will be replaced, or from another folder. A later resume
+        # must find it here, even if this process dies before its first save.
+        run.save(stored, keep=None)
+    return restored, best
 
 
-def _best(run: Run, step: int) -> Row:
-    """The step and the score of the best checkpoint, unless it is damaged or lies past `step`."""
+def _require_same_config(run: Run, config: Row, may_change: set[str]) -> None:
+    """Refuse a config that differs from the stored one, and name the cause."""
+    old, new = (
+        {name: value for name, value in side.items() if name not in may_change}
+        for side in (run.config(), json.loads(to_json(config)))
+    )
+    options = differences.changed_options(old, new)
+    if data := differences.changed_data(old, new):
+        causes = [f"{data} is not the same as when the run started", *options]
+        raise DataChangedError(f"cannot resume {run.folder}: {'; '.join(causes)}")
+    if causes := options or differences.all_changes(old, new):
+        raise ValueError(f"cannot resume {run.folder}: {'; '.join(causes)}")
+
+
+def _best_so_far(run: Run, step: int) -> Row:
+    """Return the step and score of the best checkpoint, unless it is damaged or is past `step`."""
     try:
         saved = checkpoint.load(run.best) if run.best.exists() else None
     except checkpoint.CheckpointError as error:
         warn(f"{error}; the next validation takes its place")
         return {}
-    if not _is_from_fit(saved) or saved["step"] > step:
+    if not _is_from_fit(saved) or saved["step"] > step or "val_loss" not in saved["scores"]:
         return {}
     return {"best_step": saved["step"], "best_val_loss": saved["scores"]["val_loss"]}
 
@@ -69,19 +104,19 @@ def _is_from_fit(saved: Tree) -> bool:
     return isinstance(saved, dict) and keys <= saved.keys()
 
 
-def _fitted(saved: Tree, fresh: Tree, num_steps: int) -> Tree:
-    """`saved`, with the hyperparameters of `fresh`."""
+def _restore(saved: Tree, fresh: Tree, num_steps: int, source: Path) -> Tree:
+    """Return the checkpoint `saved` with the containers and the hyperparameters of `fresh`."""
+    refusal = f"cannot resume from {source}"
     if not _is_from_fit(saved):
-        raise ValueError("cannot resume from a checkpoint that fit did not write")
+        raise ValueError(f"{refusal}: it is not a checkpoint that a training run wrote")
     if saved["step"] > num_steps:
-        raise ValueError(f"the run is at step {saved['step']:,}, past num_steps {num_steps:,}")
-    new = {name: fresh[name] for name in ("params", "opt_state")}
-    old = shaped_like({name: saved[name] for name in new}, new, "the checkpoint")
-    # A parameter may be called "hyper" too, and so then are its moments.
-    namesakes = tuple(f"/{name}" for name in tree.named_leaves(new["params"]) if "hyper/" in name)
-
-    def chosen(name: str, new: Any, old: Any) -> Any:
-        ours = name.startswith("opt_state/") and not name.startswith("opt_state/model/")
-        return new if ours and "/hyper/" in name and not name.endswith(namesakes) else old
-
-    return saved | tree.map_named(chosen, new, old)
+        raise ValueError(
+            f"{refusal}: it is at step {saved['step']:,}, past num_steps {num_steps:,}"
+        )
+    state = {}
+    for key, part in [("params", "model"), ("opt_state", "training state")]:
+        state |= shaped_like({key: saved[key]}, {key: fresh[key]}, f"{refusal}: its {part}")
+    opt_state = with_hyperparameters(state["opt_state"], fresh["opt_state"], fresh["params"])
+    if isinstance(opt_state, dict) and "model" in opt_state:  # No part of it is the optimizer's.
+        opt_state["model"] = state["opt_state"]["model"]
+    return {**saved, "params": state["params"], "opt_state": opt_state}

@@ -186,18 +186,6 @@ class Run:
         again, path = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0", self.folder / LAUNCH
         return again and path.exists() and path.read_text() == launch_name()
 
-    def require_same(self, config: Row, may_change: Collection[str]) -> None:
-        """Refuse a config that differs from the stored one, and name the differences."""
-        old, new = self.config(), json.loads(to_json(config))
-        found = [
-            difference
-            for name in {**old, **new}
-            if name not in may_change
-            for difference in _differences(name, old.get(name), new.get(name))
-        ]
-        if found:
-            raise ValueError(f"cannot resume {self.folder}: " + "; ".join(found[:4]))
-
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Be the folder's one writer. The system frees the lock when its process dies."""
@@ -259,11 +247,3 @@ class Run:
                 path.rename(aside / path.name)
             warn(f"moved what the run had written past step {step:,} to {aside}")
         write_text(self.folder / METRICS, "".join(map(to_json, kept)))
-
-
-def _differences(name: str, old: Any, new: Any) -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in {**old, **new}:
-            yield from _differences(f"{name}/{key}", old.get(key), new.get(key))
-    elif old != new:
-        yield f"{name} was {str(old)[:40]} and is now {str(new)[:40]}"

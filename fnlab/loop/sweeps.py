@@ -22,10 +22,10 @@ from fnlab.loop import fitting, grid as grids
 from fnlab.loop.console import quiet, say
 from fnlab.loop.fallback import Notices
 from fnlab.loop.jobs import Job
-from fnlab.loop.lanes import Alone, Lanes, State, Together
 from fnlab.loop.probe import Probe
 from fnlab.loop.ranking import Member, report
 from fnlab.loop.run import CONFIG, Run
+from fnlab.loop.runners import Runner, SingleRunner, State, VmappedRunner
 
 # On a CPU, vmap gains while operators are so small that calling them costs more than their work.
 CPU_BYTES_AN_OPERATOR = 2**18
@@ -121,7 +121,7 @@ def _train_all(
     notices = Notices()
     for place, (name, values) in enumerate(named.items()):
         torch.manual_seed(int(values.get("seed", 0)))
-        with quiet():
+        with quiet() if place else nullcontext():  # The members would all say the same.
             job = make(**values)
         folder, seed = run.folder / name if run else None, int(values.get("seed", job.seed))
         job = dataclasses.replace(job, output_dir=folder, resume=resume, seed=seed)
@@ -176,12 +176,12 @@ class _Group:
         names = [member.name for member in chunk]
         say(f"Training {' '.join(names)}" + " together" * (len(names) > 1))
 
-        def lanes(states: list[State]) -> Lanes:
+        def lanes(states: list[State]) -> Runner:
             self.begun()
             if self.probe.signature is None:
-                return Alone(jobs[0], states[0], self.notices, check=True)
+                return SingleRunner(jobs[0], states[0], self.notices, check=True)
             assert self.step
-            return Together(self.step, self.width, jobs, states, values, self.notices)
+            return VmappedRunner(self.step, self.width, jobs, states, values, self.notices)
 
         try:
             ended += map(Member.ended, chunk, fitting.train(jobs, lanes, names), strict=True)

@@ -12,7 +12,7 @@ from fnlab.core import tree
 from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree
 from fnlab.loop.jobs import Job
-from fnlab.loop.lanes import Alone
+from fnlab.loop.runners import SingleRunner
 from fnlab.loop.sources import Data, Source
 from fnlab.perf.loaders import loader_rates
 from fnlab.perf.timing import peak_bytes, seconds_a_call, synchronize
@@ -55,11 +55,11 @@ def time_training(job: Job, steps: int = 1, seconds: float = 0.0) -> dict[str, A
     """Train for at least so many steps and seconds, after a warm-up that compiles."""
     start, state = time.perf_counter(), job.initial_state()
     device, counter, losses = device_of(state), itertools.count(), list[torch.Tensor]()
-    source, lanes = Source(job.data, job.seed, device), Alone(job, state)
+    source, runner = Source(job.data, job.seed, device), SingleRunner(job, state)
 
     def advance() -> Tree:
         batch = source(next(counter))
-        losses.append(lanes([batch])["loss"])
+        losses.append(runner([batch])["loss"])
         return batch
 
     size = _examples(advance())

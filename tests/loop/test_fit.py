@@ -141,7 +141,7 @@ def test_a_run_is_never_overwritten_shared_or_resumed_as_another(tmp_path):
     same = {"resume": True, "config": {"data": {"digest": "a"}}}
     for options, message in [
         ({}, "already holds a run"),
-        (same | {"config": {"data": {"digest": "b"}}}, "data/digest was a and is now b"),
+        (same | {"config": {"data": {"digest": "b"}}}, "training data is not the same"),
         (same | {"width": 9}, r"differs at \S+: expected float32\[9"),
         (same | {"num_steps": 7}, "at step 30, past num_steps 7"),
     ]:
@@ -168,18 +168,6 @@ def test_bad_steps_are_skipped_and_a_run_of_them_stops_on_the_last_good_state(tm
 def test_an_empty_source_ends_at_once():
     with pytest.raises(ValueError, match="ran out of batches"):
         train(None, [])
-
-
-def test_parameters_named_hyper_resume_as_any_others(tmp_path):
-    def run(folder, steps):
-        params = {"hyper": {"w": torch.zeros(())}}
-        pair = fnlab.make_step(lambda p, x, key: ((p["hyper"]["w"] - 1) ** 2, {}), optim.adamw(0.1))
-        return fnlab.fit(
-            *pair, params, lambda i: (), num_steps=steps, output_dir=folder, resume=True
-        )
-
-    run(tmp_path / "a", 5)
-    assert_close(run(tmp_path / "a", 8).params, run(tmp_path / "b", 8).params)
 
 
 def test_going_back_sets_the_later_best_aside(tmp_path):

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 import fnlab
 from fnlab import optim
 from fnlab.data import batches
+from fnlab.loop.console import say
 from fnlab.loop.fitting import run
 
 X = torch.linspace(-1, 1, 120).reshape(40, 3)
@@ -123,3 +124,13 @@ def test_no_value_is_lost_to_a_shared_step(kind):
 
     for ended in fnlab.sweep(member, {"value": [0.1, 0.5]}):
         assert_close(ended.load()["params"], run(member(**ended.values)).params)
+
+
+def test_only_the_first_member_says_what_it_read(capsys):
+    def member(lr):
+        say(f"Read the data for {lr}.")
+        return make(lr, steps=1)
+
+    fnlab.sweep(member, {"lr": [0.1, 0.2]}, chunk=1)
+    printed = capsys.readouterr().out
+    assert "Read the data for 0.1." in printed and "Read the data for 0.2." not in printed

@@ -19,7 +19,7 @@ from fnlab.step.spreading import required
 State = tuple[Tree, Tree]
 
 
-class Lanes(Protocol):
+class Runner(Protocol):
     def prepare(self, batches: Mapping[int, Tree]) -> Commit:
         """One step of each run that has a batch under its lane's number. No state changes until
         the result is called. A metric has an axis over the lanes, or none if there is one."""
@@ -28,7 +28,7 @@ class Lanes(Protocol):
         """A run's whole state, good until the next step. All ranks must ask together."""
 
 
-class Alone:
+class SingleRunner:
     """One run, whose batches the ranks share.
 
     Args:
@@ -67,14 +67,16 @@ class Alone:
         return self.layout.gather(state, "cpu" if ranks.index() else device_of(state))
 
 
-class InTurn:
+class SequentialRunner:
     """Members of a sweep, each of which runs its own step. Metrics have `width` lanes."""
 
     def __init__(
         self, jobs: Sequence[Job], width: int, states: Sequence[State], notices: Notices
     ) -> None:
         self.width = width
-        self.runs = [Alone(*run, notices, check=True) for run in zip(jobs, states, strict=True)]
+        self.runs = [
+            SingleRunner(*run, notices, check=True) for run in zip(jobs, states, strict=True)
+        ]
 
     def prepare(self, batches: Mapping[int, Tree]) -> Commit:
         commits = {lane: self.runs[lane].prepare({0: batch}) for lane, batch in batches.items()}
@@ -84,7 +86,7 @@ class InTurn:
         return self.runs[lane].state(0)
 
 
-class Together:
+class VmappedRunner:
     """Members of a sweep. `step` takes `(batch, knobs)`, and is vmapped if `width` is above 1.
 
     Spare lanes repeat a member, so that a short chunk needs no compile of its own. If the shared
@@ -103,16 +105,18 @@ class Together:
         self.width, self.jobs, self.notices = width, jobs, notices
         self.knobs = _stacked(width, dict(enumerate(knobs)))
         state = _stacked(width, dict(enumerate(states)))
-        self.runs: FallbackStepper | InTurn = FallbackStepper(step, state, notices, check=True)
+        self.runs: FallbackStepper | SequentialRunner = FallbackStepper(
+            step, state, notices, check=True
+        )
 
     def prepare(self, batches: Mapping[int, Tree]) -> Commit:
-        if isinstance(self.runs, InTurn):
+        if isinstance(self.runs, SequentialRunner):
             return self.runs.prepare(batches)
         commit, failure = self._prepare_shared(self.runs, batches)
         if commit:
             return commit
         states = [self.state(lane) for lane in range(len(self.jobs))]
-        self.runs = InTurn(self.jobs, self.width, states, self.notices)
+        self.runs = SequentialRunner(self.jobs, self.width, states, self.notices)
         # A mistake in the step is raised here. A member that cannot be compiled says so itself.
         commit = self.runs.prepare(batches)
         if failure and self.width > 1 and not self.notices.causes:
@@ -140,7 +144,7 @@ class Together:
             return None, error
 
     def state(self, lane: int) -> State:
-        if isinstance(self.runs, InTurn):
+        if isinstance(self.runs, SequentialRunner):
             return self.runs.state(lane)
         state = self.runs.state
         return state if self.width == 1 else tree.map(lambda x: x[lane].clone(), state)
