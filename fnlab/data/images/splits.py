@@ -15,14 +15,17 @@ from fnlab.data.cache import CHUNK_BYTES, fingerprint
 from fnlab.data.images.image_set import ImageSet
 from fnlab.data.images.latents import LatentSet
 
-FORMAT = 1  # Part of the cache key.
+FORMAT = 3  # Part of the cache key.
 MAX_HELD_OUT = 1024
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # The brightness that JPEG keeps best.
-# Two pictures are copies if their thumbnails are this close at every place,
-THUMBNAIL_LEVELS = 7.0  # of 255 for pixels,
-THUMBNAIL_SHARE = 0.05  # or of the set's standard deviation for latents,
-DETAIL_SHARE = 0.25  # and their RMS difference is within this share of their contrast.
-CANDIDATES = 4  # The nearest thumbnails that are compared in full.
+# Two pictures can be copies only if their thumbnails are within this distance everywhere.
+PIXEL_THUMBNAIL_TOLERANCE = 7.0  # In levels of 255.
+LATENT_THUMBNAIL_TOLERANCE = 0.05  # As a fraction of the set's standard deviation.
+# They are copies if their RMS difference is also below this fraction of their contrast.
+TOLERANCE = 0.25
+# A picture has seven mirrored or rotated forms, which are more likely to match by chance.
+TURNED_TOLERANCE = 0.125
+CANDIDATES = 8  # The nearest thumbnails that are compared in full.
 
 type Source = ImageSet | LatentSet
 
@@ -36,19 +39,20 @@ def split_rows(
     none are. Either way, every copy of a validation picture is left out of training.
 
     Args:
-        lossy: Also look for copies that were resized or compressed, as by JPEG.
+        lossy: Also look for copies that were mirrored, rotated, resized or compressed, as by JPEG.
     """
 
     def build(entry: Path) -> None:
         pictures = _pictures(source)
-        held = _choose(source) if val is None else np.arange(0)
+        held = _choose_held_out(source) if val is None else np.arange(0)
         others = pictures[held] if val is None else _pictures(val)
         rows = np.setdiff1d(np.arange(len(source)), held)
         if (pictures.shape[1:], pictures.dtype) == (others.shape[1:], others.dtype):
-            hashes = set(map(_hash, others))
+            views = _orientations(others) if lossy else [others]
+            hashes = {_hash(picture) for view in views for picture in view}
             rows = rows[[_hash(pictures[row]) not in hashes for row in rows]]
             if lossy and len(rows):
-                rows = rows[~_are_lossy_copies(pictures, rows, others)]
+                rows = rows[~_are_lossy_copies(pictures, rows, views)]
         np.save(entry / "train.npy", rows)
         np.save(entry / "held.npy", held)
 
@@ -61,9 +65,9 @@ def split_rows_by_position(source: Source) -> tuple[np.ndarray, np.ndarray]:
     """The split of release 0.1.0, which its runs keep. It sees only copies in adjacent rows."""
     order = np.random.default_rng(0).permutation(len(source))
     if isinstance(source, LatentSet):
-        held = order[: _share(source)]
+        held = order[: _held_out_count(source)]
     else:
-        ranked, count = _spare_first(source, [[row] for row in order.tolist()])
+        ranked, count = _rare_captions_last(source, [[row] for row in order.tolist()])
         found: dict[int, None] = {}
         for (row,) in ranked[:count]:
             for rows in (range(row, len(source)), range(row, -1, -1)):
@@ -85,18 +89,18 @@ def _hash(picture: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(picture.tobytes())
 
 
-def _share(source: Source) -> int:
+def _held_out_count(source: Source) -> int:
     return min(MAX_HELD_OUT, max(1, len(source) // 20))
 
 
-def _choose(source: Source) -> np.ndarray:
+def _choose_held_out(source: Source) -> np.ndarray:
     """Rows to hold out, in the order of their pictures' hashes. Equal pictures go together."""
     by_hash = defaultdict[int, list[int]](list)
     for row, picture in enumerate(_pictures(source)):
         by_hash[_hash(picture)].append(row)
-    groups, room = [by_hash[key] for key in sorted(by_hash)], _share(source)
+    groups, room = [by_hash[key] for key in sorted(by_hash)], _held_out_count(source)
     if isinstance(source, ImageSet):
-        groups, room = _spare_first(source, groups)
+        groups, room = _rare_captions_last(source, groups)
     held: list[int] = []
     for group in groups:
         if len(held) + len(group) <= room:
@@ -104,40 +108,64 @@ def _choose(source: Source) -> np.ndarray:
     return np.array(held or min(groups, key=len))
 
 
-def _spare_first(images: ImageSet, groups: list[list[int]]) -> tuple[list[list[int]], int]:
-    """The groups of rows, with those last that hold the last image of a caption, and how many rows
-    to hold out. Such a caption would not be learned, so they make up at most 1% of the set."""
+def _rare_captions_last(images: ImageSet, groups: list[list[int]]) -> tuple[list[list[int]], int]:
+    """Order groups of rows for holding out, and return them with the number of rows to hold out.
+
+    A caption whose last image is held out cannot be learned. So such groups come last, and they
+    make
+    up at most 1% of the set.
+    """
     captions = images.caption_ids.tolist()
     left, spare, last = Counter(captions), list[list[int]](), list[list[int]]()
     for group in groups:
         for row in group:
             left[captions[row]] -= 1
         (spare if all(left[captions[row]] for row in group) else last).append(group)
-    return spare + last, min(_share(images), max(1, sum(map(len, spare)), len(images) // 100))
+    return spare + last, min(
+        _held_out_count(images), max(1, sum(map(len, spare)), len(images) // 100)
+    )
 
 
-def _are_lossy_copies(pictures: np.ndarray, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Whether the picture in each of `rows` is nearly one of `others`."""
-    size = max(1, CHUNK_BYTES // (4 * pictures[0].size))
-    thumbnails = [_thumbnails(others[part]) for part in in_order(len(others), size)]
+def _orientations(pictures: np.ndarray) -> list[np.ndarray]:
+    """Views of square images: first as they are, then in their seven mirrored or rotated forms.
+
+    Latents are not turned, since the latent of a mirrored image is not the mirrored latent.
+    """
+    if pictures.dtype != np.uint8:
+        return [pictures]
+    flips = [pictures, pictures[..., ::-1], pictures[..., ::-1, :], pictures[..., ::-1, ::-1]]
+    return flips + [view.swapaxes(-1, -2) for view in flips]
+
+
+def _are_lossy_copies(
+    pictures: np.ndarray, rows: np.ndarray, views: list[np.ndarray]
+) -> np.ndarray:
+    """Whether the picture in each of `rows` is nearly equal to a picture in one of `views`."""
+    size, count = max(1, CHUNK_BYTES // (4 * pictures[0].size)), len(views[0])
+    thumbnails = [_thumbnails(view[part]) for view in views for part in in_order(count, size)]
     index = KDTree(np.concatenate(thumbnails))
-    is_pixels = pictures.dtype == np.uint8
-    reach = THUMBNAIL_LEVELS if is_pixels else THUMBNAIL_SHARE * others[:size].std()
+    radius = PIXEL_THUMBNAIL_TOLERANCE
+    if pictures.dtype != np.uint8:
+        radius = LATENT_THUMBNAIL_TOLERANCE * views[0][:size].std()
     found = []
     for part in in_order(len(rows), size):
         batch = pictures[rows[part]]
         is_copy = np.zeros(len(batch), bool)
         _, nearest = index.query(
-            _thumbnails(batch), CANDIDATES, p=np.inf, distance_upper_bound=reach
+            _thumbnails(batch), CANDIDATES, p=np.inf, distance_upper_bound=radius
         )
         for candidates in nearest.T:
-            if (close := candidates < len(others)).any():  # The tree's size stands for none.
-                is_copy[close] |= _are_alike(batch[close], others[candidates[close]])
+            # A missing neighbour has the tree's size as its index, which is in no view.
+            view_numbers, view_rows = np.divmod(candidates, count)
+            for number, view in enumerate(views):
+                if (close := view_numbers == number).any():
+                    tolerance = TURNED_TOLERANCE if number else TOLERANCE
+                    is_copy[close] |= _are_alike(batch[close], view[view_rows[close]], tolerance)
         found.append(is_copy)
     return np.concatenate(found)
 
 
-def _detail(pictures: np.ndarray) -> np.ndarray:
+def _brightness(pictures: np.ndarray) -> np.ndarray:
     """float32 [N, C, H, W]: the brightness of colour pixels, and anything else as it is."""
     values = pictures.astype(np.float32)
     if pictures.dtype == np.uint8 and pictures.shape[1] == 3:
@@ -146,12 +174,12 @@ def _detail(pictures: np.ndarray) -> np.ndarray:
 
 
 def _thumbnails(pictures: np.ndarray) -> np.ndarray:
-    """[N, features]: the first channel of detail on a 4x4 grid, and each channel's mean."""
-    grid = F.adaptive_avg_pool2d(torch.from_numpy(_detail(pictures)[:, :1]), 4).flatten(1)
+    """[N, features]: the brightness, or a latent's first channel, on a 4x4 grid, and each channel's mean."""
+    grid = F.adaptive_avg_pool2d(torch.from_numpy(_brightness(pictures)[:, :1]), 4).flatten(1)
     return np.concatenate([grid.numpy(), pictures.mean((2, 3), np.float32)], 1)
 
 
-def _are_alike(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    a, b = (_detail(pictures).reshape(len(pictures), -1) for pictures in (first, second))
+def _are_alike(first: np.ndarray, second: np.ndarray, tolerance: float) -> np.ndarray:
+    a, b = (_brightness(pictures).reshape(len(pictures), -1) for pictures in (first, second))
     contrast = np.minimum(a.std(1), b.std(1))
-    return np.sqrt(np.square(a - b).mean(1)) < DETAIL_SHARE * contrast
+    return np.sqrt(np.square(a - b).mean(1)) < tolerance * contrast

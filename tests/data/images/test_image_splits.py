@@ -47,6 +47,18 @@ def test_no_copy_in_another_format_is_trained_on(tmp_path, suffix, size):
     assert set(train.rows % 60) == set(range(60)) - set(val.rows % 60)
 
 
+@pytest.mark.parametrize("suffix", [".png", ".jpg"])
+@pytest.mark.parametrize("flip", Image.Transpose)
+def test_no_mirrored_or_rotated_copy_is_trained_on(tmp_path, suffix, flip):
+    save_photos(tmp_path / "first", range(40))
+    (tmp_path / "second").mkdir()
+    for seed in range(40):
+        photo(seed).transpose(flip).save(tmp_path / f"second/{seed:03}{suffix}")
+    train, val, _ = load_captioned(str(tmp_path), None, Encoders())
+    assert len(val) == 4
+    assert set(train.rows % 40) == set(range(40)) - set(val.rows % 40)
+
+
 def test_copies_of_the_validation_data_are_not_trained_on(tmp_path):
     save_photos(tmp_path / "train/cat", range(20))
     save_photos(tmp_path / "test/dog", range(15, 25), ".jpg")
