@@ -69,7 +69,7 @@ class Corpus:
             )
         if val is None and min(len(train), len(held_out)) < window:
             raise self._too_short(
-                f"its documents repeat each other, which leaves {len(train):,} to train on and "
+                f"its text repeats itself, which leaves {len(train):,} to train on and "
                 f"{len(held_out):,} to validate on; a context of {context} needs {window:,} of each"
             )
         return train, held_out

@@ -1,5 +1,7 @@
 """Splitting tokens by content, so that no held-out document or passage is also trained on."""
 
+import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,9 +13,10 @@ from fnlab.data.cache import fingerprint
 from fnlab.data.text.tokenizer import ByteTokenizer
 lazy from fnlab.data.text.corpus import Corpus
 
-FORMAT = 1  # Part of the cache key.
+FORMAT = 2  # Part of the cache key.
 TRAIN_FRACTION = 0.9
 PASSAGE_BYTES, PASSAGE_TOKENS = 200, 50  # Text this long is not the same by chance.
+MIN_HELD_OUT_PASSAGES = 5  # The shortest that the validation part of a repetitive text is made.
 CHUNK = 1 << 18  # Tokens handled at once.
 MAX_INDEXED = 1 << 22  # Beyond this many held-out passages, evenly spaced ones are looked for.
 FILTER_BITS = 26
@@ -23,44 +26,88 @@ type Spans = np.ndarray  # int64 [n, 2]: where each stretch of tokens starts, an
 
 
 def split_tokens(corpus: Corpus, val: Corpus | None) -> tuple[np.ndarray, np.ndarray]:
-    """Training and validation tokens, memory-mapped.
+    """Return the training and the validation tokens, memory-mapped.
 
-    Without `val`, the last 10% of the distinct documents validates. Training loses the documents
-    and long passages that validation has. What one document repeats of itself is left alone, so a
-    single document is simply cut in two.
+    Without `val`, the last 10% of the distinct documents validates. The documents and the long
+    passages that validation has are removed from training.
     """
     tokens = corpus.tokens
-    if val is None and corpus.documents <= 1:
-        return tokens[: corpus.val_start], tokens[corpus.val_start :]
 
     def build(entry: Path) -> None:
         spans, hashes = _documents(corpus)
         if val is None:
             repeats = np.delete(spans, np.unique(hashes, return_index=True)[1], axis=0)
-            repeats[:, 0] -= 1  # With the separator before each.
+            repeats[:, 0] -= 1  # Include the separator before each.
             cut = _cut(corpus, repeats) if len(repeats) else corpus.val_start
             held = _write_without(entry / "val.bin", tokens[cut:], repeats - cut)
-            # The document that the cut goes through is not searched.
-            searched = min([cut, *spans[spans[:, 1] > cut, 0][:1].tolist()])
-            dropped = [_shared_passages(corpus, searched, held)]
+            dropped = _shared_passages(corpus, cut, held)
+            size = _validation_size(corpus, cut, held, dropped)
+            if size is None:  # Leave the document that the cut goes through as it is.
+                searched = min([cut, *spans[spans[:, 1] > cut, 0][:1].tolist()])
+                dropped = _shared_passages(corpus, searched, held)
+            elif size < len(held):
+                dropped = _shared_passages(corpus, cut, held[-size:])
+            facts = {"cut": cut, "val_size": size or len(held), "leaks": size is None}
         else:
-            cut = len(tokens)
             copies = spans[np.isin(hashes, _documents(val)[1])]
-            copies[:, 1] += 1  # With the separator after each.
-            dropped = [copies, _shared_passages(corpus, cut, val.tokens)]
-        _write_without(entry / "train.bin", tokens[:cut], np.concatenate(dropped))
-        (entry / "cut").write_text(str(cut))
+            copies[:, 1] += 1  # Include the separator after each.
+            dropped = np.concatenate([copies, _shared_passages(corpus, len(tokens), val.tokens)])
+            facts = {"cut": len(tokens)}
+        _write_without(entry / "train.bin", tokens[: facts["cut"]], dropped)
+        (entry / "split.json").write_text(json.dumps(facts))
 
     key = fingerprint([], corpus=corpus.digest, val=val and val.digest, format=FORMAT)
     entry = cached("text_splits", key, build)
-    cut = int((entry / "cut").read_text())
-    held = _read(entry / "val.bin", tokens[cut:]) if val is None else val.tokens
-    return _read(entry / "train.bin", tokens[:cut]), held
+    facts = json.loads((entry / "split.json").read_text())
+    train = _read(entry / "train.bin", tokens[: facts["cut"]])
+    if val is not None:
+        return train, val.tokens
+    if facts["leaks"]:
+        logging.getLogger(__name__).warning(
+            "%s repeats itself throughout, so no part of it can be held out: the validation loss "
+            "is measured on text that is also trained on",
+            corpus.name,
+        )
+    return train, _read(entry / "val.bin", tokens[facts["cut"] :])[-facts["val_size"] :]
 
 
 def map_tokens(path: Path, dtype: np.dtype) -> np.ndarray:
     """A file of raw ids, read-only. It may be empty, which a memory map may not."""
     return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
+
+
+def _validation_size(corpus: Corpus, cut: int, held: np.ndarray, copies: Spans) -> int | None:
+    """Choose how many of the last tokens of `held` validate. `copies` are its copies before `cut`.
+
+    The last 10% of a text that was pasted ten times holds all of it, which would leave nothing to
+    train on. For such a text, the size is 10% of the distinct text instead. The result is None if
+    there is too little distinct text for two parts.
+    """
+    previous_stops = np.r_[0, copies[:-1, 1]]
+    copied = (copies[:, 1] - np.maximum(copies[:, 0], previous_stops)).sum()
+    if copied <= cut / 8:  # The usual case, which needs no further pass over the corpus.
+        return len(held)
+    distinct = _distinct_length(corpus, corpus.tokens)
+    if _distinct_length(corpus, held) <= distinct / 4:  # The copies are boilerplate.
+        return len(held)
+    shortest = MIN_HELD_OUT_PASSAGES * _passage_length(corpus)
+    size = min(len(held), max(shortest, int(distinct * (1 - TRAIN_FRACTION))))
+    return size if size <= distinct / 2 else None
+
+
+def _distinct_length(corpus: Corpus, tokens: np.ndarray) -> int:
+    """Estimate how many tokens would be left if each passage of `tokens` were kept only once."""
+    # To bound the memory, only the hashes in the lowest 1 / `rate` of their range are counted.
+    rate = 1 + len(tokens) // MAX_INDEXED
+    passages, sampled = 0, [np.empty(0, np.uint64)]
+    for _, hashes in _passages(tokens, _passage_length(corpus), _separator(corpus)):
+        passages += len(hashes)
+        sampled.append(np.unique(hashes[hashes <= (2**64 - 1) // rate]))
+    return len(tokens) - passages + rate * len(np.unique(np.concatenate(sampled)))
+
+
+def _passage_length(corpus: Corpus) -> int:
+    return PASSAGE_BYTES if isinstance(corpus.tokenizer, ByteTokenizer) else PASSAGE_TOKENS
 
 
 def _separator(corpus: Corpus) -> int:
@@ -121,7 +168,7 @@ def _read(path: Path, unchanged: np.ndarray) -> np.ndarray:
 def _shared_passages(corpus: Corpus, stop: int, held: np.ndarray) -> Spans:
     """The stretches of the corpus' first `stop` tokens whose passages occur in `held`."""
     separator = _separator(corpus)
-    length = PASSAGE_BYTES if isinstance(corpus.tokenizer, ByteTokenizer) else PASSAGE_TOKENS
+    length = _passage_length(corpus)
     stride = min(length, 1 + len(held) // MAX_INDEXED)
     parts = [hashes[::stride].copy() for _, hashes in _passages(held, length, separator)]
     known = np.sort(np.concatenate([np.empty(0, np.uint64), *parts]))

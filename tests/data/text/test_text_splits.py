@@ -25,12 +25,30 @@ def texts(tokens):
     return [part.decode() for part in bytes(tokens).split(b"\xff") if part]
 
 
-@pytest.mark.parametrize("documents", [[prose(0, 500) * 4], [prose(i, 300) for i in range(9)]])
+@pytest.mark.parametrize("documents", [[prose(0, 2000)], [prose(i, 300) for i in range(9)]])
 def test_one_document_or_distinct_ones_are_cut_at_the_last_tenth(tmp_path, documents):
     whole = corpus(tmp_path / "a", documents)
     train, val = whole.split(8)
     assert len(train) == int(0.9 * len(whole.tokens))
     assert np.array_equal(np.concatenate([train, val]), whole.tokens)
+
+
+@pytest.mark.parametrize("copies", [2, 3, 10, 40])
+@pytest.mark.parametrize("before", [[], ["another document"]])
+def test_a_text_that_was_pasted_several_times_does_not_leak(tmp_path, copies, before):
+    text = prose(0, 6000)
+    whole = corpus(tmp_path / "a", [*before, text * copies])
+    train, val = map(bytes, whole.split(8))
+    assert 1000 <= len(val) <= 1300 and text.encode().endswith(val)
+    assert not any(val[start : start + 200] in train for start in range(0, len(val) - 200, 50))
+    assert text[:4500].encode() in train
+    assert len(whole.split(8, by_content=False)[0]) == whole.val_start
+
+
+def test_a_text_of_one_repeated_line_is_cut_in_two_with_a_warning(tmp_path, caplog):
+    train, val = corpus(tmp_path / "a", ["the same line\n" * 1000]).split(8)
+    assert (len(train), len(val)) == (12_600, 1400)
+    assert "repeats itself throughout" in caplog.text
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -79,3 +97,12 @@ def test_token_arrays_are_compared_too(tmp_path):
     whole = load_text(tmp_path / "all.npy")
     train, _ = whole.split(8, load_text(tmp_path / "tail.bin", tokenizer=whole.tokenizer))
     assert np.array_equal(train, ids[:1500])
+
+
+def test_boilerplate_is_dropped_and_does_not_shorten_the_validation_part(tmp_path, caplog):
+    licence = prose(99, 900)
+    whole = corpus(tmp_path / "a", [licence + prose(i, 400) for i in range(40)])
+    train, val = whole.split(8)
+    assert np.array_equal(val, whole.tokens[whole.val_start :])
+    assert licence[:200].encode() not in bytes(train) and prose(0, 400)[9:].encode() in bytes(train)
+    assert not caplog.text
