@@ -1,4 +1,4 @@
-"""The one walk over a folder of data. It leaves out hidden files, and what runs have written."""
+"""Listing a folder of data, without hidden files and without the files that runs have written."""
 
 import json
 import os
@@ -9,13 +9,11 @@ from urllib.parse import unquote
 
 from fnlab.core.files import cache_dir
 
-CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
-# A run records its pictures and tables here, each on a line as its digest and its quoted name.
+SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+# A run lists its pictures and tables in this file. Each line has a digest and a quoted file name.
 LEDGER = ".fnlab-files"
-# Those of a run of release 0.1.0, which has no ledger.
-OLD_RESULTS = re.compile(
-    r"backtest\.csv|(loss|sweep|accuracy|filling|forecast|calibration|samples_\d{6,})\.png"
-)
+# The pictures and tables of a run of release 0.1.0, which has no ledger.
+OLD_RESULTS = re.compile(r"backtest\.csv|(loss|sweep|accuracy|filling|forecast|calibration)\.png")
 # What else a run writes, relative to its folder.
 RUN_FILES = re.compile(
     r"""
@@ -23,25 +21,30 @@ RUN_FILES = re.compile(
     | checkpoints/[^/]+\.msgpack
     | set_aside_\d+/.+
     | tensorboard/events\..+
+    | samples_\d{6,}\.png
     | samples/sample_\d{4,}\.(png|npy)
     """,
     re.VERBOSE,
 )
+# A generated sample can be saved in any subfolder of a run. A user's picture may have the same
+# kind of name, so each sample has this text in its PNG header.
+SAMPLE_NAME = re.compile(r"sample_\d{4,}\.(png|npy)")
+SAMPLE_MARK = "fnlab sample"
 
 
 def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder with the sorted names of its files, parents first and in the order of names.
+    """Yield each folder with the sorted names of its files, parents first and in order of name.
 
-    Links are followed, unless they lead back up. The folders of runs and sweeps are skipped, and
-    so is fnlab's cache. If `folder` is itself a run's, only the files that the run wrote are.
+    Links are followed, unless they lead back up. fnlab's cache is skipped. In the folder of a run
+    or a sweep, the files that it wrote are left out, and the user's own files there are kept.
     """
-    is_run = is_run_folder(folder)
-    results = _results(folder) if is_run else set()
+    runs = set[Path]()  # The run folders seen so far.
     for parent, names in _walk(folder, (), cache_dir("").resolve()):
-        if is_run:
-            place = parent.relative_to(folder)
-            paths = {(place / name).as_posix(): name for name in names}
-            names = [paths[x] for x in paths if x not in results and not RUN_FILES.fullmatch(x)]
+        if is_run_folder(parent):
+            runs.add(parent)
+        for run in runs & {parent, *parent.parents}:
+            results = _result_names(parent, is_run=parent == run)
+            names = [x for x in names if x not in results and not _is_run_file(parent / x, run)]
         yield parent, names
 
 
@@ -79,12 +82,24 @@ def is_run_folder(folder: Path) -> bool:
         return False
 
 
-def _results(run: Path) -> set[str]:
-    """The names of a run's pictures and tables. A user's own `loss.png` is not among them."""
-    if not (run / LEDGER).is_file():
-        return {path.name for path in run.iterdir() if OLD_RESULTS.fullmatch(path.name)}
-    lines = (run / LEDGER).read_bytes().splitlines()
-    return {unquote(line.partition(b" ")[2], errors="surrogateescape") for line in lines}
+def _is_run_file(path: Path, run: Path) -> bool:
+    """Whether a file in a run's folder is one that every run writes, or a generated sample."""
+    if RUN_FILES.fullmatch(path.relative_to(run).as_posix()):
+        return True
+    if not (SAMPLE_NAME.fullmatch(path.name) and path.with_suffix(".png").is_file()):
+        return False
+    with path.with_suffix(".png").open("rb") as file:
+        return SAMPLE_MARK.encode() in file.read(100)
+
+
+def _result_names(folder: Path, is_run: bool) -> set[str]:
+    """The names of the pictures and tables that fnlab wrote directly in a folder."""
+    if (folder / LEDGER).is_file():
+        lines = (folder / LEDGER).read_bytes().splitlines()
+        return {unquote(line.partition(b" ")[2], errors="surrogateescape") for line in lines}
+    if is_run:
+        return {path.name for path in folder.iterdir() if OLD_RESULTS.fullmatch(path.name)}
+    return set()
 
 
 def _walk(folder: Path, above: tuple[Path, ...], cache: Path) -> Iterator[tuple[Path, list[str]]]:
@@ -94,9 +109,9 @@ def _walk(folder: Path, above: tuple[Path, ...], cache: Path) -> Iterator[tuple[
         entries = sorted((entry.name, entry.is_dir()) for entry in scan if _is_visible(entry.name))
     yield folder, [name for name, is_dir in entries if not is_dir]
     for name, is_dir in entries:
-        if is_dir and not is_run_folder(folder / name):
+        if is_dir:
             yield from _walk(folder / name, (*above, real), cache)
 
 
 def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in CLUTTER
+    return not name.startswith(".") and name not in SYSTEM_FOLDERS

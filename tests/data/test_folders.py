@@ -2,9 +2,11 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
-from fnlab.data import find_splits, load_images, load_text
+import fnlab
+from fnlab.data import Encoders, find_splits, load_images, load_text
 from fnlab.data.folders import list_files
 from fnlab.data.series.records import data_files
 from fnlab.loop.outputs import write_output
@@ -15,7 +17,7 @@ RUN = [
     *("samples/sample_0000.png", "tensorboard/events.out.tfevents.1"),
 ]
 OUTPUTS = {
-    "a run": [f"runs/first/{name}" for name in [*RUN, "answers.txt"]],
+    "a run": [f"runs/first/{name}" for name in RUN],
     "a run that is starting": ["out/.lock", "out/config.json"],
     "a run that has only its lock": ["out/.lock"],
     "a run inside a class": [f"train/out/{name}" for name in RUN],
@@ -81,7 +83,32 @@ def test_a_file_of_the_user_with_the_name_of_a_result_stays_data(tmp_path):
     assert list_files(tmp_path) == [tmp_path / "backtest.csv", tmp_path / "loss.png"]
 
 
+@pytest.mark.parametrize("output", OUTPUTS)
+def test_data_in_a_subfolder_that_also_holds_a_run_is_read(tmp_path, output):
+    names = ["cats/a.png", "cats/kittens/bb.png", "cats/notes.txt", "dogs/ccc.png"]
+    write(tmp_path, names)
+    write(tmp_path / "cats", OUTPUTS[output])
+    assert list_files(tmp_path) == [tmp_path / name for name in names]
+
+
 def test_the_cache_is_no_data(tmp_path, monkeypatch):
     monkeypatch.setenv("FNLAB_CACHE", str(tmp_path / "cache"))
     write(tmp_path, ["notes.txt"])
     assert load_text(tmp_path).digest == load_text(tmp_path).digest
+
+
+@pytest.mark.parametrize("run", [".", "run"])
+def test_generated_samples_are_skipped_and_pictures_with_such_names_are_not(tmp_path, run):
+    own = [f"{run}/cats/sample_0000.png"]
+    write(tmp_path, own)
+    write(tmp_path / run, RUN)
+    for folder in ("cats", "hearts"):
+        Encoders().save([torch.zeros(2, 3, 4, 4)], tmp_path / run / folder)
+    assert list_files(tmp_path) == [tmp_path / name for name in own]
+
+
+def test_an_export_is_not_read_as_text(tmp_path):
+    write(tmp_path, ["notes.txt"])
+    before = load_text(tmp_path).digest
+    fnlab.save(tmp_path / "model.msgpack", {"config": {"saved_tokenizer": "word " * 2001}})
+    assert load_text(tmp_path).digest == before

@@ -12,8 +12,10 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
+from fnlab.data.folders import SAMPLE_MARK
 from fnlab.data.images.caption_embeddings import embed_captions
 from fnlab.data.images.captions import find_splits
 from fnlab.data.images.codecs import Codec, encode_images, load_codec
@@ -131,10 +133,12 @@ class Encoders:
         folder.mkdir(parents=True, exist_ok=True)
         paths = (folder / f"sample_{i:04}.png" for i in itertools.count())
         free = (p for p in paths if not any(map(os.path.lexists, (p, p.with_suffix(".npy")))))
+        header = PngInfo()
+        header.add_text("Software", SAMPLE_MARK)
         for batch in batches:
             for x, pixels, path in zip(batch.cpu(), self.pictures(batch), free, strict=False):
                 with path.open("xb") as file:  # Another command may have taken the name since.
-                    to_image(pixels).save(file, "PNG")
+                    to_image(pixels).save(file, "PNG", pnginfo=header)
                 if self.vae == "pixels" and not self.image_size:
                     with path.with_suffix(".npy").open("xb") as file:
                         np.save(file, x.numpy() * self.scale)

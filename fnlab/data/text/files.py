@@ -11,6 +11,8 @@ from fnlab.data.text.token_arrays import ARRAY_SUFFIXES
 
 PIECE = 1 << 15  # Characters.
 JSON_LINES = (".jsonl", ".ndjson")
+# An exported model can begin with its tokenizer, which is a long text with no NUL.
+BINARY_SUFFIXES = (*ARRAY_SUFFIXES, ".msgpack")
 LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 Document = Iterable[str]
@@ -58,9 +60,9 @@ def not_text(names: list[str]) -> str:
 
 
 def _is_binary(path: Path) -> bool:
-    """Whether a file is a token array or, by git's rule, has a NUL near its start."""
+    """Whether a file is a token array or a model, or, by git's rule, has a NUL near its start."""
     with path.open("rb") as file:
-        return path.suffix.lower() in ARRAY_SUFFIXES or b"\0" in file.read(8000)
+        return path.suffix.lower() in BINARY_SUFFIXES or b"\0" in file.read(8000)
 
 
 def _read_documents(path: Path, field: str | None, *, json_lines: bool) -> Iterator[Document]:
