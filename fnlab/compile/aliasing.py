@@ -19,20 +19,20 @@ def for_any_strides(op: Any) -> Any:
     return aten.reshape.default if op in RESHAPES else op
 
 
-def address(x: Tensor) -> int:
-    """The same for tensors that share memory."""
+def storage_address(x: Tensor) -> int:
+    """Return a number that is the same for all tensors that share a storage."""
     return x.untyped_storage().data_ptr()
 
 
 def is_view(node: Any) -> bool:
-    """Whether the node only looks at its first argument, or picks one of a list of such views."""
+    """Whether the node is a view of its first argument, or one item of a list of such views."""
     if node.target is operator.getitem:
         return is_view(node.args[0])
     return getattr(node.target, "is_view", False) or node.target in RESHAPES
 
 
-def source(node: Any) -> fx.Node | None:
-    """The argument that a view looks at, or that an in-place operator returns."""
+def aliased_input(node: Any) -> fx.Node | None:
+    """Return the argument that a view is taken of, or that an in-place operator returns."""
     if is_view(node):
         return node.args[0]
     call, index = node.args if node.target is operator.getitem else (node, 0)
@@ -44,26 +44,26 @@ def source(node: Any) -> fx.Node | None:
     return _written_arguments(call)[index]
 
 
-def root(node: fx.Node) -> fx.Node:
-    """The node that made this one's memory."""
-    while parent := source(node):
+def base(node: fx.Node) -> fx.Node:
+    """Return the node that allocated this node's memory, which may be the node itself."""
+    while parent := aliased_input(node):
         node = parent
     return node
 
 
-def views(node: fx.Node) -> list[fx.Node]:
-    """The views that lead from `root(node)` to this node."""
-    found = []
-    while parent := source(node):
+def view_chain(node: fx.Node) -> list[fx.Node]:
+    """Return the views that lead from `base(node)` to this node, in the order they are taken."""
+    views = []
+    while parent := aliased_input(node):
         if is_view(node):
-            found.append(node)
+            views.append(node)
         node = parent
-    return found[::-1]
+    return views[::-1]
 
 
-def written(node: fx.Node) -> list[fx.Node]:
-    """The roots whose memory this node writes to."""
-    return [root(x) for x in _written_arguments(node)] if private.mutates(node.target) else []
+def mutated_bases(node: fx.Node) -> list[fx.Node]:
+    """Return the base of each tensor that this node writes to in place."""
+    return [base(x) for x in _written_arguments(node)] if private.mutates(node.target) else []
 
 
 def _written_arguments(node: fx.Node) -> list[fx.Node]:

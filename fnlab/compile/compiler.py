@@ -1,4 +1,7 @@
-"""From a graph to a kernel. Kernels are cached on disk: for a CPU as shared libraries."""
+"""Compiling one stage of a program into a kernel, through the cache on disk.
+
+A kernel for a CPU is a shared library. For other devices it is a file that Inductor saves.
+"""
 
 import functools
 import operator
@@ -15,75 +18,91 @@ from torch import Tensor, fx
 from fnlab.compile import aliasing, allocator
 from fnlab.compile.private import inductor
 from fnlab.compile.private.inductor import Kernel
-from fnlab.compile.signature import layout
+from fnlab.compile.signature import tensor_metadata
 from fnlab.core import settings
 from fnlab.core.cache import cached
 
 ARTIFACT = "stage.bin"
+LIBRARY = "stage.so"
 
 
-class Compiled:
-    """A compiled stage. It pickles as its key, and a library loads without the compiler."""
+class CachedKernel:
+    """A kernel from the cache. It pickles as its key, so loading it compiles nothing.
+
+    Args:
+        key: The name of the cache entry.
+        build: Fills the entry's folder if it is missing. By default that is an error.
+    """
 
     def __init__(self, key: str, build: Callable[[Path], None] | None = None) -> None:
-        self.key, entry = key, cached("kernels", key, build or _absent)
+        self.key = key
+        entry = cached("kernels", key, build or _raise_not_found)
         if (entry / ARTIFACT).exists():
             self.run = inductor.load_artifact(entry / ARTIFACT)
         else:
             allocator.keep_freed_memory()
-            self.run = inductor.load_library(entry / "stage.so")
+            self.run = inductor.load_library(entry / LIBRARY)
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         return self.run(tensors)
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
-        return Compiled, (self.key,)
+        return CachedKernel, (self.key,)
 
 
-class _NotSaved(Exception):
-    """Carries a kernel that has no file out of the cache, which then keeps no entry for it."""
+class _UnsavableKernel(Exception):
+    """Aborts the build of a cache entry, because Inductor cannot write this kernel to a file."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
 
 
-def _absent(folder: Path) -> None:
+def _raise_not_found(folder: Path) -> None:
     raise FileNotFoundError(folder)
 
 
 def makes_libraries(tensors: Sequence[Tensor]) -> bool:
+    """Whether a stage with these inputs is compiled into a shared library."""
     # Elsewhere a library needs a full CUDA or MSVC toolkit, which pip does not install.
     return sys.platform != "win32" and all(x.is_cpu for x in tensors)
 
 
 def compile_stage(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
+    """Compile a graph for tensors like `inputs`, or load it if it has been compiled before."""
+
     def build(entry: Path) -> None:
         if not makes_libraries(inputs):
             if kernel := inductor.build_artifact(graph, inputs, entry / ARTIFACT):
-                raise _NotSaved(kernel)
+                raise _UnsavableKernel(kernel)
             return
         with tempfile.TemporaryDirectory() as folder, inductor.preparing_the_toolchain():
-            inductor.build_library(graph, inputs, Path(folder, "stage.so"))
+            inductor.build_library(graph, inputs, Path(folder, LIBRARY))
             # The JSON file, if any, lists the operators that the library calls back into.
-            for file in (*Path(folder).glob("stage.so"), *Path(folder).glob("*.wrapper.json")):
-                shutil.move(file, entry / f"stage{file.suffix}")
+            for file in (*Path(folder).glob(LIBRARY), *Path(folder).glob("*.wrapper.json")):
+                shutil.move(file, (entry / LIBRARY).with_suffix(file.suffix))
 
     operators = (node for node in graph.graph.nodes if node.op == "call_function")
-    # Nothing but constants, such as a carry of zeros, or nothing but views.
+    # There is nothing to gain on a stage that only makes constants, or only takes views.
     if not inputs or all(aliasing.is_view(node) for node in operators):
         return interpret(graph, inputs)
     try:
-        return Compiled(cache_key(inputs, _source(graph)), build)
-    except _NotSaved as error:
-        return error.args[0]
+        return CachedKernel(cache_key(inputs, _graph_source(graph)), build)
+    except _UnsavableKernel as error:
+        return error.kernel
 
 
-def _source(graph: fx.GraphModule) -> list[object]:
-    """A graph's code, with the code and the constants of its subgraphs, such as `cond`'s."""
-    parts = (operator.attrgetter(x.target)(graph) for x in graph.graph.find_nodes(op="get_attr"))
-    held = [(x.dtype, x.tolist()) if isinstance(x, Tensor) else _source(x) for x in parts]
-    return [graph.code, *held]
+def _graph_source(graph: fx.GraphModule) -> list[object]:
+    """Return a graph's code, with its constants and its subgraphs, such as `cond`'s branches."""
+    source: list[object] = [graph.code]
+    for node in graph.graph.find_nodes(op="get_attr"):
+        part = operator.attrgetter(node.target)(graph)
+        is_constant = isinstance(part, Tensor)
+        source.append((part.dtype, part.tolist()) if is_constant else _graph_source(part))
+    return source
 
 
 def interpret(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
-    """Run the traced operators one by one."""
+    """Return a kernel that runs the traced operators one by one, with nothing compiled."""
     return functools.partial(_call, graph)
 
 
@@ -92,16 +111,24 @@ def _call(graph: fx.GraphModule, tensors: list[Tensor]) -> Sequence[Tensor]:
 
 
 def cache_key(inputs: Sequence[Tensor], *parts: object) -> str:
-    """A hash of `parts`, of the inputs' kinds, and of all else that compiled code depends on."""
-    kinds = [(layout(x), _chip(x.device)) for x in inputs]
-    ambient = (torch.get_num_threads(), settings.for_compiling(any(x.is_cuda for x in inputs)))
-    return xxhash.xxh3_128_hexdigest(repr((_toolchain(), ambient, kinds, parts)).encode())
+    """Hash `parts` with all else that compiled code depends on.
+
+    That is the inputs' metadata, the hardware, torch's settings, and the versions of the tools.
+    """
+    metadata = [(tensor_metadata(x), _device_model(x.device)) for x in inputs]
+    on_cuda = any(x.is_cuda for x in inputs)
+    torch_settings = (torch.get_num_threads(), settings.for_compiling(on_cuda))
+    return xxhash.xxh3_128_hexdigest(repr((_toolchain(), torch_settings, metadata, parts)).encode())
 
 
 @functools.cache
-def _chip(device: torch.device) -> object:
-    describe = getattr(torch.get_device_module(device), "get_device_properties", None)
-    return describe and (describe(device).name, describe(device).total_memory)
+def _device_model(device: torch.device) -> tuple[str, int] | None:
+    """Return an accelerator's name and memory size, or `None` for a device that reports none."""
+    module = torch.get_device_module(device)
+    if not hasattr(module, "get_device_properties"):
+        return None
+    properties = module.get_device_properties(device)
+    return properties.name, properties.total_memory
 
 
 @functools.cache
@@ -113,6 +140,6 @@ def _toolchain() -> tuple[object, ...]:
 
 @functools.cache
 def source_hash(path: Path) -> str:
-    """A hash of a Python file, or of all those in a folder."""
+    """Hash a Python file, or all the Python files under a folder."""
     files = sorted(path.rglob("*.py")) if path.is_dir() else [path]
     return xxhash.xxh3_128_hexdigest(b"\0".join(file.read_bytes() for file in files))

@@ -18,13 +18,17 @@ import numpy as np
 
 from fnlab.core.errors import ImpureError
 
-_NAMES = {"random": random, "numpy.random": np.random}
+_GLOBAL_GENERATORS = {"random": random, "numpy.random": np.random}
 _TRACER_PACKAGES = ("torch", "sympy")  # Their own draws do not reach the graph.
 
 
 def without_global_draws[T](trace: Callable[[], T]) -> T:
-    """`trace()`, or an `ImpureError` at the line that draws, with the generators as they were."""
-    before = _states()
+    """Call `trace`, and check that it draws from neither global generator.
+
+    Raises:
+        ImpureError: From the line that draws. The generators are put back as they were.
+    """
+    before = _generator_states()
     try:
         result = trace()
     except Exception:
@@ -34,51 +38,53 @@ def without_global_draws[T](trace: Callable[[], T]) -> T:
     return result
 
 
-def _states() -> bytes:
+def _generator_states() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
 
 
 def _refuse_if_drawn(trace: Callable[[], object], before: bytes) -> None:
-    """Another thread or an import may have moved a generator. Tracing again while watching every
-    call, which is too slow to do always, tells whether the function did."""
-    if _states() == before:
+    """If a generator has advanced, trace again and watch every call, which is slow.
+
+    That tells a draw by the function from one by another thread, or by an import.
+    """
+    if _generator_states() == before:
         return
-    refusals: list[ImpureError] = []
-    with suppress(Exception), _watching(refusals):
+    errors: list[ImpureError] = []
+    with suppress(Exception), _watching_for_draws(errors):
         trace()
-    if refusals:
+    if errors:
         python_state, numpy_state = pickle.loads(before)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        raise refusals[0]
+        raise errors[0]
 
 
 @contextmanager
-def _watching(refusals: list[ImpureError]) -> Iterator[None]:
+def _watching_for_draws(errors: list[ImpureError]) -> Iterator[None]:
     thread, monitoring = threading.get_ident(), sys.monitoring
     draws = {
         _identity(fn): f"{module_name}.{name}"
-        for module_name, module in _NAMES.items()
+        for module_name, module in _GLOBAL_GENERATORS.items()
         for name in module.__all__
         if not isinstance(fn := getattr(module, name), type)
         and name not in ("default_rng", "getstate", "get_state")
     }
 
-    def on_call(code: Any, offset: int, fn: Any, first: Any) -> None:
+    def on_call(code: Any, offset: int, fn: Any, first_argument: Any) -> None:
         if threading.get_ident() != thread:
             return
-        # A method may come bound, or apart from its object, or as what `map` is to call.
-        name = draws.get(_identity(fn)) or draws.get((id(fn), id(first)))
-        name = name or draws.get(_identity(first))
-        if name and not _is_for_the_tracer(inspect.currentframe()):
-            refusals.append(
+        # A method may be bound, or get its object as an argument, or be an argument of `map`.
+        name = draws.get(_identity(fn)) or draws.get((id(fn), id(first_argument)))
+        name = name or draws.get(_identity(first_argument))
+        if name and not _is_called_by_tracer(inspect.currentframe()):
+            errors.append(
                 ImpureError(
                     f"jit cannot follow {name}: compiled calls would all repeat the first draw "
                     "of that global generator. Draw from the key with fnlab.random, or pass the "
                     "numbers in as a tensor"
                 )
             )
-            raise refusals[-1]
+            raise errors[-1]
 
     tool = next(i for i in reversed(range(6)) if monitoring.get_tool(i) is None)
     monitoring.use_tool_id(tool, "fnlab")
@@ -91,7 +97,7 @@ def _watching(refusals: list[ImpureError]) -> Iterator[None]:
 
 
 def _identity(fn: Any) -> tuple[int, int]:
-    """The same for one object's method, however often it is looked up."""
+    """Identify a callable. Unlike `id`, this is the same each time a method is looked up."""
     if type(fn) is functools.partial:
         return _identity(fn.func)
     if type(fn) is types.MethodType:
@@ -101,7 +107,7 @@ def _identity(fn: Any) -> tuple[int, int]:
     return id(fn), 0
 
 
-def _is_for_the_tracer(frame: types.FrameType | None) -> bool:
+def _is_called_by_tracer(frame: types.FrameType | None) -> bool:
     while frame and frame.f_globals.get("__name__") in (__name__, "random"):
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "") if frame else ""

@@ -11,44 +11,86 @@ from fnlab.compile import aliasing
 from fnlab.core import private, scan
 from fnlab.core.private import aten
 
-LARGE = 2**19  # Elements.
-NEW_STAGE = "new_stage"  # In the meta of a node that starts one.
-ENDING = "ending"  # In the meta of the nodes that `writes` appends, which keep their place.
+LARGE_GRADIENT = 2**19  # A weight gradient with fewer elements is not worth freeing early.
+
+# Keys in a node's `meta`.
+STARTS_STAGE = "starts_stage"  # The graph is cut before this node.
+IN_EPILOGUE = "in_epilogue"  # `writes` appended this node, and it must stay at the graph's end.
 
 
 def rewrite(graph: fx.Graph) -> None:
-    """Change a graph whose inputs are written only at its end, as `writes` leaves it."""
-    changing = {x for node in graph.nodes for x in aliasing.written(node) if x.op != "placeholder"}
-    _select_rows(graph, changing)
-    _skip_round_trips(graph, changing)
-    _protect_moves(graph)
-    for node in graph.find_nodes(op="call_function", target=aten.embedding_dense_backward.default):
-        if node.meta["val"].is_cuda:
-            node.target = private.EMBEDDING_BACKWARD
-    for node in graph.nodes:
-        node.target = private.STRICT_ATTENTION.get(node.target, node.target)
-    graph.eliminate_dead_code(lambda x: x.is_impure() or x.target in scan.MARKERS)
-    _consume_early(graph)
+    """Apply every rewrite to a graph that writes to its inputs only in its epilogue."""
+    mutated = {
+        base
+        for node in graph.nodes
+        for base in aliasing.mutated_bases(node)
+        if base.op != "placeholder"
+    }
+    _select_among_rows(graph, mutated)
+    _skip_float32_round_trips(graph, mutated)
+    _copy_before_overwriting(graph)
+    _use_deterministic_kernels(graph)
+    graph.eliminate_dead_code(lambda node: node.is_impure() or node.target in scan.MARKERS)
+    _free_gradients_early(graph)
 
 
-def _select_rows(graph: fx.Graph, changing: set[fx.Node]) -> None:
-    """Rewrite `where(ok, table.index_put(i, new), table)`, which is how a step skips an update, to
-    choose among the rows alone. A donated table is then written in place."""
+def _select_among_rows(graph: fx.Graph, mutated: set[fx.Node]) -> None:
+    """Turn `where(ok, table.index_put(i, new), table)` into `table.index_put(i, where(ok, ...))`.
+
+    The first form is how a step skips an update that is not finite. The second touches only the
+    indexed rows, so a donated table is written in place.
+    """
     for node in graph.find_nodes(op="call_function", target=aten.where.self):
-        ok, put, table = node.args
-        puts = put.target is aten.index_put.default and len(put.args) == 3  # Not accumulating.
-        if puts and put.args[0] is table and ok.meta["val"].ndim == 0:
-            if any(aliasing.root(x) in changing for x in (put, *put.all_input_nodes)):
-                continue
-            with graph.inserting_before(node):
-                old = graph.call_function(aten.index.Tensor, put.args[:2])
-                rows = graph.call_function(aten.where.self, (ok, put.args[2], old))
-            node.target, node.args = put.target, (*put.args[:2], rows)
+        condition, put, table = node.args
+        # A fourth argument would be `accumulate`.
+        replaces_rows = put.target is aten.index_put.default and len(put.args) == 3
+        if not (replaces_rows and put.args[0] is table and condition.meta["val"].ndim == 0):
+            continue
+        if any(aliasing.base(x) in mutated for x in (put, *put.all_input_nodes)):
+            continue
+        _, indices, new_rows = put.args
+        with graph.inserting_before(node):
+            old_rows = graph.call_function(aten.index.Tensor, (table, indices))
+            rows = graph.call_function(aten.where.self, (condition, new_rows, old_rows))
+        node.target, node.args = put.target, (table, indices, rows)
 
 
-def _protect_moves(graph: fx.Graph) -> None:
-    """Store a value that moves from one overwritten input to another. Inductor drops a plain
-    clone, and would then read the first input after it has been overwritten."""
+def _skip_float32_round_trips(graph: fx.Graph, mutated: set[fx.Node]) -> None:
+    """Turn `view(x.float()).to(x.dtype)` into `view(x)`, where `x` has 16 bits.
+
+    Mixed precision makes this pattern wherever one matrix product feeds the next.
+    """
+    returned = {aliasing.base(x) for x in graph.output_node().all_input_nodes}
+    for downcast in graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        result = downcast.meta["val"]
+        if result.itemsize != 2 or not downcast.all_input_nodes or downcast in returned:
+            continue
+        views, upcast = [], downcast.all_input_nodes[0]
+        while upcast.target in aliasing.REARRANGEMENTS:
+            views.append(upcast)
+            upcast = upcast.all_input_nodes[0]
+        is_cast = upcast.target is aten._to_copy.default and upcast.all_input_nodes
+        if not is_cast or upcast.meta["val"].dtype != torch.float32:
+            continue
+        source = upcast.all_input_nodes[0]
+        base, original = aliasing.base(source), source.meta["val"]
+        if base.op != "call_function" or not mutated.isdisjoint((base, upcast, downcast)):
+            continue
+        if (original.dtype, original.device) != (result.dtype, result.device):
+            continue
+        for view in reversed(views):
+            op = aliasing.for_any_strides(view.target)
+            with graph.inserting_before(downcast):
+                source = graph.call_function(op, (source, *view.args[1:]))
+            source.meta["val"] = view.meta["val"].to(result.dtype)
+        downcast.replace_all_uses_with(source)
+
+
+def _copy_before_overwriting(graph: fx.Graph) -> None:
+    """Force a real copy of a value that moves from one overwritten input to another.
+
+    Inductor removes a plain `clone`, and would then read the first input after overwriting it.
+    """
     copies: Any = graph.find_nodes(op="call_function", target=aten.copy_.default)
     overwritten = {node.args[0] for node in copies if node.args[0].op == "placeholder"}
     for node in copies:
@@ -61,81 +103,78 @@ def _protect_moves(graph: fx.Graph) -> None:
                 node.update_arg(1, graph.call_function(private.STORE, (source,)))
 
 
-def _skip_round_trips(graph: fx.Graph, changing: set[fx.Node]) -> None:
-    """Where one 16-bit product feeds the next, view its result, and do not copy it through
-    float32."""
-    returned = {aliasing.root(x) for x in graph.output_node().all_input_nodes}
-    for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
-        if node.meta["val"].itemsize != 2 or not node.all_input_nodes or node in returned:
-            continue
-        views, wide = [], node.all_input_nodes[0]
-        while wide.target in aliasing.REARRANGEMENTS:
-            views.append(wide)
-            wide = wide.all_input_nodes[0]
-        widens = wide.target is aten._to_copy.default and wide.meta["val"].dtype == torch.float32
-        for source in wide.all_input_nodes if widens else ():
-            root = aliasing.root(source)
-            if root.op != "call_function" or not changing.isdisjoint((root, wide, node)):
-                continue
-            if _kind(source.meta["val"]) == _kind(node.meta["val"]):
-                for view in reversed(views):
-                    with graph.inserting_before(node):
-                        source = graph.call_function(
-                            aliasing.for_any_strides(view.target), (source, *view.args[1:])
-                        )
-                    source.meta["val"] = view.meta["val"].to(node.meta["val"].dtype)
-                node.replace_all_uses_with(source)
+def _use_deterministic_kernels(graph: fx.Graph) -> None:
+    """On CUDA, keep the backward passes of embeddings and attention fast and deterministic."""
+    for node in graph.find_nodes(op="call_function", target=aten.embedding_dense_backward.default):
+        if node.meta["val"].is_cuda:
+            node.target = private.EMBEDDING_BACKWARD
+    for node in graph.nodes:
+        node.target = private.STRICT_ATTENTION.get(node.target, node.target)
 
 
-def _before_donation(graph: fx.Graph) -> list[fx.Node]:
-    """The operators up to the copies into inputs and the views of results, which end a graph."""
-    nodes = (node for node in graph.nodes if node.op == "call_function")
-    return list(itertools.takewhile(lambda node: not node.meta.get(ENDING), nodes))
+def _free_gradients_early(graph: fx.Graph) -> None:
+    """Reorder a step so that each large weight gradient is used and freed before the next is made.
 
-
-def _kind(x: torch.Tensor) -> tuple[torch.dtype, torch.device]:
-    return x.dtype, x.device
-
-
-def _consume_early(graph: fx.Graph) -> None:
-    """After a weight's gradient that is far larger than its factors, as at a small batch, do all
-    that can be done with it, so that it is freed before the next is made."""
-    nodes = _before_donation(graph)
-    products = [node for node in nodes if _expands(node)]
-    if not products or any(x.target is scan.BEGIN or private.mutates(x.target) for x in nodes):
+    At a small batch size, such gradients take far more memory than the activations. The nodes are
+    put into phases, one for each gradient, and each phase becomes a stage.
+    """
+    nodes = _before_epilogue(graph)
+    gradients = [node for node in nodes if _is_large_weight_gradient(node)]
+    if not gradients or any(x.target is scan.BEGIN or private.mutates(x.target) for x in nodes):
         return
-    turns = {node: turn for turn, node in enumerate(products)}
-    for node in nodes:
-        if after := [turns[x] for x in (node, *node.all_input_nodes) if x in turns]:
-            turns[node] = max(after)
-    for node in reversed(nodes):  # What needs no product waits until it is needed itself.
-        if node not in turns:
-            turns[node] = min((turns.get(x, len(products)) for x in node.users), default=0)
-    for node in nodes:  # Only tensors pass between stages.
-        if node.target is operator.getitem:
-            turns[node] = turns[node.all_input_nodes[0]]
-    ordered, end, held = sorted(nodes, key=turns.__getitem__), nodes[-1].next, set()
-    for node in nodes:
-        if any(turns.get(x, len(products)) > turns[node] for x in node.users):
-            own = products[turns[node] : turns[node] + 1]
-            held |= {turns[node] for x in own if _bytes(node) >= _bytes(x)}
-    if len(held) > len(products) / 2:  # As when all gradients are clipped together.
-        return
+    phases = _assign_phases(nodes, gradients)
+    if _count_phases_that_keep_memory(nodes, gradients, phases) > len(gradients) / 2:
+        return  # Little would be saved, as when all the gradients are clipped together.
+    ordered, epilogue = sorted(nodes, key=phases.__getitem__), nodes[-1].next
     for node in (*graph.find_nodes(op="get_attr"), *ordered):
-        end.prepend(node)
-    # Within a stage, Inductor's fusions would bring the products together again.
-    for before, node in itertools.pairwise(ordered):
-        node.meta[NEW_STAGE] = turns[node] != turns[before]
+        epilogue.prepend(node)
+    # Within one stage, Inductor's fusions would bring the gradients together again.
+    for previous, node in itertools.pairwise(ordered):
+        node.meta[STARTS_STAGE] = phases[node] != phases[previous]
+
+
+def _before_epilogue(graph: fx.Graph) -> list[fx.Node]:
+    nodes = (node for node in graph.nodes if node.op == "call_function")
+    return list(itertools.takewhile(lambda node: not node.meta.get(IN_EPILOGUE), nodes))
+
+
+def _is_large_weight_gradient(node: fx.Node) -> bool:
+    """Whether the node is a product like `x.T @ grad` that is much larger than its factors."""
+    if node.target is not aten.mm.default:
+        return False
+    factors = [x.meta["val"] for x in node.all_input_nodes]
+    is_transposed = not factors[0].is_contiguous()
+    factor_size = sum(x.numel() for x in factors)
+    return is_transposed and node.meta["val"].numel() >= max(LARGE_GRADIENT, 2 * factor_size)
+
+
+def _assign_phases(nodes: list[fx.Node], gradients: list[fx.Node]) -> dict[fx.Node, int]:
+    """Put each node right after the last gradient that it needs, or else just before its users."""
+    phases = {node: phase for phase, node in enumerate(gradients)}
+    for node in nodes:
+        if needed := [phases[x] for x in (node, *node.all_input_nodes) if x in phases]:
+            phases[node] = max(needed)
+    for node in reversed(nodes):
+        if node not in phases:
+            phases[node] = min((phases.get(x, len(gradients)) for x in node.users), default=0)
+    for node in nodes:  # Only tensors pass between stages, so a tuple is unpacked where it is made.
+        if node.target is operator.getitem:
+            phases[node] = phases[node.all_input_nodes[0]]
+    return phases
+
+
+def _count_phases_that_keep_memory(
+    nodes: list[fx.Node], gradients: list[fx.Node], phases: dict[fx.Node, int]
+) -> int:
+    """Count the phases that pass on a tensor at least as large as their gradient."""
+    found, last_phase = set(), len(gradients)
+    for node in nodes:
+        phase = phases[node]
+        is_used_later = any(phases.get(user, last_phase) > phase for user in node.users)
+        if is_used_later and _bytes(node) >= _bytes(gradients[phase]):
+            found.add(phase)
+    return len(found)
 
 
 def _bytes(node: fx.Node) -> int:
     return getattr(node.meta.get("val"), "nbytes", 0)
-
-
-def _expands(node: fx.Node) -> bool:
-    if node.target is not aten.mm.default:
-        return False
-    product, left, *right = (x.meta["val"] for x in (node, *node.all_input_nodes))
-    over_the_batch = not left.is_contiguous()  # The left factor has been transposed.
-    factors = sum(x.numel() for x in (left, *right))
-    return over_the_batch and product.numel() >= max(LARGE, 2 * factors)

@@ -1,4 +1,4 @@
-"""What a trace depends on: calls with the same signature can share one."""
+"""The signature of a call: all that a trace depends on. Calls with equal signatures share one."""
 
 import dataclasses
 import types
@@ -9,36 +9,49 @@ import torch
 from torch import Tensor
 
 from fnlab.core import settings, tree
+from fnlab.core.tree import Tree
 
-# Compared by identity, and yet they cannot change between calls.
-_FIXED = (torch.dtype, type, types.FunctionType, types.NoneType)
+# These are hashed by identity like a mutable object, but they cannot change between calls.
+_IMMUTABLE = (torch.dtype, type, types.FunctionType, types.NoneType)
 
 
-def describe(values: Any) -> tuple[list[Tensor], Hashable]:
-    """The tensors, and all else that a trace depends on."""
+def describe(values: Tree) -> tuple[list[Tensor], Hashable]:
+    """Return the tensors among a call's arguments, and the call's signature.
+
+    The signature covers the tree's structure, each tensor's metadata, each Python value, and the
+    global settings of torch that change a trace.
+
+    Raises:
+        ValueError: If a leaf is a mutable Python object.
+    """
     leaves = tree.leaves(values)
-    described = [layout(x) if isinstance(x, Tensor) else constant(x, values) for x in leaves]
+    keys = [tensor_metadata(x) if isinstance(x, Tensor) else static_key(x, values) for x in leaves]
     tensors = [x for x in leaves if isinstance(x, Tensor)]
-    ambient = settings.for_tracing(torch.cuda.is_initialized())
-    return tensors, (tree.ordered_structure(values), ambient, *described)
+    torch_settings = settings.for_tracing(on_cuda=torch.cuda.is_initialized())
+    return tensors, (tree.ordered_structure(values), torch_settings, *keys)
 
 
-def layout(x: Tensor) -> Hashable:
-    """All about a tensor but its values. Strides decide, for one, whether `reshape` copies."""
+def tensor_metadata(x: Tensor) -> Hashable:
+    """Return all about a tensor but its values. Strides decide whether `reshape` copies."""
     if x.layout is not torch.strided:
         return x.shape, x.dtype, x.device, x.layout
-    return x.shape, x.dtype, x.device, x.is_contiguous() or x.stride()
+    return x.shape, x.dtype, x.device, None if x.is_contiguous() else x.stride()
 
 
-def constant(leaf: Any, within: Any) -> tuple[type, Any]:
-    """What tells a Python value from all that could give another result, as 1.0 from 1."""
+def static_key(leaf: Any, parent: Tree) -> tuple[type, Hashable]:
+    """Return a key for a Python value that also tells 1 from 1.0, and 0.0 from -0.0.
+
+    Raises:
+        ValueError: If the value is mutable. The message gives its path in the tree `parent`.
+    """
     if isinstance(leaf, float | complex):
         return type(leaf), repr(leaf)
-    if dataclasses.is_dataclass(leaf) and type(leaf).__hash__ not in (None, object.__hash__):
+    hashes_by_value = type(leaf).__hash__ not in (None, object.__hash__)
+    if hashes_by_value and dataclasses.is_dataclass(leaf):
         return type(leaf), (leaf, repr(leaf))
-    if isinstance(leaf, _FIXED) or type(leaf).__hash__ not in (None, object.__hash__):
+    if hashes_by_value or isinstance(leaf, _IMMUTABLE):
         return type(leaf), leaf
-    path = next(name for name, x in tree.named_leaves(within).items() if x is leaf)
+    path = next(name for name, x in tree.named_leaves(parent).items() if x is leaf)
     raise ValueError(
         f"jit cannot pass the {type(leaf).__name__} at {path}: use tensors, numbers, strings and "
         "frozen dataclasses, in plain dicts, lists and tuples"

@@ -1,19 +1,24 @@
-"""A step that is run over and over on one state, at the least cost a call."""
+"""Running a training step over and over on one state, with the least overhead for each call."""
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor
 
-from fnlab.compile.jit import Jitted, describe, jit, overwrite
+from fnlab.compile import writes
+from fnlab.compile.cuda_graphs import Run
+from fnlab.compile.jit import Jitted, jit
+from fnlab.compile.signature import describe
+from fnlab.compile.variant import Variant
 from fnlab.core import knobs, private, tree
 from fnlab.core.tree import Tree
 
+type StepResult = tuple[Tree, Tree, Tree]  # The new parameters, optimizer state and metrics.
 
-def compiled(step: Callable[..., Any], cache_key: str | None = None) -> Jitted:
-    """`step(params, opt_state, batch)`, ready for any number of `Stepper`s."""
 
-    def checked(params: Tree, opt_state: Tree, batch: Tree) -> Any:
+def compiled(step: Callable[..., StepResult], cache_key: str | None = None) -> Jitted:
+    """Wrap `step(params, opt_state, batch)` in a `jit` that any number of `Stepper`s can share."""
+
+    def checked(params: Tree, opt_state: Tree, batch: Tree) -> StepResult:
         new_params, new_state, metrics = step(params, opt_state, batch)
         tree.check_like((new_params, new_state), (params, opt_state), "the step's result")
         return new_params, new_state, metrics
@@ -22,42 +27,61 @@ def compiled(step: Callable[..., Any], cache_key: str | None = None) -> Jitted:
 
 
 class Stepper:
-    """Updates `state`, which is `(params, opt_state)`, in place. Its tensors must be contiguous,
-    and share no memory."""
+    """Updates one training state in place, without examining it again on each call as `jit` does.
+
+    Args:
+        step: A step from `compiled`.
+        state: `(params, opt_state)`. Its tensors must be contiguous, and share no memory.
+    """
 
     def __init__(self, step: Jitted, state: tuple[Tree, Tree]) -> None:
-        self.step, self.state, self.tensors = step, state, tree.leaves(state)
-        self.variants: dict[Hashable, Any] = {}
+        self.step, self.state = step, state
+        self.tensors = tree.leaves(state)
+        self.variants: dict[Hashable, tuple[Variant, Run]] = {}  # By the batch's signature.
 
     def compile(self, batch: Tree, signature: Hashable) -> bool:
-        """Compile for batches that `describe` gives this signature. False if `jit` does not."""
+        """Compile the step for batches with this signature. Return false if it runs eagerly."""
         variant = self.step.variant((*self.state, batch), {})
         if variant is not None:
-            self.variants[signature] = variant.runner(), variant.rebuild
+            self.variants[signature] = variant, variant.runner()
         return variant is not None
 
     def __call__(self, batch: Tree) -> dict[str, Tensor]:
-        """Run the step that has been compiled for such a batch, and give its metrics."""
+        """Run the step that has been compiled for such a batch, and return its metrics."""
         tensors, signature = describe(batch)
-        run, rebuild = self.variants[signature]
+        variant, run = self.variants[signature]
         with private.deterministic():
-            return rebuild(run(self.tensors + tensors))[-1]
+            return variant.rebuild(run(self.tensors + tensors))[-1]
 
-    def eager(self, batch: Tree, on_copies: bool = False) -> tuple[Tree, Tree, Tree]:
-        """The step's result, with nothing compiled, which is not yet the state.
+    def eager(self, batch: Tree, on_copies: bool = False) -> StepResult:
+        """Run the step with nothing compiled. Its result becomes the state only through `adopt`.
 
         Args:
-            on_copies: For a step that will be taken again, in case it writes to its inputs.
+            batch: The step's batch.
+            on_copies: Pass copies of the state and the batch, in case the step writes to them.
         """
         inputs = (*self.state, batch)
-        inputs = tree.map_tensors(Tensor.clone, inputs) if on_copies else inputs
-        # While knobs are read, a `jit` inside the step calls its function as it is.
+        if on_copies:
+            inputs = tree.map_tensors(Tensor.clone, inputs)
+        # While knobs are read, a `jit` inside the step also runs eagerly.
         with private.deterministic(), knobs.reading(lambda name, value: value):
             return tree.map_tensors(Tensor.detach, self.step.fn(*inputs))
 
-    def adopt(self, result: tuple[Tree, Tree, Tree]) -> dict[str, Tensor]:
-        """Make a result of `eager` the state, and give its metrics."""
+    def adopt(self, result: StepResult) -> dict[str, Tensor]:
+        """Copy a result of `eager` into the state, and return its metrics."""
         tensors, rebuild = tree.split_tensors(result)
         count = len(self.tensors)
-        metrics = [x.clone() for x in tensors[count:]]  # One may be a view of the old state.
-        return rebuild(overwrite(self.tensors, tensors[:count]) + metrics)[-1]
+        metrics = [x.clone() for x in tensors[count:]]  # A metric may be a view of the old state.
+        return rebuild(_overwrite(self.tensors, tensors[:count]) + metrics)[-1]
+
+
+def _overwrite(state: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Copy each output into the first unused tensor of `state` with its shape and dtype."""
+    positions = writes.match_donations(state, outputs, range(len(state)))
+    targets = [None if position is None else state[position] for position in positions]
+    # An output may be a view of a tensor that is about to be overwritten.
+    values = [x if x is target else x.clone() for x, target in zip(outputs, targets, strict=True)]
+    return [
+        x if target is None or x is target else target.copy_(x)
+        for x, target in zip(values, targets, strict=True)
+    ]

@@ -1,6 +1,6 @@
-"""Stand-ins for the few of torch's functions that cannot be traced or compiled as they are.
+"""Replacements for the few torch functions that cannot be traced or compiled as they are.
 
-Inside `apply` and `make_step` these are in force already. Here they serve a bare `jit`.
+`apply` and `make_step` make the same replacements. These serve a `jit` that is used without them.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ _RECURRENT = {getattr(torch, kind): kind for kind in ("lstm", "gru", "rnn_tanh",
 
 
 class _GlobalNoise:
-    """Dropout that follows torch's global generator, as it does outside `jit`."""
+    """Draws a recurrent layer's dropout from torch's global generator, as outside `jit`."""
 
     def drops(self) -> bool:
         return True
@@ -25,11 +25,15 @@ class _GlobalNoise:
         return random.fold_in(random.key(0), torch.randint(2**62, ()))
 
 
-class WrittenOutRNNs(TorchFunctionMode):
-    """The fused recurrent kernels have no `vmap` rule, and Inductor fails on their backward."""
+class UnfusedRNNs(TorchFunctionMode):
+    """Runs recurrent layers as plain operators.
+
+    The fused kernels have no `vmap` rule, and Inductor fails on their backward pass.
+    """
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if fn in _RECURRENT and not kwargs and isinstance(args[3], bool):  # It is not packed.
+        # The overload for packed sequences has the weights, not a flag, as its fourth argument.
+        if fn in _RECURRENT and not kwargs and isinstance(args[3], bool):
             return layers.recurrent(_RECURRENT[fn], _GlobalNoise(), *args)
         return fn(*args, **(kwargs or {}))
 

@@ -1,4 +1,4 @@
-"""A function compiled for one signature."""
+"""A variant: one compiled version of a function, for calls with one signature."""
 
 import collections
 import functools
@@ -14,56 +14,69 @@ from torch import Tensor
 
 from fnlab.compile import aliasing, compiler, purity, writes
 from fnlab.compile.cuda_graphs import Graphed, Run
-from fnlab.compile.program import Program, assemble
-from fnlab.compile.signature import constant, layout
-from fnlab.compile.traceable import WrittenOutRNNs
+from fnlab.compile.partition import build_program
+from fnlab.compile.program import Program
+from fnlab.compile.signature import static_key, tensor_metadata
+from fnlab.compile.traceable import UnfusedRNNs
 from fnlab.core import private, scan, settings, tree
 from fnlab.core.cache import cached
 from fnlab.core.private import aten, compat
+from fnlab.core.tree import Tree
 from fnlab.distributed import ranks
+
+type Call = tuple[tuple[Any, ...], dict[str, Any]]  # The `args` and `kwargs` of a call.
 
 SHARED_MEMORY = "the function writes to, or calls as_strided on, an input that shares its memory"
 
 
 @dataclass
 class Variant:
-    """Positions count the call's tensors, and then those in `closed_over`.
+    """A compiled function. Its inputs are the call's tensors, followed by `closed_over`.
 
     Attributes:
-        rebuild: Makes the function's result of the program's tensors.
-        closed_over: The function's own objects, so that a swap of their `.data` is followed.
-        written: The inputs that the function itself changes in place.
-        from_start: The inputs that `as_strided` indexes from the start of their memory.
+        program: Computes the tensors of the result.
+        rebuild: Puts those tensors into the tree that the function returns.
+        closed_over: The tensors that the function reads without being passed them. They are the
+            function's own objects, so that an assignment to their `.data` is followed.
+        donated: The positions of the inputs that results may overwrite.
+        mutated: The positions of the inputs that the function itself changes in place.
+        needs_zero_offset: The positions of the inputs on which the function calls `as_strided`
+            with an offset, which counts from the start of their storage.
+        precisions: The float32 precisions that the function sets while its operators run.
+        use_cuda_graph: Whether the program is replayed as a CUDA graph.
     """
 
     program: Program
-    rebuild: Callable[[Sequence[Tensor]], Any]
+    rebuild: Callable[[Sequence[Tensor]], Tree]
     closed_over: list[Tensor]
     donated: list[int]
-    written: list[int]
-    from_start: list[int]
+    mutated: list[int]
+    needs_zero_offset: list[int]
     precisions: settings.Precisions
-    graphs: bool
+    use_cuda_graph: bool
 
     def __post_init__(self) -> None:
-        self._layouts = [layout(x) for x in self.closed_over]
-        self._autocast = bool(settings.autocasts())
+        self._metadata = [tensor_metadata(x) for x in self.closed_over]
+        self._under_autocast = bool(settings.autocasts())
 
     def is_stale(self) -> bool:
-        """Whether a closed-over tensor has another shape, dtype, device or strides by now."""
-        return [layout(x) for x in self.closed_over] != self._layouts
+        """Whether a closed-over tensor's shape, dtype, device or strides have changed."""
+        return [tensor_metadata(x) for x in self.closed_over] != self._metadata
 
     def accepts(self, tensors: Sequence[Tensor]) -> bool:
-        """The trace took each input to have memory of its own, and to begin where that does."""
-        if not (self.written or self.from_start):
+        """Whether the program is right for these tensors, given how they share memory.
+
+        The trace assumed that each input has a storage of its own, and starts at its beginning.
+        """
+        if not (self.mutated or self.needs_zero_offset):
             return True
         tensors = [*tensors, *self.closed_over]
-        users = collections.Counter(map(aliasing.address, tensors))
-        overlap = any(users[aliasing.address(tensors[i])] > 1 for i in self.written)
-        return not (overlap or any(tensors[i].storage_offset() for i in self.from_start))
+        counts = collections.Counter(map(aliasing.storage_address, tensors))
+        overlap = any(counts[aliasing.storage_address(tensors[i])] > 1 for i in self.mutated)
+        return not (overlap or any(tensors[i].storage_offset() for i in self.needs_zero_offset))
 
     def runner(self) -> Run:
-        """The program, with a CUDA graph of its own, for a caller that skips `jit`'s checks."""
+        """Return the program, with a CUDA graph of its own, for a caller that bypasses `jit`."""
         run = self._new_run()
 
         def checked(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -79,10 +92,11 @@ class Variant:
 
     @functools.cached_property
     def run(self) -> Run:
+        """The program as `jit` calls it, on tensors that it has checked."""
         return self._new_run()
 
     def _new_run(self) -> Run:
-        if self.graphs:
+        if self.use_cuda_graph:
             return functools.partial(self._run, Graphed(self.program, self.program.has_collectives))
         return functools.partial(self._run, self.program)
 
@@ -90,37 +104,37 @@ class Variant:
         tensors = [*tensors, *(x.detach() if x.requires_grad else x for x in self.closed_over)]
         with (
             settings.fp32_precisions(self.precisions) if self.precisions else settings.lock,
-            settings.without_autocast() if self._autocast else nullcontext(),
+            settings.without_autocast() if self._under_autocast else nullcontext(),
         ):
             results = program(tensors)
-        if self.written:  # Autograd must learn that what it saved has changed.
-            torch.autograd.graph.increment_version([tensors[i] for i in self.written])
+        if self.mutated:  # Autograd must learn that a tensor which it saved has changed.
+            torch.autograd.graph.increment_version([tensors[i] for i in self.mutated])
         return results
 
 
-def build(fn: Callable[..., Any], call: Any, donated: list[int], native: bool) -> Variant:
-    """Trace `fn` for `call`, which is `(args, kwargs)`, and compile it if `native`."""
-    tensors, with_inputs = tree.split_tensors(call)
-    rebuilds = []
+def build_variant(
+    fn: Callable[..., Tree], call: Call, donated: list[int], use_inductor: bool
+) -> Variant:
+    """Trace `fn` for a call, and compile it.
 
-    def flat(*inputs: Tensor) -> list[Tensor]:
-        args, kwargs = with_inputs(inputs)
-        with WrittenOutRNNs():
-            result = fn(*args, **kwargs)
-        for leaf in tree.leaves(result):
-            if not isinstance(leaf, Tensor):
-                constant(leaf, result)
-        outputs, rebuild = tree.split_tensors(result)
-        rebuilds.append(rebuild)
-        return outputs
+    Args:
+        fn: The function to trace.
+        call: Its arguments. Nothing is computed with their tensors.
+        donated: The positions, among the call's tensors, of those that results may overwrite.
+        use_inductor: If false, the traced operators run one by one, as under `FNLAB_JIT=trace`.
 
+    Raises:
+        CompileError: If torch cannot trace or compile the function, which may still run eagerly.
+    """
+    tensors, rebuild_call = tree.split_tensors(call)
+    flat_fn = _FlatFunction(fn, rebuild_call)
     with torch.no_grad():
-        trace = purity.without_global_draws(lambda: private.trace(flat, tensors))
+        trace = purity.without_global_draws(lambda: private.trace(flat_fn, tensors))
         with compat.as_compile_error():
-            unroll = writes.need_unrolling(trace.module.graph)
+            unroll = writes.scans_need_unrolling(trace.module.graph)
         if unroll:
             with scan.unrolled():
-                trace = private.trace(flat, tensors)
+                trace = private.trace(flat_fn, tensors)
     with (
         compat.as_compile_error(),
         private.without_gc_or_stack_traces(),
@@ -128,43 +142,70 @@ def build(fn: Callable[..., Any], call: Any, donated: list[int], native: bool) -
         torch.inference_mode(False),
         torch.no_grad(),
     ):
-        from_start = _indexed_from_start(trace.module.graph)
-        module, written = writes.settle(trace.module, donated)
-        program = assemble(module, compiler.compile_stage if native else compiler.interpret)
+        needs_zero_offset = _inputs_needing_zero_offset(trace.module.graph)
+        module, mutated = writes.move_to_epilogue(trace.module, donated)
+        compile_stage = compiler.compile_stage if use_inductor else compiler.interpret
+        program = build_program(module, compile_stage)
     inputs = [*tensors, *trace.closed_over]
-    on_cuda = bool(inputs) and all(x.is_cuda for x in (*inputs, *program.literals.values()))
-    # A CUDA graph works on copies of some inputs, which would take the function's writes.
-    graphs = on_cuda and not (program.waits or written) and ranks.stay_on_the_gpu()
+    on_cuda = bool(inputs) and all(x.is_cuda for x in (*inputs, *program.constants.values()))
+    # A CUDA graph works on copies of some inputs, so the function's writes to them would be lost.
+    capturable = on_cuda and not program.synchronizes and not mutated
     return Variant(
-        program,
-        rebuilds[-1],
-        trace.closed_over,
-        donated,
-        written,
-        from_start,
-        trace.precisions,
-        graphs,
+        program=program,
+        rebuild=flat_fn.rebuild_result,
+        closed_over=trace.closed_over,
+        donated=donated,
+        mutated=mutated,
+        needs_zero_offset=needs_zero_offset,
+        precisions=trace.precisions,
+        use_cuda_graph=capturable and ranks.stay_on_the_gpu(),
     )
 
 
-def _indexed_from_start(graph: torch.fx.Graph) -> list[int]:
+class _FlatFunction:
+    """A function of trees as a function from tensors to a list of tensors, which can be traced.
+
+    Attributes:
+        rebuild_result: After a call, puts such a list into the tree that the function returned.
+    """
+
+    rebuild_result: Callable[[Sequence[Tensor]], Tree]
+
+    def __init__(
+        self, fn: Callable[..., Tree], rebuild_call: Callable[[Sequence[Tensor]], Call]
+    ) -> None:
+        self.fn, self.rebuild_call = fn, rebuild_call
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        args, kwargs = self.rebuild_call(inputs)
+        with UnfusedRNNs():
+            result = self.fn(*args, **kwargs)
+        for leaf in tree.leaves(result):
+            if not isinstance(leaf, Tensor):
+                static_key(leaf, result)  # Refuses a mutable object, which all calls would share.
+        outputs, self.rebuild_result = tree.split_tensors(result)
+        return outputs
+
+
+def _inputs_needing_zero_offset(graph: torch.fx.Graph) -> list[int]:
     calls = graph.find_nodes(op="call_function", target=aten.as_strided.default)
-    roots = {aliasing.root(node) for node in calls if len(node.args) > 3}  # With an offset.
-    return [i for i, node in enumerate(graph.find_nodes(op="placeholder")) if node in roots]
+    bases = {aliasing.base(node) for node in calls if len(node.args) > 3}  # The offset is fourth.
+    return [i for i, node in enumerate(graph.find_nodes(op="placeholder")) if node in bases]
 
 
-def through_cache(key: str, build: Callable[[], Variant]) -> Variant:
-    """The variant that an earlier process stored under this key, or else `build()`."""
+def load_or_build(key: str, build: Callable[[], Variant]) -> Variant:
+    """Return the variant that an earlier process stored under this key, or build and store it."""
     build = functools.cache(build)
 
     def store(entry: Path) -> None:
         variant = build()
-        if not variant.closed_over:  # No key can vouch for a closed-over tensor's values.
-            with suppress(pickle.PicklingError):  # A kernel has no file, or a result no name.
+        if not variant.closed_over:  # Another process could not find the closed-over tensors.
+            # A kernel may have no file, and a result may be of a class that cannot be imported.
+            with suppress(pickle.PicklingError):
                 (entry / "program.pickle").write_bytes(pickle.dumps(variant))
 
     file = cached("traces", key, store) / "program.pickle"
     try:
         return pickle.loads(file.read_bytes())
-    except (FileNotFoundError, *compat.GONE):  # It was not stored, or a kernel cannot be loaded.
-        return build()
+    except (FileNotFoundError, *compat.MISSING_API_ERRORS):
+        return build()  # The variant was not stored, or one of its kernels cannot be loaded.

@@ -1,88 +1,118 @@
-"""Keep the meaning of in-place writes and views when a graph is cut into stages.
+"""Keeping the meaning of in-place writes and views when a graph is cut into stages.
 
-The compiler follows writes within one stage. Any other write is turned into a pure operator, and
-an input that the function changes is overwritten at the very end, as a donated one is.
+The compiler follows writes within one stage. Any other write is turned into a pure operator. The
+graph then gets an epilogue, which overwrites the inputs that the function changes or that were
+donated, and takes the views that the function returns.
 """
 
 import collections
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from fnlab.compile import aliasing
-from fnlab.compile.rewrites import ENDING, NEW_STAGE
+from fnlab.compile.rewrites import IN_EPILOGUE, STARTS_STAGE
 from fnlab.core import scan
 from fnlab.core.private import aten, tracing
 
 
-def need_unrolling(graph: fx.Graph) -> bool:
-    """Whether a write would be seen by another turn of a `scan`, or through its carry, or whether
-    a tensor leaves a body by a side effect. A body that is traced once cannot show that."""
-    loops: list[tuple[Any, set[fx.Node]]] = []  # Each open loop's marker, and what its body made.
-    shared: set[fx.Node] = set()  # What a carry may share its memory with.
+class _Alias(NamedTuple):
+    """How to make an output that shares its memory from the base of that memory."""
+
+    input_position: int | None  # `None` if the base is not an input.
+    views: list[fx.Node]
+
+
+def scans_need_unrolling(graph: fx.Graph) -> bool:
+    """Whether a `scan` has a side effect that a body which is traced once cannot reproduce.
+
+    That is a write that another iteration would see, a write to memory that a carry shares, or a
+    tensor that leaves the body other than as its result.
+    """
+    open_loops: list[tuple[Any, set[fx.Node]]] = []  # Each first marker, and its body's nodes.
+    carry_aliases: set[fx.Node] = set()
     for node in graph.nodes:
-        for target in aliasing.written(node):
-            if target in shared or (loops and target not in loops[-1][1]):
+        for target in aliasing.mutated_bases(node):
+            if target in carry_aliases or (open_loops and target not in open_loops[-1][1]):
                 return True
         if node.target is scan.BEGIN:
-            loops.append((node, set()))
+            open_loops.append((node, set()))
         elif node.target is scan.END:
-            begin, made = loops.pop()
-            if _escaping(begin, node):  # The body has put a tensor into a list, say.
+            begin, body = open_loops.pop()
+            if _used_after_loop(begin, node):  # For example, the body has appended to a list.
                 return True
-            carried = begin.args[1]
-            roots = [aliasing.root(x) for x in node.args[0][:carried]]
-            if len(made.intersection(roots)) < carried or not shared.isdisjoint(roots):
-                shared.update(roots, map(aliasing.root, begin.args[0]))
-                shared.update(x for x in node.users if x.args[1] < carried)
-        elif loops and node not in loops[-1][0].users:
-            loops[-1][1].add(node)
+            operands, carry_size = begin.args[:2]
+            bases = [aliasing.base(x) for x in node.args[0][:carry_size]]
+            if len(body.intersection(bases)) < carry_size or not carry_aliases.isdisjoint(bases):
+                carry_aliases.update(bases, map(aliasing.base, operands))
+                carry_aliases.update(x for x in node.users if x.args[1] < carry_size)
+        elif open_loops and node not in open_loops[-1][0].users:
+            open_loops[-1][1].add(node)
     return False
 
 
-def settle(traced: fx.GraphModule, donated: Sequence[int]) -> tuple[fx.GraphModule, list[int]]:
-    """A graph that can be cut anywhere before its ending, and the positions of the inputs that the
-    function itself writes to. With `donated` inputs, each result has memory of its own."""
-    shared = {} if donated else _detach_shared_outputs(traced.graph)
-    changed: dict[int, fx.Node] = {}
+def move_to_epilogue(
+    traced: fx.GraphModule, donated: Sequence[int]
+) -> tuple[fx.GraphModule, list[int]]:
+    """Make a graph that can be cut anywhere before its epilogue.
+
+    Args:
+        traced: The traced function, which this changes.
+        donated: The positions of the inputs that results may overwrite. If there are any, no two
+            results share memory.
+
+    Returns:
+        The new graph, and the positions of the other inputs that the function writes to.
+    """
+    aliases = {} if donated else _replace_aliases_with_bases(traced.graph)
+    final_values: dict[int, fx.Node] = {}
     if _writes_across_stages(traced.graph):
-        traced, changed = _functionalized(traced)
+        traced, final_values = _functionalize(traced)
     graph = traced.graph
-    inputs, end = graph.find_nodes(op="placeholder"), graph.output_node()
-    outputs = list(end.args[0])
-    changed = {i: value for i, value in changed.items() if i not in donated}
-    with graph.inserting_before(end):
-        copies = {inputs[i]: _clone(value) for i, value in changed.items()}
+    inputs, output_node = graph.find_nodes(op="placeholder"), graph.output_node()
+    outputs = list(output_node.args[0])
+    final_values = {i: value for i, value in final_values.items() if i not in donated}
+    with graph.inserting_before(output_node):
+        copies = {inputs[i]: _clone(value) for i, value in final_values.items()}
         if donated:
-            places = matches(*([x.meta["val"] for x in xs] for xs in (inputs, outputs)), donated)
-            for j, place in enumerate(places):
-                if place is None:  # It may be a view of what is about to be overwritten.
+            positions = match_donations(_values(inputs), _values(outputs), donated)
+            for j, position in enumerate(positions):
+                if position is None:  # The output may be a view of what is about to be overwritten.
                     outputs[j] = _clone(outputs[j])
-                elif outputs[j] is not inputs[place]:
-                    copies[inputs[place]], outputs[j] = _clone(outputs[j]), inputs[place]
+                elif outputs[j] is not inputs[position]:
+                    copies[inputs[position]] = _clone(outputs[j])
+                    outputs[j] = inputs[position]
         for target, value in copies.items():
-            graph.call_function(aten.copy_.default, (target, value)).meta[ENDING] = True
-        last = end.prev
-        for j, (position, views) in shared.items():
-            outputs[j] = outputs[j] if position is None else inputs[position]
+            graph.call_function(aten.copy_.default, (target, value)).meta[IN_EPILOGUE] = True
+        before_views = output_node.prev
+        for j, (position, views) in aliases.items():
+            if position is not None:
+                outputs[j] = inputs[position]
             for view in views:
-                outputs[j] = graph.node_copy(view, lambda _, of=outputs[j]: of)
-                outputs[j].meta[ENDING] = True
-    last.next.meta[NEW_STAGE] = True  # A stage of views alone is not compiled, so they stay views.
-    end.args = (outputs,)
-    return traced, list(changed)
+                outputs[j] = graph.node_copy(view, lambda _, parent=outputs[j]: parent)
+                outputs[j].meta[IN_EPILOGUE] = True
+    # A stage that only takes views is not compiled, so its results stay views.
+    before_views.next.meta[STARTS_STAGE] = True
+    output_node.args = (outputs,)
+    return traced, list(final_values)
 
 
-def matches(
+def match_donations(
     inputs: Sequence[Tensor], outputs: Sequence[Tensor], donated: Sequence[int]
 ) -> list[int | None]:
-    """For each output, the position of the first free donated input of its shape and dtype."""
-    free: dict[Hashable, list[int]] = collections.defaultdict(list)
+    """For each output, find the first unused donated input of its shape, dtype and device."""
+    unused: dict[Hashable, list[int]] = collections.defaultdict(list)
     for i in reversed(donated):
-        free[inputs[i].shape, inputs[i].dtype, inputs[i].device].append(i)
-    return [fit.pop() if (fit := free[x.shape, x.dtype, x.device]) else None for x in outputs]
+        unused[inputs[i].shape, inputs[i].dtype, inputs[i].device].append(i)
+    candidates = (unused[x.shape, x.dtype, x.device] for x in outputs)
+    return [positions.pop() if positions else None for positions in candidates]
+
+
+def _values(nodes: Sequence[fx.Node]) -> list[Tensor]:
+    """Return the fake tensors that the nodes were traced with."""
+    return [node.meta["val"] for node in nodes]
 
 
 def _clone(node: fx.Node) -> fx.Node:
@@ -91,70 +121,74 @@ def _clone(node: fx.Node) -> fx.Node:
     return clone
 
 
-def _detach_shared_outputs(graph: fx.Graph) -> dict[int, tuple[int | None, list[fx.Node]]]:
-    """Where an output shares memory with an input or another output, return its root instead.
+def _replace_aliases_with_bases(graph: fx.Graph) -> dict[int, _Alias]:
+    """Where an output shares memory with an input or another output, make its base the output.
 
-    Gives, for each such output, the input's position, if any, and the views to take of the root.
+    Returns:
+        How to make each such output again, by the output's position.
     """
     positions = {node: i for i, node in enumerate(graph.find_nodes(op="placeholder"))}
     outputs: Any = graph.output_node().args[0]
-    roots = [aliasing.root(x) for x in outputs]
-    counts = collections.Counter(roots)
-    shared = {
-        j: (positions.get(root), aliasing.views(outputs[j]))
-        for j, root in enumerate(roots)
-        if root in positions or counts[root] > 1
+    bases = [aliasing.base(x) for x in outputs]
+    counts = collections.Counter(bases)
+    aliases = {
+        j: _Alias(positions.get(base), aliasing.view_chain(outputs[j]))
+        for j, base in enumerate(bases)
+        if base in positions or counts[base] > 1
     }
-    graph.output_node().args = ([roots[j] if j in shared else x for j, x in enumerate(outputs)],)
-    return shared
+    graph.output_node().args = ([bases[j] if j in aliases else x for j, x in enumerate(outputs)],)
+    return aliases
 
 
 def _writes_across_stages(graph: fx.Graph) -> bool:
-    made: set[fx.Node] = set()  # Since the last marker.
+    """Whether an operator writes to an input, or to a tensor that an earlier stage made."""
+    in_stage: set[fx.Node] = set()
     for node in graph.nodes:
-        if not made.issuperset(aliasing.written(node)):
+        if not in_stage.issuperset(aliasing.mutated_bases(node)):
             return True
         if node.target in scan.MARKERS:
-            made.clear()
+            in_stage.clear()
         elif node.op == "call_function" and not scan.unpacks_marker(node):
-            made.add(node)
+            in_stage.add(node)
     return False
 
 
-def _functionalized(traced: fx.GraphModule) -> tuple[fx.GraphModule, dict[int, fx.Node]]:
-    """The graph without writes, and the last value of each input that it wrote to."""
+def _functionalize(traced: fx.GraphModule) -> tuple[fx.GraphModule, dict[int, fx.Node]]:
+    """Return the graph without in-place writes, and the final value of each input it wrote to."""
     traced.recompile()
-    like = [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]
-    pure = tracing.record(torch.func.functionalize(lambda *inputs: traced(*inputs)), like)
-    inputs, changed = pure.graph.find_nodes(op="placeholder"), {}
+    example_inputs = _values(traced.graph.find_nodes(op="placeholder"))
+    pure = tracing.record(torch.func.functionalize(lambda *inputs: traced(*inputs)), example_inputs)
+    inputs, final_values = pure.graph.find_nodes(op="placeholder"), {}
     for node in pure.graph.find_nodes(op="call_function", target=aten.copy_.default):
-        changed[inputs.index(node.args[0])] = node.args[1]
+        final_values[inputs.index(node.args[0])] = node.args[1]
         node.replace_all_uses_with(node.args[1])
         pure.graph.erase_node(node)
     _hoist_from_loops(pure.graph)
-    return pure, changed
+    return pure, final_values
 
 
 def _hoist_from_loops(graph: fx.Graph) -> None:
-    """A write is applied where its tensor is next read. If that is in a loop's body, and code after
-    the loop reads the tensor too, compute it before the loop."""
+    """Move nodes that code after a loop needs from the loop's body to just before the loop.
+
+    Functionalization applies a write where its tensor is next read, which may be inside a body.
+    """
     begins = []
     for node in list(graph.nodes):
         if node.target is scan.BEGIN:
             begins.append(node)
         elif node.target is scan.END:
             begin = begins.pop()
-            for escaping in _escaping(begin, node):
-                begin.prepend(escaping)
+            for needed in _used_after_loop(begin, node):
+                begin.prepend(needed)
 
 
-def _escaping(begin: fx.Node, end: fx.Node) -> list[fx.Node]:
-    """The nodes of a loop's body that code after the loop needs, in their order."""
-    staying, escaping, node = {end}, [], end.prev
+def _used_after_loop(begin: fx.Node, end: fx.Node) -> list[fx.Node]:
+    """Return the nodes of a loop's body that code after the loop depends on, in their order."""
+    local, used_after, node = {end}, [], end.prev
     while node is not begin:
-        if staying.issuperset(node.users):
-            staying.add(node)
+        if local.issuperset(node.users):
+            local.add(node)
         else:
-            escaping.append(node)
+            used_after.append(node)
         node = node.prev
-    return escaping[::-1]
+    return used_after[::-1]

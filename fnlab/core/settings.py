@@ -1,6 +1,6 @@
 """torch's global settings: those that a trace depends on, and those that `jit` changes for a while.
 
-Most are shared by all threads. Whoever changes one holds `lock` until it is put back, so compiled
+Most are shared by all threads. Code that changes one holds `lock` until it is restored, so compiled
 programs run one at a time.
 """
 
@@ -18,7 +18,7 @@ compiler_lock = threading.RLock()  # torch's tracer and compiler patch global st
 _backends: Any = torch.backends
 _accelerator = torch.accelerator.current_accelerator()
 _DEVICE_TYPES = ("cpu", *([_accelerator.type] if _accelerator else []))
-# What holds the `fp32_precision` for each type of device and kind of operator.
+# The object that has the `fp32_precision` attribute, for each type of device and kind of operator.
 PRECISIONS = {
     ("cpu", "matmul"): _backends.mkldnn.matmul,
     ("cpu", "conv"): _backends.mkldnn.conv,
@@ -31,58 +31,61 @@ PRECISIONS = {
 type Precisions = Mapping[tuple[str, str], str]
 
 
-def _free_locks() -> None:
-    """A forked process has none of the threads that may have held them."""
+def _reset_locks() -> None:
+    """Make new locks in a forked process, which lacks the threads that may hold the old ones."""
     global lock, compiler_lock
     lock, compiler_lock = threading.RLock(), threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_locks)
+    os.register_at_fork(after_in_child=_reset_locks)
 
 
 def for_tracing(on_cuda: bool) -> Hashable:
-    """The settings under which the same Python code may call other operators, or round otherwise.
+    """Return the settings that change which operators a function calls, or how they round.
 
     They are read on every call, so CUDA's are left out where they cannot matter.
     """
     cuda, cudnn = _backends.cuda, _backends.cudnn
-    return (
+    on_any_device = (
         for_compiling(on_cuda),
         autocasts(),
         torch.get_default_device(),
         torch.is_inference_mode_enabled(),
         cuda.flash_sdp_enabled(),  # These two also choose the CPU's attention.
         cuda.math_sdp_enabled(),
-        on_cuda and (cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cudnn.enabled),
     )
+    if not on_cuda:
+        return on_any_device
+    return on_any_device, cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cudnn.enabled
 
 
 def for_compiling(on_cuda: bool) -> Hashable:
-    """The settings that a kernel or a CUDA graph keeps from when it was made. A CPU's products
-    read their precision as they run."""
+    """Return the settings that are fixed in a kernel or a CUDA graph when it is made.
+
+    A CPU's precisions are not among them, because its matrix products read them as they run.
+    """
+    if not on_cuda:
+        return torch.get_default_dtype()
     matmul = _backends.cuda.matmul
     return (
         torch.get_default_dtype(),
-        on_cuda
-        and (
-            *(fp32_precision(kind) for kind in PRECISIONS if kind[0] == "cuda"),
-            matmul.allow_bf16_reduced_precision_reduction,
-            matmul.allow_fp16_reduced_precision_reduction,
-            matmul.allow_fp16_accumulation,
-        ),
+        *(fp32_precision(kind) for kind in PRECISIONS if kind[0] == "cuda"),
+        matmul.allow_bf16_reduced_precision_reduction,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_fp16_accumulation,
     )
 
 
 def autocasts() -> tuple[tuple[str, torch.dtype], ...]:
-    """The types of device that autocast is on for in this thread, each with its dtype."""
+    """Return each type of device for which autocast is on in this thread, with its dtype."""
     enabled = filter(torch.is_autocast_enabled, _DEVICE_TYPES)
     return tuple([(device, torch.get_autocast_dtype(device)) for device in enabled])
 
 
 @contextmanager
 def without_autocast() -> Iterator[None]:
-    """A trace already holds the casts that autocast made."""
+    """Turn autocast off, for running a trace that already holds the casts that autocast made."""
     with ExitStack() as stack:
         for device, _ in autocasts():
             stack.enter_context(torch.autocast(device, enabled=False))
@@ -90,14 +93,14 @@ def without_autocast() -> Iterator[None]:
 
 
 def fp32_precision(kind: tuple[str, str]) -> str | None:
-    """How far such operators may round float32, or `None` if torch has no setting for them."""
+    """Return the float32 precision of a kind of operator, such as "tf32", if torch has one."""
     with lock:
         return PRECISIONS[kind].fp32_precision if kind in PRECISIONS else None
 
 
 @contextmanager
 def fp32_precisions(precisions: Precisions) -> Iterator[None]:
-    """Set how far some kinds of operator, such as `("cuda", "conv")`, may round float32."""
+    """Set the float32 precision of some kinds of operator, such as `("cuda", "conv")`."""
     with lock:
         before = {kind: fp32_precision(kind) for kind in precisions}
         try:

@@ -237,6 +237,10 @@ def test_a_copy_through_float32_stays_a_copy():
     assert fnlab.jit(lambda x: x.T.float().bfloat16()[0])(x).data_ptr() != x.data_ptr()
 
 
-@pytest.mark.parametrize(("fn", "waits"), [(torch.linalg.eigvalsh, True), (torch.norm, False)])
-def test_a_program_knows_whether_it_calls_a_solver(fn, waits):
-    assert fnlab.jit(lambda x: fn(x)).variant((torch.eye(3),), {}).program.waits == waits
+@pytest.mark.parametrize(
+    ("fn", "synchronizes"), [(torch.linalg.eigvalsh, True), (torch.norm, False)]
+)
+def test_a_program_knows_whether_it_calls_a_solver(fn, synchronizes):
+    assert (
+        fnlab.jit(lambda x: fn(x)).variant((torch.eye(3),), {}).program.synchronizes == synchronizes
+    )

@@ -267,8 +267,8 @@ def higher_order(x, weight, rnn):
     )
 
 
-@pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.compiled)])
-def test_cond_hessians_and_an_lstm_under_a_bare_jit(native):
+@pytest.mark.parametrize("use_inductor", [False, pytest.param(True, marks=pytest.mark.compiled)])
+def test_cond_hessians_and_an_lstm_under_a_bare_jit(use_inductor):
     fn = functools.partial(higher_order, weight=torch.randn(2), rnn=nn.LSTM(1, 3))
     x = torch.tensor([[1.0, 2.0], [-3.0, 1.0]])
     assert_close(fnlab.jit(fn)(x), fn(x), atol=1e-4, rtol=1e-4)

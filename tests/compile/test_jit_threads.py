@@ -38,9 +38,11 @@ def quick_switches():
     sys.setswitchinterval(before)
 
 
-@pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.compiled)])
-def test_threads_share_one_trace_and_get_their_own_results(native, quick_switches, monkeypatch):
-    monkeypatch.setattr(matmuls, "gain_from_onednn", lambda nodes: True)
+@pytest.mark.parametrize("use_inductor", [False, pytest.param(True, marks=pytest.mark.compiled)])
+def test_threads_share_one_trace_and_get_their_own_results(
+    use_inductor, quick_switches, monkeypatch
+):
+    monkeypatch.setattr(matmuls, "prefers_onednn", lambda nodes: True)
     traces, barrier, before = [], threading.Barrier(4), global_settings()
 
     def step(state, x):
@@ -110,10 +112,10 @@ def test_a_failed_trace_changes_no_setting_and_can_be_tried_again():
 
 
 def test_an_inherited_precision_stays_inherited():
-    with matmuls.on_onednn():
+    with matmuls.use_onednn():
         pass
     with torch.backends.flags(fp32_precision="ieee"):
-        with matmuls.on_onednn():
+        with matmuls.use_onednn():
             pass
         assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
     assert torch.backends.mkldnn.matmul.fp32_precision == "none"

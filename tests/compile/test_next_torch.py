@@ -1,4 +1,4 @@
-"""A private API that has gone costs speed and one message, and a newer torch is not patched."""
+"""A missing private API costs speed and one message, and a newer torch is not patched."""
 
 import builtins
 import sys
@@ -17,6 +17,8 @@ from fnlab.compile.private import patches
 from fnlab.core import private
 from fnlab.core.private import attention, compat
 
+PRIVATE_PACKAGES = ("fnlab.core.private", "fnlab.compile.private")
+
 
 class Without:
     """An object as fnlab sees it once the attribute at the end of `path` has been removed."""
@@ -33,13 +35,15 @@ class Without:
 
 @contextmanager
 def hidden(name):
-    """Hides a name from fnlab's private package alone, since the rest of torch still needs it.
-    Yields the messages."""
+    """Hide a name from fnlab's private packages alone, since the rest of torch still needs it.
+
+    Yields a list that holds fnlab's warnings once the context has ended.
+    """
     module_name, _, attribute = name.rpartition(".")
     real_import = builtins.__import__
 
     def importing(module, globals=None, locals=None, fromlist=(), level=0):
-        ours = (globals or {}).get("__name__", "").startswith(private.__name__)
+        ours = (globals or {}).get("__name__", "").startswith(PRIVATE_PACKAGES)
         if ours and module == module_name and attribute in (fromlist or ()):
             raise ImportError(name)
         return real_import(module, globals, locals, fromlist, level)
@@ -47,10 +51,10 @@ def hidden(name):
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         patch.setattr(compat, "_reported", [])
-        jit_module._say_once.cache_clear()
+        jit_module._warn_once.cache_clear()
         patch.setattr(builtins, "__import__", importing)
         for key, module in list(sys.modules.items()):
-            if key.startswith(private.__name__) and hasattr(module, "torch"):
+            if key.startswith(PRIVATE_PACKAGES) and hasattr(module, "torch"):
                 patch.setattr(module, "torch", Without(torch, name.split(".")[1:]))
         messages = []
         yield messages
@@ -151,9 +155,9 @@ def test_copies_survive_the_loss_of_foreach():
 def test_only_the_tested_release_is_patched(version, patched, monkeypatch):
     from torch._inductor import lowering
 
-    stock = lowering.index_put_impl_
+    original = lowering.index_put_impl_
     monkeypatch.setattr(torch, "__version__", version)
     with patches.applied(patches.FOR_LIBRARIES):
-        assert (lowering.index_put_impl_ is not stock) == patched
-    assert lowering.index_put_impl_ is stock
+        assert (lowering.index_put_impl_ is not original) == patched
+    assert lowering.index_put_impl_ is original
     assert not compat._reported

@@ -17,14 +17,14 @@ from fnlab.core.private import blank_like, compat, deterministic, without_gc_or_
 
 Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 
-_AS_IN_EAGER = {
+_MATCH_EAGER = {
     "emulate_precision_casts": True,  # Fused 16-bit operators and casts would skip their rounding.
     "fallback_random": True,  # Inductor's own generator would draw other numbers.
 }
 
 
-def _blanks(like: Sequence[Tensor]) -> list[Any]:
-    """Stand-ins for compiling, which take no memory."""
+def _fake_inputs(like: Sequence[Tensor]) -> list[Any]:
+    """Return fake tensors with the same metadata, which take no memory."""
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -36,25 +36,30 @@ def build_library(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> N
     """Compile a CPU graph ahead of time into a shared library, which needs no Python to run."""
     from torch._inductor import aot_compile
 
-    options = _AS_IN_EAGER | {
+    options = _MATCH_EAGER | {
         "aot_inductor.output_path": str(path),
         # The wrapper only calls kernels. Optimising it would double the compile time.
         "aot_inductor.compile_wrapper_opt_level": "O0",
         "aot_inductor.enable_line_tables": False,
-        # Any compiler that builds torch's headers knows AVX2 and AVX-512. Later sets are probed.
+        # Skip the trial builds for AVX2 and AVX-512, which any compiler that builds torch has.
         "cpp.vec_isa_ok": torch.cpu.get_capabilities().get("avx2") or None,
     }
     with without_gc_or_stack_traces(), deterministic(), patches.applied(patches.FOR_LIBRARIES):
-        aot_compile(graph, tuple(_blanks(inputs)), options=options)
+        aot_compile(graph, tuple(_fake_inputs(inputs)), options=options)
 
 
 def load_library(path: Path) -> Kernel:
+    """Load what `build_library` wrote. This does not import the compiler."""
     return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1).run
 
 
 def build_artifact(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> Kernel | None:
-    """Compile for any device, into a file of Inductor's Python and its kernels. Where torch cannot
-    save the result, as for a graph with nothing to compute, the kernel is returned instead."""
+    """Compile a graph for any device, into one file that holds Inductor's Python and its kernels.
+
+    Returns:
+        `None` if the file was written. Where torch cannot save the result, as for a graph with
+        nothing to compute, the kernel itself.
+    """
     from torch._inductor import standalone_compile
 
     # Kernels that were chosen by timing them would round differently from process to process.
@@ -62,9 +67,9 @@ def build_artifact(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> 
     with without_gc_or_stack_traces(), deterministic(), patches.applied(patches.FOR_ANY_DEVICE):
         compiled: Any = standalone_compile(
             graph,
-            _blanks(inputs),
+            _fake_inputs(inputs),
             dynamic_shapes="from_example_inputs",
-            options={"config_patches": _AS_IN_EAGER | options},
+            options={"config_patches": _MATCH_EAGER | options},
         )
         if not compiled.is_saveable():
             return lambda tensors: compiled(*tensors)
@@ -73,6 +78,7 @@ def build_artifact(graph: GraphModule, inputs: Sequence[Tensor], path: Path) -> 
 
 
 def load_artifact(path: Path) -> Kernel:
+    """Load what `build_artifact` wrote."""
     from torch._inductor import CompiledArtifact
 
     with without_gc_or_stack_traces():
@@ -81,7 +87,7 @@ def load_artifact(path: Path) -> Kernel:
 
 
 @compat.or_else(lambda: True)
-def _has_headers() -> bool:
+def _has_precompiled_headers() -> bool:
     from torch._inductor.codecache import _HEADER_DIR
 
     return Path(_HEADER_DIR).exists()
@@ -89,13 +95,16 @@ def _has_headers() -> bool:
 
 @contextmanager
 def preparing_the_toolchain() -> Iterator[None]:
-    """Before a machine's first library, Inductor probes the compiler and precompiles headers. That
-    takes as long as lowering a step, so another process does it meanwhile."""
-    if _has_headers():
+    """On a new machine, build a tiny library in another process while this context runs.
+
+    Before its first library, Inductor probes the C++ compiler and precompiles headers. That takes
+    as long as lowering a step, and this way the two happen at the same time.
+    """
+    if _has_precompiled_headers():
         yield
         return
-    nowhere: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, "-P", "-m", __name__], **nowhere):
+    command = [sys.executable, "-P", "-m", __name__]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
         yield
 
 

@@ -17,20 +17,20 @@ class _Deterministic:
     """The first thread to enter turns determinism on, and the last to leave puts it back."""
 
     def __init__(self) -> None:
-        self.users = 0
+        self.depth = 0  # How many contexts are open, in all threads.
         self.before = (False, False, True)
 
     def __enter__(self) -> None:
         with settings.lock:
-            if not self.users:
+            if not self.depth:
                 self.before = enabled, warn_only, _ = _get()
-                _set(True, warn_only or not enabled, False)
-            self.users += 1
+                _set(enabled=True, warn_only=warn_only or not enabled, fill_memory=False)
+            self.depth += 1
 
     def __exit__(self, *error: object) -> None:
         with settings.lock:
-            self.users -= 1
-            if not self.users:
+            self.depth -= 1
+            if not self.depth:
                 _set(*self.before)
 
 
@@ -38,17 +38,19 @@ _deterministic = _Deterministic()
 
 
 def deterministic() -> _Deterministic:
-    """A context with torch's deterministic kernels. An operator that has none warns, unless the
-    user has asked for an error."""
+    """Return a context in which torch uses its deterministic kernels.
+
+    An operator that has no such kernel warns, unless the user has asked torch for an error.
+    """
     return _deterministic
 
 
 @contextmanager
 def exactly(enabled: bool) -> Iterator[None]:
-    """Determinism strictly on, or off, around one short call."""
+    """Turn determinism off, or on without `warn_only`. This blocks other threads, so be brief."""
     with settings.lock:
         before = _get()
-        _set(enabled, False, False)
+        _set(enabled, warn_only=False, fill_memory=False)
         try:
             yield
         finally:
@@ -70,5 +72,5 @@ def _set(enabled: bool, warn_only: bool, fill_memory: bool) -> None:
 
 @compat.or_else(torch.use_deterministic_algorithms)
 def _switch(mode: bool, *, warn_only: bool = False) -> None:
-    """The public switch also imports the compiler, which takes seconds."""
+    """Do what `torch.use_deterministic_algorithms` does, without its slow import of Inductor."""
     torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)

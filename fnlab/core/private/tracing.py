@@ -15,7 +15,7 @@ from fnlab.core import private, settings, tree
 from fnlab.core.private import aten, blank_like, compat, determinism
 from fnlab.core.private.compat import CompileError
 
-# Stands for a tensor that the function closes over, until that becomes an input of the graph.
+# A placeholder for a tensor that the function closes over, until it becomes an input of the graph.
 _CLOSED_OVER = private.define("closed_over(Tensor like) -> Tensor", None, blank_like)
 
 
@@ -29,13 +29,20 @@ class Trace:
 
 
 def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> Trace:
-    """Record `fn`, computing nothing. Errors in `fn` come through with their tracebacks, and a
-    failure of the tracer itself is a `CompileError`."""
+    """Record `fn` on fake tensors like `inputs`. An error in `fn` keeps its type and traceback.
+
+    Raises:
+        ValueError: If the function reads a tensor's values into Python.
+        CompileError: If the tracer itself fails.
+    """
     with compat.as_compile_error():
         from torch._subclasses import fake_tensor as fakes
 
-        needs_values = (fakes.DataDependentOutputException, fakes.DynamicOutputShapeException)
-        operators, functions = _Operators(fakes.FakeTensor), _Functions(fakes.FakeTensor)
+        data_dependent_errors = (
+            fakes.DataDependentOutputException,
+            fakes.DynamicOutputShapeException,
+        )
+        operators, functions = _OperatorHandler(fakes.FakeTensor), _FunctionMode(fakes.FakeTensor)
     if not private.can_intercept():
         raise CompileError("this torch has no dispatch modes")
     failures: list[Exception] = []
@@ -43,7 +50,7 @@ def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> Trace:
     def watched(*tensors: Tensor) -> list[Tensor]:
         with functions, private.intercepting(operators):
             try:
-                return [operators.faked(x) for x in fn(*tensors)]
+                return [operators.to_fake(x) for x in fn(*tensors)]
             except Exception as error:
                 failures.append(error)
                 raise
@@ -51,21 +58,22 @@ def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> Trace:
     try:
         with compat.as_compile_error():
             module = record(watched, inputs)
-            _add_inputs(module.graph)
-            _take_views_out_of_place(module.graph)
+            _lift_closed_over_tensors(module.graph)
+            _replace_inplace_views(module.graph)
     except CompileError:
         # On an untested torch the fault may be the tracer's, and an eager run will tell.
         if not failures or not (compat.is_tested() or isinstance(failures[0], ValueError)):
             raise
-    if failures and isinstance(failures[0], needs_values):
+    if failures and isinstance(failures[0], data_dependent_errors):
         raise _depends_on_values(failures[0].func) from failures[0]
     if failures:
         raise failures[0]
-    return Trace(module, [real for real, _ in operators.closed_over.values()], operators.changes())
+    closed_over = [real for real, _ in operators.closed_over.values()]
+    return Trace(module, closed_over, operators.changed_precisions())
 
 
 def record(fn: Callable[..., Any], like: Sequence[Tensor]) -> fx.GraphModule:
-    """The graph of `fn` on tensors with the shapes and strides of `like`."""
+    """Return the graph of `fn` for tensors with the shapes and strides of `like`."""
     from torch._dispatch.python import enable_python_dispatcher
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -77,7 +85,7 @@ def record(fn: Callable[..., Any], like: Sequence[Tensor]) -> fx.GraphModule:
         private.deterministic(),
         _tracing_in_this_thread(),
         torch.autograd.set_multithreading_enabled(False),
-        torch.compiler._compile_session_context(),  # Libraries ask before they look at values.
+        torch.compiler._compile_session_context(),  # Libraries then skip their checks of values.
         enable_python_dispatcher(),
     ):
         return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
@@ -86,7 +94,7 @@ def record(fn: Callable[..., Any], like: Sequence[Tensor]) -> fx.GraphModule:
 @contextmanager
 def _tracing_in_this_thread() -> Iterator[None]:
     token, caching = private.tracing_for_jit.set(True), torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)  # Real and fake casts must not meet in that cache.
+    torch.set_autocast_cache_enabled(False)  # The cache would mix real and fake tensors.
     try:
         yield
     finally:
@@ -108,70 +116,86 @@ def _require_dense(x: Tensor) -> Tensor:
 
 
 class _ZeroTangents:
-    """Forward-mode gradients give a constant a special tensor of zeros, whose views escape the
-    tracer. Plain zeros stand in for it here, and like it they stay zero when multiplied by inf."""
+    """Runs operators, with plain zeros in place of torch's `ZeroTensor`.
+
+    Forward-mode differentiation uses a `ZeroTensor` as a constant's tangent, and the tracer misses
+    its views. Like a `ZeroTensor`, the replacement stays zero when multiplied by infinity.
+    """
 
     def __init__(self) -> None:
-        self.memory: set[torch.UntypedStorage] = set()
+        self.zero_storages: set[torch.UntypedStorage] = set()
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         if op is aten._efficientzerotensor.default:
-            return self._noted(aten.zeros.default(*args, **kwargs))
+            return self._remember(aten.zeros.default(*args, **kwargs))
         result = op(*args, **kwargs)
-        if self.memory:
+        if self.zero_storages:
             factors = {aten.mul.Tensor: args, aten.div.Tensor: args[:1]}.get(op, ())
-            if any(isinstance(x, Tensor) and x.untyped_storage() in self.memory for x in factors):
-                return self._noted(torch.zeros_like(result))
+            if any(
+                isinstance(x, Tensor) and x.untyped_storage() in self.zero_storages for x in factors
+            ):
+                return self._remember(torch.zeros_like(result))
             written = tree.leaves(private.written_arguments(op, args, kwargs))
-            self.memory -= {x.untyped_storage() for x in written}
+            self.zero_storages -= {x.untyped_storage() for x in written}
         return result
 
-    def _noted(self, zeros: Tensor) -> Tensor:
-        self.memory.add(zeros.untyped_storage())
+    def _remember(self, zeros: Tensor) -> Tensor:
+        self.zero_storages.add(zeros.untyped_storage())
         return zeros
 
 
-class _Operators:
-    """Sees each operator before the tracer, which would compute with closed-over tensors' present
-    values and even write to them. It also notes the float32 precision in force for each."""
+class _OperatorHandler:
+    """Sees each operator before the tracer does, and replaces closed-over tensors with fakes.
+
+    The tracer would compute with their present values, and even write to them. The handler also
+    records the float32 precision that is in force for each operator.
+    """
 
     def __init__(self, fake_type: type) -> None:
         self.fake_type = fake_type
         self.closed_over: dict[int, tuple[Tensor, Tensor]] = {}  # By id: the real and the fake.
-        self.before = {kind: settings.fp32_precision(kind) for kind in settings.PRECISIONS}
+        self.initial_precisions = {
+            kind: settings.fp32_precision(kind) for kind in settings.PRECISIONS
+        }
         self.run = _ZeroTangents()
-        self.seen: dict[tuple[str, str], set[Any]] = {}
+        self.used_precisions: dict[tuple[str, str], set[Any]] = {}
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         if op is aten.lift_fresh.default:  # From `torch.tensor(...)`: a constant.
             return op(*args, **kwargs)
         if _changes_shape(op) and not isinstance(args[0], self.fake_type):
             raise CompileError(f"{op} changes the shape or memory of a closed-over tensor")
-        args, kwargs = self.faked(args), {name: self.faked(x) for name, x in kwargs.items()}
-        if (name := _rounding_kind(op)) and (kind := (args[0].device.type, name)) in self.before:
-            self.seen.setdefault(kind, set()).add(settings.fp32_precision(kind))
+        args, kwargs = self.to_fake(args), {name: self.to_fake(x) for name, x in kwargs.items()}
+        if category := _precision_category(op):
+            kind = (args[0].device.type, category)
+            if kind in self.initial_precisions:
+                self.used_precisions.setdefault(kind, set()).add(settings.fp32_precision(kind))
         return self.run(op, *args, **kwargs)
 
-    def faked(self, x: Any) -> Any:
+    def to_fake(self, x: Any) -> Any:
+        """Replace each real tensor in an operator's argument with its fake."""
         if type(x) in (list, tuple):
-            return type(x)(map(self.faked, x))
+            return type(x)(map(self.to_fake, x))
         if type(x) not in (Tensor, torch.nn.Parameter):
             return x
         if id(x) not in self.closed_over:
             self.closed_over[id(x)] = x, _CLOSED_OVER(blank_like(_require_dense(x)))
         return self.closed_over[id(x)][1]
 
-    def changes(self) -> settings.Precisions:
-        """A precision only permits rounding, so where operators differ, all can be exact."""
+    def changed_precisions(self) -> settings.Precisions:
+        """Return the precisions that the function has set for its operators.
+
+        Where operators of one kind differ, all run in full precision, which any setting allows.
+        """
         return {
             kind: "ieee" if len(seen) > 1 else min(seen)
-            for kind, seen in self.seen.items()
-            if seen != {self.before[kind]}
+            for kind, seen in self.used_precisions.items()
+            if seen != {self.initial_precisions[kind]}
         }
 
 
 @functools.cache
-def _rounding_kind(op: Any) -> str | None:
+def _precision_category(op: Any) -> str | None:
     patterns = {"conv": r"_?conv", "rnn": r"\w*rnn", "matmul": r"((b?add)?b?mm|matmul|linear)\."}
     return next((kind for kind, x in patterns.items() if re.match(rf"aten\.{x}", str(op))), None)
 
@@ -181,16 +205,16 @@ def _changes_shape(op: Any) -> bool:
     return torch.Tag.inplace_view in getattr(op, "tags", ()) and op is not aten.detach_.default
 
 
-_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_VALUE_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_TENSOR_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _ATTENTION = (
     torch.nn.functional.scaled_dot_product_attention,
     torch.nn.functional.multi_head_attention_forward,
 )
 
 
-class _Functions(TorchFunctionMode):
-    """Handles the functions whose effect does not show as operators."""
+class _FunctionMode(TorchFunctionMode):
+    """Handles the torch functions whose effect does not reach the tracer as operators."""
 
     def __init__(self, fake_type: type) -> None:
         super().__init__()
@@ -198,9 +222,9 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if fn in _READERS:
+        if fn in _VALUE_READERS:
             self._require_fake(fn, args[0])
-        elif fn in _FROM_LISTS and args and isinstance(args[-1], list | tuple):
+        elif fn in _TENSOR_CONSTRUCTORS and args and isinstance(args[-1], list | tuple):
             self._require_fake(fn, args[-1])
         elif fn == Tensor.data.__set__:  # type: ignore[attr-defined]
             with torch.no_grad():
@@ -218,7 +242,7 @@ class _Functions(TorchFunctionMode):
                 raise _depends_on_values(f"{fn.__name__} of a closed-over tensor")
 
 
-def _add_inputs(graph: fx.Graph) -> None:
+def _lift_closed_over_tensors(graph: fx.Graph) -> None:
     """Make each closed-over tensor an input, after the function's own."""
     for node in graph.find_nodes(op="call_function", target=_CLOSED_OVER):
         with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
@@ -228,8 +252,8 @@ def _add_inputs(graph: fx.Graph) -> None:
         graph.erase_node(node)
 
 
-def _take_views_out_of_place(graph: fx.Graph) -> None:
-    """Turn `squeeze_` and its like into `squeeze`. Later nodes already read the result."""
+def _replace_inplace_views(graph: fx.Graph) -> None:
+    """Turn `squeeze_` into `squeeze`, and so on. Later nodes already read the node's result."""
     for node in graph.nodes:
         if node.target is aten.detach_.default:
             node.replace_all_uses_with(node.args[0])
