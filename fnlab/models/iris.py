@@ -16,17 +16,28 @@ TIME_FEATURES, PROGRESS_FEATURES, SKETCH_FEATURES = 32, 8, 16
 
 @dataclass(frozen=True, kw_only=True)
 class IrisConfig:
+    """The size of an `Iris`, and the shapes of its inputs. Give `vocab_size` or `text_dim`.
+
+    Attributes:
+        shape: The channels, height and width of what is generated.
+        text_length: The number of tokens in a caption, with its padding.
+        vocab_size: The number of word ids, if the model learns its own text encoder.
+        text_dim: The size of a token's embedding, if the embeddings come from elsewhere.
+        patch_size: The side of the square patches that a picture is cut into.
+        width: The size of a hidden state, which is a multiple of `4 * heads`.
+        depth: The number of blocks in the shared stack.
+        heads: The number of attention heads.
+        num_iterations: How many times the stack is applied.
+        remat: Whether to recompute each block in the backward pass, to save memory.
+    """
+
     shape: tuple[int, int, int]
-    """Channels, height and width of what is generated."""
     text_length: int
     vocab_size: int = 0
-    """Word ids that the learned text encoder reads, or 0 for embeddings from elsewhere."""
     text_dim: int = 0
-    """The size of those embeddings."""
     patch_size: int = 4
     width: int = 96
     depth: int = 1
-    """Blocks in the shared stack."""
     heads: int = 3
     num_iterations: int = 4
     remat: bool = False
@@ -39,14 +50,31 @@ class IrisConfig:
 
     @property
     def text_shape(self) -> tuple[int, ...]:
+        """The shape of one caption, as word ids or as embeddings."""
         return (self.text_length, self.text_dim) if self.text_dim else (self.text_length,)
 
 
 class Iris(nn.Module):
-    """`model(x, t, {"text": ..., "mask": ...})` is the velocity at `x`, `[batch, *shape]`.
+    """A transformer on image patches that predicts the velocity for flow matching, given a caption.
 
-    The iterations are equal steps through one flow in depth, and are told how far along they are.
-    So another `num_iterations` covers the same way in finer or coarser steps.
+    One stack of blocks is applied several times with the same weights. Each iteration is told how
+    far along it is, and its update is scaled by its share of the whole, like a step of an ODE
+    solver. So a trained model can also run with more or fewer iterations.
+
+    Args:
+        config: The model's size.
+
+    Example:
+        >>> model = Iris(IrisConfig(shape=(3, 8, 8), text_length=2, vocab_size=5))
+        >>> caption = {"text": torch.tensor([[1, 0]]), "mask": torch.tensor([[True, False]])}
+        >>> model(torch.randn(1, 3, 8, 8), torch.tensor([0.5]), caption).shape
+        torch.Size([1, 3, 8, 8])
+
+    References:
+        Peebles and Xie, "Scalable Diffusion Models with Transformers", 2022, arXiv:2212.09748.
+
+        Dehghani et al., "Universal Transformers", 2018, arXiv:1807.03819, for sharing weights in
+        depth.
     """
 
     def __init__(self, config: IrisConfig) -> None:
@@ -69,30 +97,44 @@ class Iris(nn.Module):
     def forward(
         self, x: Tensor, t: Tensor, condition: dict[str, Tensor], num_iterations: int | None = None
     ) -> Tensor:
+        """Predict the velocity.
+
+        Args:
+            x: Noisy pictures or latents, `[batch, *config.shape]`.
+            t: Their times, `[batch]`, from 0 for data to 1 for noise.
+            condition: `"text"` is `[batch, *config.text_shape]`. `"mask"` is bool `[batch,
+                text_length]`, and true at real tokens.
+            num_iterations: How many times to apply the stack, if not as in the config.
+
+        Returns:
+            The velocity, with the shape of `x`.
+        """
         config, p = self.config, self.config.patch_size
         count = num_iterations or config.num_iterations
         text, pooled = self.text(condition["text"], condition["mask"])
         summary = self.mix(F.silu(self.time(sinusoids(t, TIME_FEATURES, 100)) + pooled))
         progress = (torch.arange(count, device=x.device) + 0.5) / count
-        stages = F.silu(summary + self.progress(sinusoids(progress, PROGRESS_FEATURES, 4))[:, None])
+        iteration_embeddings = F.silu(
+            summary + self.progress(sinusoids(progress, PROGRESS_FEATURES, 4))[:, None]
+        )
 
         padded = F.pad(x, (0, -x.shape[-1] % p, 0, -x.shape[-2] % p))
         patches = rearrange(padded, "b c (h p) (w q) -> b (h w) (c p q)", p=p, q=p)
         index = torch.arange(patches.shape[1], device=x.device)
-        places = torch.stack([index // self.columns, index % self.columns], -1)
-        rope = rope_tables(places[:, None], config.width // config.heads, 2 * self.rows)
+        coordinates = torch.stack([index // self.columns, index % self.columns], -1)
+        rope = rope_tables(coordinates[:, None], config.width // config.heads, 2 * self.rows)
         mask = F.pad(condition["mask"], (len(index), 0), value=True)[:, None, None]
         # What does not depend on the picture is computed once for all iterations.
-        prepared = [block.prepare(stages, text) for block in self.blocks]  # type: ignore[operator]
-        # A caption says what lies at each place directly, at no cost a patch.
+        prepared = [block.prepare(iteration_embeddings, text) for block in self.blocks]  # type: ignore[operator]
+        # The sketch is a linear map from the whole caption to a few features for each patch.
         sketch = self.sketch(pooled).unflatten(1, (-1, SKETCH_FEATURES))
         h = self.patches(torch.cat([patches, sketch], -1)) + self.positions
         for i in range(count):
-            for block, (modulations, memory) in zip(self.blocks, prepared, strict=True):
+            for block, (modulations, text_kv) in zip(self.blocks, prepared, strict=True):
                 run = remat(block) if config.remat else block
-                h = run(h, modulations[i], memory, mask, rope, config.num_iterations / count)
+                h = run(h, modulations[i], text_kv, mask, rope, config.num_iterations / count)
 
-        # The gated skip carries the noise, which a patch may hold more of than the width can.
+        # A patch may have more values than the width, so a gated skip passes its noise through.
         scale, shift, skip = self.final(F.silu(summary))[:, None].split(config.width, -1)
         v = self.output(rms_norm(h) * (1 + scale) + shift) + skip * patches
         v = rearrange(v, "b (h w) (c p q) -> b c (h p) (w q)", h=self.rows, p=p, q=p)
@@ -100,12 +142,12 @@ class Iris(nn.Module):
 
     @staticmethod
     def is_hidden(name: str, leaf: Tensor) -> bool:
-        """Whether a parameter is one of the matrices that suit Muon."""
+        """Whether a parameter is a hidden matrix, which the Muon optimizer suits."""
         return name.startswith(("blocks.", "sketch.", "text.mlp.")) and ".modulation." not in name
 
 
 class TextEncoder(nn.Module):
-    """Word ids or embeddings to features of each token, and of the whole caption."""
+    """Maps word ids or embeddings to features of each token, and of the whole caption."""
 
     def __init__(self, config: IrisConfig) -> None:
         super().__init__()
@@ -121,7 +163,7 @@ class TextEncoder(nn.Module):
 
 
 class Block(nn.Module):
-    """Patches attend to each other and to the text under one softmax, and then pass an MLP."""
+    """Patches attend to each other and to the text in one softmax, then go through an MLP."""
 
     def __init__(self, config: IrisConfig) -> None:
         super().__init__()
@@ -131,25 +173,27 @@ class Block(nn.Module):
         self.qkv, self.out = linear(width, 3 * width), linear(width, width, gain=0)
         self.mlp = MLP(width, 8 * width // 3)
 
-    def prepare(self, stages: Tensor, text: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+    def prepare(
+        self, iteration_embeddings: Tensor, text: Tensor
+    ) -> tuple[tuple[Tensor, ...], Tensor]:
         """Each iteration's scales and shifts, and the text's keys and values."""
-        return self.modulation(stages).unbind(), self.text(rms_norm(text))
+        return self.modulation(iteration_embeddings).unbind(), self.text(rms_norm(text))
 
     def forward(
         self,
         h: Tensor,
         modulation: Tensor,
-        memory: Tensor,
+        text_kv: Tensor,
         mask: Tensor,
         rope: tuple[Tensor, Tensor],
-        stride: float,
+        step_size: float,
     ) -> Tensor:
         scale1, shift1, scale2, shift2 = modulation[:, None].chunk(4, -1)
         projected = self.qkv(rms_norm(h) * (1 + scale1) + shift1)
         q, k, v = projected.unflatten(-1, (3, self.heads, -1)).unbind(2)  # [batch, n, heads, size]
-        text_k, text_v = memory.unflatten(-1, (2, self.heads, -1)).unbind(2)
+        text_k, text_v = text_kv.unflatten(-1, (2, self.heads, -1)).unbind(2)
         q, k = rotate(q, rope), rotate(k, rope)
         q, k, v, text_k, text_v = (part.transpose(1, 2) for part in (q, k, v, text_k, text_v))
         mixed = attention(q, [k, text_k], [v, text_v], mask)
-        h = h + stride * self.out(mixed.transpose(1, 2).flatten(2))
-        return h + stride * self.mlp(rms_norm(h) * (1 + scale2) + shift2)
+        h = h + step_size * self.out(mixed.transpose(1, 2).flatten(2))
+        return h + step_size * self.mlp(rms_norm(h) * (1 + scale2) + shift2)

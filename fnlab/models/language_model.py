@@ -1,11 +1,10 @@
-"""What the language models share: logits, losses and decoding, around their own hidden states."""
-
-from typing import Any
+"""The base class of the language models: logits, losses and decoding from their hidden states."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fnlab.core.tree import Tree
 from fnlab.methods.language import head_losses, mean_loss, soft_cap
 from fnlab.nn.engram import ngrams
 from fnlab.nn.layers import linear
@@ -13,44 +12,68 @@ from fnlab.nn.windowed import document_starts
 
 LOGIT_CAP = 15.0
 
+# The hidden states `[batch, length, width]`, the key-value cache, and any further metrics.
+type Hidden = tuple[Tensor, Tree, dict[str, Tensor]]
+
 
 class LanguageModel(nn.Module):
-    """`model(tokens)` gives logits. A token of -1 is padding, which nothing else attends to."""
+    """A causal language model. A subclass implements `hidden`.
+
+    A token of -1 is padding, which no other position attends to.
+
+    Args:
+        width: The size of a hidden state.
+        vocab_size: The number of token ids.
+        separator: The token between documents, or None.
+    """
 
     def __init__(self, width: int, vocab_size: int, separator: int | None) -> None:
         super().__init__()
         self.head, self.separator = linear(width, vocab_size, gain=0), separator
 
-    def hidden(self, grams: Tensor, starts: Tensor, cache: Any) -> tuple[Tensor, Any, Any]:
-        """From `ngrams`: hidden states, the cache that goes on from them, and more metrics."""
+    def hidden(self, grams: Tensor, starts: Tensor, cache: Tree) -> Hidden:
+        """Compute the hidden states from the two results of `read`, and from a cache or None."""
         raise NotImplementedError
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """Map token ids `[batch, length]` to logits `[batch, length, vocab_size]`."""
         return self._logits(self.hidden(*self.read(tokens), None)[0])
 
     def losses(self, rows: Tensor) -> Tensor:
-        """The loss of each token of `rows` after the first, without holding all the logits."""
+        """Map windows `[batch, context + 1]` to each next token's loss, `[batch, context]`."""
         return self._losses(rows)[0]
 
     def loss(self, rows: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """What a `loss_fn` returns. A metric whose name ends in `_loss` is added to the loss."""
+        """The `(loss, metrics)` pair of a `loss_fn`, for windows `[batch, context + 1]`.
+
+        A metric of `hidden` whose name ends in `_loss` is an auxiliary loss, and is added.
+        """
         losses, extra = self._losses(rows)
         loss, metrics = mean_loss(losses, rows[:, 1:])
         auxiliary = [value for name, value in extra.items() if name.endswith("_loss")]
-        return sum(auxiliary, loss), metrics | extra | (
-            {"language_loss": loss} if auxiliary else {}
-        )
+        metrics |= extra
+        if auxiliary:
+            metrics["language_loss"] = loss
+        return sum(auxiliary, loss), metrics
 
-    def decode(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
-        """The last position's logits and the cache, from a prompt or from one more token."""
+    def decode(self, tokens: Tensor, cache: Tree = None) -> tuple[Tensor, Tree]:
+        """Read a prompt, or one more token, as `fnlab.methods.Generator` asks.
+
+        Args:
+            tokens: `[batch, length]` for a prompt, or `[batch, 1]` with a cache.
+            cache: None for a prompt, and after that the cache that the last call returned.
+
+        Returns:
+            The last position's logits, `[batch, vocab_size]`, and the new cache.
+        """
         if cache is None:
             grams, starts = self.read(tokens)
             position = torch.tensor(tokens.shape[1], device=tokens.device)
         else:
-            opens = tokens == (-2 if self.separator is None else self.separator)
-            starts = cache["starts"].where(~opens, cache["position"])
+            is_separator = tokens == (-2 if self.separator is None else self.separator)
+            starts = cache["starts"].where(~is_separator, cache["position"])
             position = cache["position"] + 1
-            grams = torch.cat([tokens + 1, cache["grams"][:, 0, :-1] * ~opens], -1)[:, None]
+            grams = torch.cat([tokens + 1, cache["grams"][:, 0, :-1] * ~is_separator], -1)[:, None]
         hidden, rings, _ = self.hidden(grams, starts, cache)
         if cache is None and rings:
             rings = self.get_submodule("body").as_rings(rings)  # type: ignore[operator]
@@ -58,7 +81,7 @@ class LanguageModel(nn.Module):
         return self._logits(hidden[:, -1]), last | {"rings": rings}
 
     def read(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each position's `ngrams`, and the start of its document."""
+        """For each position, its last three tokens (see `ngrams`) and where its document starts."""
         starts = document_starts(tokens, self.separator)
         return ngrams(tokens, starts), starts
 

@@ -1,4 +1,4 @@
-"""A window as MRPT's tokens: patches of its context at several resolutions, and of its horizon."""
+"""MRPT's input tokens: patches of a window's context at several resolutions, and of its horizon."""
 
 import math
 
@@ -10,13 +10,17 @@ from fnlab.methods.forecasting.history import FLOOR, HALF_LIVES, History, centre
 from fnlab.methods.forecasting.linear import PHASES, WindowShape
 from fnlab.nn.layers import linear
 
-ZOOMS = (1, 4, 16)  # Each resolution's patches are this much shorter than the longest.
-HARMONICS = 4
+ZOOMS = (1, 4, 16)  # The longest patch's length is divided by each of these.
+HARMONICS = 4  # The number of sine and cosine pairs for each calendar phase.
 
 
 class Tokens(nn.Module):
-    """Each resolution has `patches` tokens. The longest cover the context, and shorter ones its
-    end. The last `queries` tokens cover the horizon, `stride` steps each."""
+    """Embeds a window as a sequence of tokens.
+
+    Each resolution has `patches` tokens. The longest patches cover the whole context, and the
+    shorter ones cover its end. The last `queries` tokens cover the horizon, with `stride` steps
+    each.
+    """
 
     def __init__(self, shape: WindowShape, width: int, patches: int) -> None:
         super().__init__()
@@ -26,7 +30,7 @@ class Tokens(nn.Module):
         self.queries = -(-shape.horizon // self.stride)
         channels = 2 + shape.past_covariates + shape.future_covariates
         self.embed = nn.ModuleList(linear(size * channels, width) for size in self.sizes)
-        # These start at zero, so that a model which never met a gap takes no fright at one.
+        # These start at zero, so a model that was trained without gaps ignores the gap flags.
         self.gaps = nn.ModuleList(linear(size, width, gain=0) for size in self.sizes)
         self.status = linear(len(HALF_LIVES) + 2, width, gain=0)
         self.motion = linear((1 + shape.returns) * len(HALF_LIVES), width)
@@ -38,7 +42,11 @@ class Tokens(nn.Module):
     def forward(
         self, seen: History, expected: Tensor, sign: Tensor, past: Tensor, future: Tensor
     ) -> Tensor:
-        """`[batch, tokens, width]`. `expected` is the linear forecast, and `sign` the view."""
+        """Return the tokens, `[batch, tokens, width]`.
+
+        `expected` is the linear forecast. `sign` is `[batch, 1]`, and -1 where the series is
+        negated.
+        """
         size = seen.size + FLOOR
         changes = seen.changes / size
         values = changes if self.shape.returns else (seen.filled - seen.level) / size
@@ -52,7 +60,7 @@ class Tokens(nn.Module):
             steps = torch.cat([steps, _squashed(centred(past[..., 1:], past[..., 1:])).mT], 1)
 
         def patched(steps: Tensor, size: int) -> Tensor:
-            covered = F.pad(steps, (self.patches * size - steps.shape[-1], 0))  # Or cut.
+            covered = F.pad(steps, (self.patches * size - steps.shape[-1], 0))  # Pads or crops.
             return covered.unflatten(-1, (-1, size)).transpose(1, 2).flatten(2)
 
         return [
@@ -72,7 +80,7 @@ class Tokens(nn.Module):
         return self.ahead(steps.unflatten(1, (self.queries, -1)).flatten(2)) + self.calendar(waves)
 
     def _summary(self, seen: History, changes: Tensor, sign: Tensor) -> Tensor:
-        """How large the recent changes have been, how many values are missing, and the view."""
+        """Embed the size of the recent changes, the fraction of missing values, and the sign."""
         missing = recent(1 - seen.seen)
         motion = ((recent(changes.abs()) + 0.01) / (1.01 - missing)).log()
         if self.shape.returns:  # A price's ratios stay near 1, and its spread grows after a fall.
@@ -83,5 +91,5 @@ class Tokens(nn.Module):
 
 
 def _squashed(x: Tensor) -> Tensor:
-    """Near `x` up to 2 or so, and growing as its root beyond, so that no spike swamps a patch."""
+    """Compress large values to about their square root, so that a spike cannot swamp a patch."""
     return x * (1 + x.abs() / 4).rsqrt()
