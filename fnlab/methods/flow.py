@@ -1,9 +1,11 @@
 """Flow matching for any velocity model, on the straight path from data (t = 0) to noise (t = 1).
 
-`velocity(params, x, t, condition, key=None)` predicts `noise - data` at
-`x = (1 - t) * data + t * noise`. A condition is a tree of tensors with a leading batch axis, and
-zeros mean no condition. It may be an `apply`. With a model state it is also given `state=`, and
-returns `(velocity, new state)`.
+A velocity model is a function `velocity(params, x, t, condition, key=None)`, which may be the
+`apply` of `fnlab.functional`. It predicts `noise - data` at `x = (1 - t) * data + t * noise`. A
+condition is a tree of tensors with a leading batch axis, and zeros mean no condition.
+
+A model with a state, such as BatchNorm's statistics, is also given `state=`, and returns
+`(velocity, new_state)`. In sampling it is given `train=False`.
 """
 
 from collections.abc import Callable
@@ -15,10 +17,11 @@ from torch import Tensor
 
 from fnlab.core import random, tree
 from fnlab.core.knobs import knob
+from fnlab.core.ranges import require_at_least, require_positive, require_probability
 from fnlab.core.tree import Tree
-from fnlab.methods.calling import call_model
+from fnlab.methods.calling import call_model, require_same_statistics
 
-Velocity = Callable[..., Any]
+type Velocity = Callable[..., Any]
 
 SAMPLERS = ("euler", "midpoint", "heun")
 
@@ -30,33 +33,61 @@ def flow_matching_loss(
     shift: float = 1.0,
     condition_dropout: float = 0.1,
 ) -> Callable[..., Any]:
-    """A `loss_fn` for batches `{"x": data, "condition": tree}`: the velocity's mean squared error.
-
-    It suits `make_step` with or without `model_state`.
+    """Make the flow-matching loss: the mean squared error of the predicted velocity.
 
     Args:
-        times: `"logit_normal"` or `"uniform"`.
-        shift: Above 1, more of the times are noisy ones, as larger pictures need.
-        condition_dropout: The share of conditions set to zeros, which guidance relies on.
+        velocity: `(params, x, t, condition) -> velocity`, where `x` and the result are `[batch,
+            ...]` and `t` is `[batch]`.
+        times: The distribution of `t`, which is `"logit_normal"` or `"uniform"`.
+        shift: A value above 1 moves the times towards noise, as larger pictures need.
+        condition_dropout: The fraction of conditions that are set to zeros, so that the model also
+            learns the unconditional velocity that guidance needs. A dropped class label reads row 0
+            of its table, so list that row too if you use `touched_rows`.
+
+    Returns:
+        A `loss_fn` for `make_step`, with or without `model_state`. It takes batches `{"x": data,
+            "condition": tree}`, in which the condition is optional.
+
+    Raises:
+        ValueError: If an argument is out of range. The loss raises it if the velocity does not have
+            the data's shape.
+
+    Example:
+        >>> loss_fn = flow_matching_loss(lambda params, x, t, condition: params["w"] * x)
+        >>> loss, _ = loss_fn({"w": torch.ones(2)}, {"x": torch.zeros(8, 2)}, random.key(0))
+        >>> loss.shape
+        torch.Size([])
+
+    References:
+        Lipman et al., "Flow Matching for Generative Modeling", 2022, arXiv:2210.02747.
+
+        Esser et al., "Scaling Rectified Flow Transformers for High-Resolution Image Synthesis",
+        2024, arXiv:2403.03206, for logit-normal times and the shift.
     """
     if times not in ("logit_normal", "uniform"):
         raise ValueError(f"times must be logit_normal or uniform, got {times!r}")
-    if not (shift > 0 and 0 <= condition_dropout <= 1):
-        raise ValueError("the time shift must be above 0, and the dropout between 0 and 1")
+    require_positive(shift=shift)
+    require_probability(condition_dropout=condition_dropout)
 
     def loss_fn(params: Tree, batch: Tree, key: Tensor, state: Tree = None) -> Any:
         data, count = batch["x"], len(batch["x"])
         time_key, noise_key, drop_key, model_key = random.split(key, 4)
-        uniform = times == "uniform"
-        t = random.uniform(time_key, (count,)) if uniform else random.normal(time_key, (count,))
-        t = shift_times(t if uniform else t.sigmoid(), knob("time_shift", shift))
+        if times == "uniform":
+            t = random.uniform(time_key, (count,))
+        else:
+            t = random.normal(time_key, (count,)).sigmoid()
+        t = shift_times(t, knob("time_shift", shift))
         target = random.normal(noise_key, data.shape) - data
         kept = ~random.bernoulli(drop_key, knob("condition_dropout", condition_dropout), (count,))
-        condition = tree.map(lambda c: c * _spread(kept, c), batch.get("condition"))
-        noisy = data + _spread(t, data) * target
+        condition = tree.map(lambda c: c * _broadcastable(kept, c), batch.get("condition"))
+        noisy = data + _broadcastable(t, data) * target
         predicted, new = call_model(
             velocity, params, noisy, t, condition, key=model_key, state=state
         )
+        if predicted.shape != target.shape:
+            raise ValueError(
+                f"the velocity must have the data's shape {[*data.shape]}, got {[*predicted.shape]}"
+            )
         loss = (predicted - target).square().mean()
         return (loss, {}) if state is None else (loss, {}, new)
 
@@ -64,7 +95,7 @@ def flow_matching_loss(
 
 
 def shift_times(t: Tensor, shift: float) -> Tensor:
-    """`shift * t / (1 + (shift - 1) * t)`, which keeps 0 and 1."""
+    """Move times in [0, 1] towards 1 if `shift` is above 1. The ends stay where they are."""
     return shift * t / (1 + (shift - 1) * t)
 
 
@@ -81,41 +112,71 @@ def flow_sample(
     shift: float = 1.0,
     state: Tree = None,
 ) -> Tensor:
-    """Follow the velocity from `noise` to data. Pass `jit(velocity)` to compile the loop's body.
+    """Generate data by integrating the velocity from noise at t = 1 to t = 0.
 
-    The guided velocity is `free + guidance * (conditional - free)`, so 1 is no guidance. It is used
-    at times up to `guide_below`: guiding the noisiest ones costs more variety than it gains.
-    Midpoint and Heun call the model twice a step. Their last step is Euler's, as diffusers' Heun's
-    is, since that lands on the model's own clean estimate and leaves no speckle. `state` is the
-    model state that training ended with, if there is one.
+    The guided velocity is `unconditional + guidance * (conditional - unconditional)`. The midpoint
+    and Heun samplers call the model twice a step. Their last step is Euler's, as in diffusers' Heun
+    scheduler, because that step ends on the model's own estimate of the data and leaves no noise.
+
+    Args:
+        velocity: The model, as for `flow_matching_loss`. Pass `jit(velocity)` to compile it.
+        params: The model's parameters.
+        noise: Standard normal noise, `[batch, ...]`.
+        condition: A tree of tensors with the same batch axis, or None.
+        steps: The number of integration steps.
+        sampler: `"euler"`, `"midpoint"` or `"heun"`.
+        guidance: The scale of classifier-free guidance. 1 means no guidance.
+        guide_below: Guidance is used only at times up to this. At the noisiest times it costs more
+            variety than it gains in quality.
+        shift: A value above 1 spends more of the steps at noisy times.
+        state: The model state that training ended with, if there is one.
+
+    Returns:
+        The samples, with the shape of `noise`.
+
+    Raises:
+        ValueError: If an argument is out of range, or the model updates its running statistics.
+
+    Example:
+        >>> flow_sample(lambda params, x, t, condition: x * 0 + 1, None, torch.zeros(1, 2), steps=4)
+        tensor([[-1., -1.]])
+
+    References:
+        Ho and Salimans, "Classifier-Free Diffusion Guidance", 2022, arXiv:2207.12598.
+
+        Kynkäänniemi et al., "Applying Guidance in a Limited Interval Improves Sample and
+        Distribution Quality in Diffusion Models", 2024, arXiv:2404.07724.
     """
     if sampler not in SAMPLERS:
         raise ValueError(f"the sampler must be one of {', '.join(SAMPLERS)}, got {sampler!r}")
-    if steps < 1:
-        raise ValueError(f"sampling needs at least 1 step, got {steps}")
-    both = tree.map(lambda c: torch.cat([c, torch.zeros_like(c)]), condition)
+    require_at_least(1, steps=steps)
+    require_positive(shift=shift)
+    with_and_without = tree.map(lambda c: torch.cat([c, torch.zeros_like(c)]), condition)
 
     def predict(x: Tensor, t: float, condition: Tree) -> Tensor:
-        return call_model(velocity, params, x, x.new_full((len(x),), t), condition, state=state)[0]
+        times = x.new_full((len(x),), t)
+        v, new_state = call_model(velocity, params, x, times, condition, state=state)
+        require_same_statistics(state, new_state)
+        return v
 
-    def slope(x: Tensor, t: float) -> Tensor:
+    def guided(x: Tensor, t: float) -> Tensor:
         if guidance == 1 or condition is None or t > guide_below:
             return predict(x, t, condition)
-        given, free = predict(torch.cat([x, x]), t, both).chunk(2)
-        return free + guidance * (given - free)
+        conditional, unconditional = predict(torch.cat([x, x]), t, with_and_without).chunk(2)
+        return unconditional + guidance * (conditional - unconditional)
 
     x = noise
     grid = shift_times(torch.linspace(1, 0, steps + 1, dtype=torch.float64), shift)
     for t, end in pairwise(grid.tolist()):
-        v, h = slope(x, t), end - t
+        v, h = guided(x, t), end - t
         if sampler == "midpoint" and end > 0:
-            v = slope(x + h / 2 * v, t + h / 2)
+            v = guided(x + h / 2 * v, t + h / 2)
         elif sampler == "heun" and end > 0:
-            v = (v + slope(x + h * v, end)) / 2
+            v = (v + guided(x + h * v, end)) / 2
         x = x + h * v
     return x
 
 
-def _spread(values: Tensor, like: Tensor) -> Tensor:
-    """One value an example, shaped to broadcast over it."""
+def _broadcastable(values: Tensor, like: Tensor) -> Tensor:
+    """Reshape `[batch]` values so that they broadcast over the other axes of `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))

@@ -1,4 +1,4 @@
-"""Text from any model that can read a prompt into a cache and go on a token at a time."""
+"""Autoregressive sampling from any model that decodes one token at a time with a cache."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,45 +11,73 @@ from torch import Tensor
 from fnlab.compile.jit import jit
 from fnlab.core import random
 from fnlab.core.devices import device_of
+from fnlab.core.ranges import require_at_least, require_that
 from fnlab.core.tree import Tree
 from fnlab.data.text.tokenizer import Tokenizer
 from fnlab.data.text.windows import PADDING
 
 # (params, tokens [batch, length], cache or None) -> (the last position's logits, cache)
-Decode = Callable[[Tree, Tensor, Tree], tuple[Tensor, Tree]]
+type Decode = Callable[[Tree, Tensor, Tree], tuple[Tensor, Tree]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How a token is chosen. A temperature of 0 takes the likeliest."""
+    """How the next token is drawn from the logits.
+
+    Attributes:
+        temperature: The logits are divided by this. At 0 the likeliest token is always chosen.
+        top_k: Keep only this many of the likeliest tokens.
+        top_p: Keep only the likeliest tokens whose probabilities add up to this.
+
+    Example:
+        >>> Sampling(top_k=2).filtered(torch.tensor([1.0, 2.0, 3.0]))
+        tensor([-inf, -1.,  0.])
+
+    References:
+        Holtzman et al., "The Curious Case of Neural Text Degeneration", 2019, arXiv:1904.09751.
+    """
 
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise ValueError(f"the temperature must be at least 0, got {self.temperature}")
-        if self.top_k is not None and self.top_k < 1:
-            raise ValueError(f"top_k must be at least 1, got {self.top_k}")
-        if not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}")
+        require_at_least(0, temperature=self.temperature)
+        require_at_least(1, top_k=self.top_k)
+        require_that(lambda p: 0 < p <= 1, "above 0 and at most 1", {"top_p": self.top_p})
 
     def filtered(self, logits: Tensor) -> Tensor:
-        """The logits to draw from: tempered, then cut to `top_k`, then to `top_p`."""
+        """Apply the temperature, `top_k` and then `top_p` to logits `[..., vocab]`."""
         logits = (logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-20)
         if self.top_k is not None and self.top_k < logits.shape[-1]:
             logits = logits.where(logits >= logits.topk(self.top_k).values[..., -1:], -math.inf)
         if self.top_p < 1:
             ranked = logits.sort(descending=True).values
-            shares = ranked.softmax(-1)
-            needed = ranked.where(shares.cumsum(-1) - shares < self.top_p, math.inf)
+            probs = ranked.softmax(-1)
+            needed = ranked.where(probs.cumsum(-1) - probs < self.top_p, math.inf)
             logits = logits.where(logits >= needed.amin(-1, keepdim=True), -math.inf)
         return logits
 
 
 class Generator:
-    """Keeps its compiled step from call to call. `cache_key` is as for `jit`."""
+    """Generates text from a `decode` function, and keeps its compiled step between calls.
+
+    Args:
+        decode: `(params, tokens, cache) -> (logits, cache)`. It is first given the prompts,
+            `[batch, length]` with -1 as padding on the left, and a cache of None. After that it is
+            given one token a row. The logits are those of the last position, `[batch, vocab]`.
+        tokenizer: Turns prompts into ids, and ids into text.
+        compile: Whether to compile the step that decodes one token.
+        cache_key: As for `fnlab.jit`.
+
+    Example:
+        >>> from fnlab.data.text.tokenizer import ByteTokenizer
+        >>> def next_byte(params, tokens, cache):
+        ...     return params["table"][tokens[:, -1] + 1], cache
+        >>> generator = Generator(next_byte, ByteTokenizer(), compile=False)
+        >>> generator.texts({"table": torch.eye(256)}, ["a"], 3, sampling=Sampling(temperature=0))
+        ['bcd']
+    """
 
     def __init__(
         self, decode: Decode, tokenizer: Tokenizer, *, compile: bool, cache_key: str | None = None
@@ -72,7 +100,20 @@ class Generator:
         sampling: Sampling | None = None,
         seed: int = 0,
     ) -> Iterator[list[int]]:
-        """The next token of each prompt, without end. Row `i` does not depend on the others."""
+        """Yield the next token of every prompt, without end. The rows do not affect each other.
+
+        Args:
+            params: The parameters for `decode`.
+            prompts: The token ids of each prompt. Their lengths may differ.
+            sampling: How tokens are drawn. By default, from the model's own distribution.
+            seed: The same seed gives the same tokens.
+
+        Yields:
+            A list with one token id for each prompt.
+
+        Raises:
+            ValueError: If there is no prompt, or one is empty.
+        """
         if not (prompts and all(len(prompt) for prompt in prompts)):
             raise ValueError("each prompt needs at least one token")
         device, longest = device_of(params), max(map(len, prompts))
@@ -80,7 +121,7 @@ class Generator:
         rows = [[PADDING] * (longest - len(prompt)) + list(prompt) for prompt in prompts]
         keys = random.split(random.key(seed, device), len(prompts))
         state = {"tokens": torch.tensor(rows, device=device), "cache": None, "keys": keys}
-        state, tokens = self._step(params, state, sampling)  # A prompt's length is never compiled.
+        state, tokens = self._step(params, state, sampling)  # Eager, as prompt lengths vary.
         while True:
             yield tokens.tolist()
             state, tokens = self.advance(params, state, sampling)
@@ -88,22 +129,35 @@ class Generator:
     def stream(
         self, params: Tree, prompts: Sequence[str], max_tokens: int, **options: Any
     ) -> Iterator[list[str]]:
-        """Each prompt's new text, a token at a time and always valid. A separator ends a text."""
+        """Yield the new text of every prompt, one token at a time. A separator token ends a text.
+
+        Args:
+            params: The parameters for `decode`.
+            prompts: The texts to continue. One may be empty.
+            max_tokens: The most tokens to generate for each prompt.
+            **options: `sampling` and `seed`, as for `tokens`.
+
+        Yields:
+            A list with one string for each prompt. A string is empty while a character is
+                incomplete, and once its text has ended.
+        """
         tokenizer = self.tokenizer
         encoded = [tokenizer.encode(prompt) or tokenizer.opening() for prompt in prompts]
-        streams, going = [tokenizer.stream() for _ in prompts], [True] * len(prompts)
+        streams, is_active = [tokenizer.stream() for _ in prompts], [True] * len(prompts)
         for stream, ids in zip(streams, encoded, strict=True):
             for token in ids:  # Some tokens are spelled according to what came before.
                 stream(token)
         for _, row in zip(range(max_tokens), self.tokens(params, encoded, **options), strict=False):
-            going = [on and t != tokenizer.separator for on, t in zip(going, row, strict=True)]
-            if not any(going):
+            is_active = [
+                on and t != tokenizer.separator for on, t in zip(is_active, row, strict=True)
+            ]
+            if not any(is_active):
                 break
-            yield [s(t) if on else "" for s, t, on in zip(streams, row, going, strict=True)]
+            yield [s(t) if on else "" for s, t, on in zip(streams, row, is_active, strict=True)]
 
     def texts(
         self, params: Tree, prompts: Sequence[str], max_tokens: int, **options: Any
     ) -> list[str]:
-        """What `stream` gives, joined."""
+        """Return the whole continuation of each prompt. The arguments are those of `stream`."""
         pieces = list(self.stream(params, prompts, max_tokens, **options))
         return ["".join(row[i] for row in pieces) for i in range(len(prompts))]

@@ -79,3 +79,56 @@ def test_another_gradient_part_gives_the_same_step(schedule, sparse):
     options = {"gradient": rows if sparse else fnlab.accumulate(3)}
     ours = trained(apply, params, schedule, optimizer=optim.on_rows(optim.sgd(0.1)), **options)
     assert_close(ours[0], trained(apply, params, schedule)[0])
+
+
+def test_touched_rows_follow_the_examples_in_the_slots():
+    params, apply = fnlab.functional(Cell(nn.Tanh()))
+
+    def two_steps(optimizer, **options):
+        init, step = ds.make_step(
+            ds.Recurrence(apply, start),
+            lambda logits, batch: ds.classification(logits, batch["y"]),
+            optimizer,
+            max_segments=2,
+            schedule="per_segment",
+            example=BATCH,
+            **options,
+        )
+        state = step(params, init(params, random.key(0)), BATCH)[:2]
+        return step(*state, BATCH | {"x": BATCH["x"] % 4 + 5})[0]
+
+    rows = fnlab.touched_rows(lambda batch: {"table.weight": batch["x"]})
+    sparse = two_steps(optim.on_rows(optim.sgd(0.1)), gradient=rows)
+    assert_close(sparse, two_steps(optim.sgd(0.1)))
+
+
+@schedules
+def test_a_random_first_carry_follows_the_key(schedule):
+    params, apply = fnlab.functional(Cell(nn.Tanh()))
+    init, step = ds.make_step(
+        ds.Recurrence(apply, lambda batch: torch.randn(len(batch["x"]), 4)),
+        lambda logits, batch: ds.classification(logits, batch["y"]),
+        optim.sgd(0.1),
+        max_segments=2,
+        schedule=schedule,
+        example=BATCH,
+    )
+    first, again, other = (
+        run(params, init(params, random.key(seed)), BATCH)[2]["loss"]
+        for run, seed in [(step, 0), (fnlab.jit(step), 0), (step, 1)]
+    )
+    assert_close(first, again)
+    assert first != other
+
+
+def test_inference_through_a_wrapper_never_uses_the_statistics_of_the_batch():
+    module = Cell(nn.BatchNorm1d(4))
+    params, apply = fnlab.functional(module)
+
+    def solve(segment):
+        return ds.Solver(ds.Recurrence(segment, start), state=apply.state)(params, BATCH, 1).output
+
+    output = solve(lambda *args, **kwargs: apply(*args, **kwargs))
+    with pytest.raises(ValueError, match="train=None"):
+        solve(lambda params, carry, batch, state: apply(params, carry, batch, state=state))
+    assert_close(output, module.eval()(start(BATCH), BATCH)[0])

@@ -82,5 +82,13 @@ def test_a_model_with_statistics_trains_and_samples_on_them():
     with pytest.raises(ValueError, match="running statistics"):
         flow_sample(apply, params, noise)
     sample = flow_sample(apply, params, noise, steps=1, state=opt_state["model"])
+    with pytest.raises(ValueError, match="train=None"):
+        flow_sample(lambda *x, state: apply(*x, state=state), params, noise, state=apply.state)
     trained = apply.write_back(params, opt_state["model"]).eval()
     torch.testing.assert_close(sample, noise - trained(noise, None, None))
+
+
+def test_a_velocity_of_another_shape_is_refused():
+    loss_fn = flow_matching_loss(lambda params, x, t, condition: x[:, :1])
+    with pytest.raises(ValueError, match=r"shape \[4, 3\], got \[4, 1\]"):
+        loss_fn(None, {"x": torch.zeros(4, 3)}, random.key(0))

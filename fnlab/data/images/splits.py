@@ -112,8 +112,7 @@ def _rare_captions_last(images: ImageSet, groups: list[list[int]]) -> tuple[list
     """Order groups of rows for holding out, and return them with the number of rows to hold out.
 
     A caption whose last image is held out cannot be learned. So such groups come last, and they
-    make
-    up at most 1% of the set.
+    make up at most 1% of the set.
     """
     captions = images.caption_ids.tolist()
     left, spare, last = Counter(captions), list[list[int]](), list[list[int]]()
@@ -174,7 +173,7 @@ def _brightness(pictures: np.ndarray) -> np.ndarray:
 
 
 def _thumbnails(pictures: np.ndarray) -> np.ndarray:
-    """[N, features]: the brightness, or a latent's first channel, on a 4x4 grid, and each channel's mean."""
+    """[N, features]: a 4x4 grid of the brightness or first channel, and each channel's mean."""
     grid = F.adaptive_avg_pool2d(torch.from_numpy(_brightness(pictures)[:, :1]), 4).flatten(1)
     return np.concatenate([grid.numpy(), pictures.mean((2, 3), np.float32)], 1)
 

@@ -1,4 +1,4 @@
-"""Answers in which an example that has halted leaves the batch, and costs nothing more."""
+"""Inference in which an example that has halted leaves the batch, and costs nothing more."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -10,13 +10,20 @@ from torch import Tensor
 from fnlab.compile.jit import jit
 from fnlab.core import tree
 from fnlab.core.devices import device_of
+from fnlab.core.ranges import require_at_least
 from fnlab.core.tree import Tree
+from fnlab.methods.calling import require_same_statistics
 from fnlab.methods.deep_supervision.segments import Recurrence, choose, per_example
-from fnlab.optim.base import require
 
 
 class Answer(NamedTuple):
-    """Each unit's latest output, the segments that it has run, and whether it will run more."""
+    """What a `Solver` has found. A unit is an example, or with `per_token` one of its tokens.
+
+    Attributes:
+        output: Each unit's output from the last segment that it ran.
+        depth: How many segments each unit has run, int64 `[examples]` or `[examples, length]`.
+        going: Whether each unit has yet to halt. It is all false in a final answer.
+    """
 
     output: Tree
     depth: Tensor
@@ -24,10 +31,24 @@ class Answer(NamedTuple):
 
 
 class Solver:
-    """Runs `slots` examples at a time. A slot whose example has halted takes the next one.
+    """Runs a trained recurrence on any number of examples, each until it halts.
 
-    With `compile`, a full set of slots runs compiled. `cache_key` is as for `jit`. `state` is the
-    model state that training ended with, if there is one.
+    The batch has a fixed number of slots. When an example halts, the next one takes its slot.
+
+    Args:
+        model: The recurrence.
+        slots: How many examples run at a time.
+        compile: Whether to compile the segment. The last, smaller batches always run eagerly.
+        cache_key: As for `fnlab.jit`.
+        state: The model state that training ended with, if there is one.
+
+    Example:
+        >>> def count_down(params, carry, batch):
+        ...     carry = carry - params["step"]
+        ...     return carry, carry, 0.5 - carry  # The output, the carry and the halt logit.
+        >>> solver = Solver(Recurrence(count_down, start=lambda batch: batch))
+        >>> solver({"step": torch.ones(1)}, torch.tensor([[1.0], [3.0]]), max_segments=9).depth
+        tensor([1, 3])
     """
 
     def __init__(
@@ -39,22 +60,38 @@ class Solver:
         cache_key: str | None = None,
         state: Tree = None,
     ) -> None:
-        require(slots >= 1, "slots", "at least 1", slots)
+        require_at_least(1, slots=slots)
         self.model, self.slots, self.state = model, slots, state
-        self.full: Any = jit(self._advance, cache_key=cache_key) if compile else self._advance
+        self._advance_full: Any = (
+            jit(self._advance, cache_key=cache_key) if compile else self._advance
+        )
 
     def __call__(self, params: Tree, data: Tree, max_segments: int, halting: bool = True) -> Answer:
-        """The answers to all of `data`, in order. Without `halting`, the depth is fixed."""
+        """Answer all of the examples.
+
+        Args:
+            params: The model's parameters.
+            data: A tree of arrays or tensors, each `[examples, ...]`.
+            max_segments: The most segments that an example runs.
+            halting: If false, every example runs `max_segments` segments.
+
+        Returns:
+            The answers, in the order of `data`.
+
+        Raises:
+            ValueError: If there is no example, or the model updates its running statistics.
+        """
         return deque(self.progress(params, data, max_segments, halting), maxlen=1)[0]
 
     @torch.no_grad()
     def progress(
         self, params: Tree, data: Tree, max_segments: int, halting: bool = True
     ) -> Iterator[Answer]:
-        """The answer so far, after each call of the segment. It is updated in place."""
-        require(max_segments >= 1, "max_segments", "at least 1", max_segments)
+        """Like calling the solver, but yield the answer, updated in place, after every segment."""
+        require_at_least(1, max_segments=max_segments)
         device, count = device_of(params), len(tree.leaves(data)[0])
-        require(count >= 1, "the number of examples", "at least 1", count)
+        if not count:
+            raise ValueError("there are no examples to solve")
         limits = torch.tensor(max_segments, device=device), torch.tensor(halting, device=device)
 
         def load(first: int, end: int) -> dict[str, Any]:
@@ -64,8 +101,10 @@ class Solver:
         taken, answer = min(count, self.slots), None
         slots = load(0, taken)
         while len(rows := slots["row"]):
-            run = self.full if len(rows) == self.slots else self._advance
-            ran, (output, slots) = slots["going"], run(params, self.state, slots, *limits)
+            run = self._advance_full if len(rows) == self.slots else self._advance
+            ran = slots["going"]
+            output, slots, new_state = run(params, self.state, slots, *limits)
+            require_same_statistics(self.state, new_state)
             if answer is None:
                 blank = tree.map(
                     lambda x: x.new_zeros(count, *x.shape[1:]), (output, slots["depth"])
@@ -85,11 +124,12 @@ class Solver:
 
     def _advance(
         self, params: Tree, state: Tree, slots: Tree, *limits: Tensor
-    ) -> tuple[Tree, Tree]:
-        result, _ = self.model.run(params, slots["carry"], slots["batch"], state=state)
+    ) -> tuple[Tree, Tree, Tree]:
+        result, state = self.model.run(params, slots["carry"], slots["batch"], state=state)
         slots = self.model.after(result, slots, *limits)
         # Slots are written in place, and must not be the caller's data.
-        return result.output, slots | tree.map(torch.clone, {n: slots[n] for n in ("batch", "row")})
+        copies = tree.map(torch.clone, {"batch": slots["batch"], "row": slots["row"]})
+        return result.output, slots | copies, state
 
 
 def _rows(arrays: Tree, rows: Tensor) -> Tree:

@@ -1,4 +1,4 @@
-"""What a segment's output is judged by."""
+"""The loss and the correctness of a segment's output."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,9 +12,12 @@ from fnlab.nn.layers import one_hot
 
 
 class Score(NamedTuple):
-    """Each is `[batch, ...]`, with an entry for each target.
+    """The score of a segment's output. Each field is `[batch, ...]`, with an entry for each target.
 
-    A unit should halt once all its targets are `correct`. Those that are not `real` are padding.
+    Attributes:
+        losses: The loss of each target.
+        correct: Whether each target was predicted. A unit learns to halt once all of its are.
+        real: False where a target is padding. None means that there is no padding.
     """
 
     losses: Tensor
@@ -22,13 +25,27 @@ class Score(NamedTuple):
     real: Tensor | None = None
 
 
-Scorer = Callable[[Tree, Tree], Score]  # (output, batch)
+type Scorer = Callable[[Tree, Tree], Score]  # Called with (output, batch).
 
 
 def classification(logits: Tensor, targets: Tensor, *, stablemax: bool = False) -> Score:
-    """Cross-entropy, where a target below 0 is padding.
+    """Score logits by their cross-entropy, and by whether the target is the likeliest class.
 
-    Stablemax puts `1 + x`, or `1 / (1 - x)` below 0, in the place of softmax's `exp(x)`.
+    Args:
+        logits: `[batch, ..., classes]`.
+        targets: Class ids, `[batch, ...]`. A negative id is padding.
+        stablemax: Replace the softmax's `exp(x)` with `1 + x`, or with `1 / (1 - x)` below 0.
+
+    Returns:
+        A `Score` with the shape of `targets`. A tie for the likeliest class counts as wrong.
+
+    Example:
+        >>> classification(torch.tensor([[2.0, 0.0], [2.0, 0.0]]), torch.tensor([0, 1])).correct
+        tensor([ True, False])
+
+    References:
+        Prieto et al., "Grokking at the Edge of Numerical Stability", 2025, arXiv:2501.04697, for
+        stablemax.
     """
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     chosen = one_hot(targets, logits.shape[-1])

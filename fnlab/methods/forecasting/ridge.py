@@ -1,4 +1,4 @@
-"""Fit the linear forecaster in closed form, and the spread of any forecast."""
+"""Fitting the linear forecaster by ridge regression, and a Student-t to any forecast's errors."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,53 +10,77 @@ from fnlab.methods.forecasting.history import History, history
 from fnlab.methods.forecasting.linear import Linear, WindowShape
 from fnlab.methods.forecasting.student_t import StudentT
 
-Batches = Sequence[Mapping[str, Tensor]]
+type Batches = Sequence[Mapping[str, Tensor]]
+type Prepared = Sequence[tuple[History, Mapping[str, Tensor]]]  # Batches with their histories.
 
 PENALTIES = [10 ** (k / 2) for k in range(-10, 7)]  # In units of a feature's sum of squares.
-DEGREES = (2.5, 3.0, 4.0, 6.0, 10.0, 30.0)
+DEGREES_OF_FREEDOM = (2.5, 3.0, 4.0, 6.0, 10.0, 30.0)
 
 
 @torch.no_grad()
 def fit_linear(shape: WindowShape, train: Batches, validation: Batches) -> Linear:
-    """Ridge regression on `train`. `validation` helps choose the penalty, and which of a few simple
-    forecasts it shrinks towards."""
+    """Fit a `Linear` forecaster in closed form, by ridge regression.
+
+    The weights are shrunk towards a simple forecast: the window's mean, its last value, or its last
+    season with or without growth. That forecast and the penalty are chosen by the validation error
+    together with generalised cross-validation on the training windows.
+
+    Args:
+        shape: The layout of the windows.
+        train: Batches with `past`, `future` and `target`, in which missing values are NaN.
+        validation: Later batches of the same form.
+
+    Returns:
+        The fitted model, including the scale and the degrees of freedom of its errors.
+
+    Example:
+        >>> wave = torch.arange(200.0).sin().unfold(0, 9, 1)  # Windows of 8 steps and 1 target.
+        >>> past, future = wave[:, :8, None], torch.zeros(len(wave), 1, 3)
+        >>> batch = {"past": past, "future": future, "target": wave[:, 8:]}
+        >>> model = fit_linear(WindowShape(context=8, horizon=1), [batch], [batch])
+        >>> torch.allclose(model(past, future).loc, batch["target"], atol=0.01)
+        True
+
+    References:
+        Golub, Heath and Wahba, "Generalized Cross-Validation as a Method for Choosing a Good Ridge
+        Parameter", Technometrics, 1979.
+    """
     model = Linear(shape)
     parts = [[(history(b["past"], shape.returns), b) for b in part] for part in (train, validation)]
-    optimism = _fit_weight(model, parts)
+    inflation = _fit_weight(model, parts)
     if shape.future_covariates and not shape.returns:
         for _ in range(2):  # Each of the two is a least-squares fit once the other is fixed.
             _fit_effect(model, parts[0])
-            optimism = _fit_weight(model, parts)
+            inflation = _fit_weight(model, parts)
     units = torch.cat([model.unit(seen, b["future"]) for seen, b in parts[0]])
     spread, df = fit_spread(_errors(model, parts[0]) / units)
-    model.log_spread.copy_((optimism * spread).log())
+    model.log_spread.copy_((inflation * spread).log())
     model.df.fill_(df)
     return model
 
 
 def fit_spread(errors: Tensor) -> tuple[Tensor, float]:
-    """The scale for each step and the degrees of freedom of the likeliest Student-t, given errors
-    `[windows, horizon]` with NaN where there is none."""
+    """Fit a Student-t by maximum likelihood to errors `[windows, horizon]`, which may have NaN.
+
+    The result is a scale for each step, `[horizon]`, and the degrees of freedom.
+    """
     errors = errors[:: max(1, errors.numel() // 200_000) | 1]
 
-    def likeliest(df: float) -> tuple[float, Tensor, float]:
+    def fit_scale(df: float) -> tuple[float, Tensor, float]:
         scale = errors.abs().nanmean(0).clamp_min(1e-3)
-        least = 0.1 * scale  # Where most errors are equal, the likeliest scale would be 0.
+        min_scale = 0.1 * scale  # Where most errors are equal, the likeliest scale would be 0.
         for _ in range(12):
             weights = (df + 1) / (df + (errors / scale).square())
-            scale = (weights * errors.square()).nanmean(0).sqrt().maximum(least)
+            scale = (weights * errors.square()).nanmean(0).sqrt().maximum(min_scale)
         fit = StudentT(errors.new_zeros(()), scale, errors.new_tensor(df)).log_prob(errors)
         return float(fit.nanmean()), scale.where(~scale.isnan(), scale.nan_to_num().max()), df
 
-    return max(map(likeliest, DEGREES), key=lambda found: found[0])[1:]
+    return max(map(fit_scale, DEGREES_OF_FREEDOM), key=lambda found: found[0])[1:]
 
 
 def simple_weights(context: int, horizon: int, season: int) -> Tensor:
-    """`[horizon, context]`, which repeat the last `season` steps."""
+    """The weights `[horizon, context]` of a forecast that repeats the last `season` steps."""
     return torch.eye(context)[context - season + torch.arange(horizon) % season]
-
-
-Prepared = Sequence[tuple[History, Mapping[str, Tensor]]]
 
 
 def _errors(model: Linear, part: Prepared) -> Tensor:
@@ -66,8 +90,10 @@ def _errors(model: Linear, part: Prepared) -> Tensor:
 
 
 def _fit_weight(model: Linear, parts: Sequence[Prepared]) -> float:
-    """Gives the factor by which new errors should exceed those of training, as generalised
-    cross-validation has it."""
+    """Set `model.weight`, and return the factor by which new errors should exceed training errors.
+
+    Generalised cross-validation gives that factor.
+    """
 
     def problem(part: Prepared) -> tuple[Tensor, Tensor]:
         designs = [(*model.design(seen, b["past"], b["future"]), b["target"]) for seen, b in part]
@@ -79,39 +105,50 @@ def _fit_weight(model: Linear, parts: Sequence[Prepared]) -> float:
 
     (x, y), (x_val, y_val) = map(problem, parts)
     gram = product(x, x)
-    values, vectors = torch.linalg.eigh(gram)
-    usual = float(values.mean()) + 1e-12
+    eigenvalues, eigenvectors = torch.linalg.eigh(gram)
+    mean_eigenvalue = float(eigenvalues.mean()) + 1e-12
 
-    def solved(cross: Tensor, prior: Tensor, penalty: float) -> Tensor:
-        turned = vectors.T @ (cross - gram @ prior) / (values[:, None] + penalty * usual)
-        return (prior + vectors @ turned).float()
+    def solve(cross: Tensor, prior: Tensor, penalty: float) -> Tensor:
+        rotated = (
+            eigenvectors.T
+            @ (cross - gram @ prior)
+            / (eigenvalues[:, None] + penalty * mean_eigenvalue)
+        )
+        return (prior + eigenvectors @ rotated).float()
 
     priors = _priors(model)
     if (missing := y.isnan()).any():  # Expectation maximisation: a fit fills the gaps for the next.
         y = y.where(~missing, x @ priors[-1].float())
         for _ in range(2 + int(12 * missing.float().mean())):
-            y = y.where(~missing, x @ solved(product(x, y), priors[-1], 0.01))
+            y = y.where(~missing, x @ solve(product(x, y), priors[-1], 0.01))
     cross = product(x, y)
-    some = slice(None, None, 1 + len(x) // 2048)
-    checks = [(x_val, y_val), (x[some].clone(), y.where(~missing, torch.nan)[some])]
+    subsample = slice(None, None, 1 + len(x) // 2048)
+    checks = [(x_val, y_val), (x[subsample].clone(), y.where(~missing, torch.nan)[subsample])]
     count = float((~missing).sum()) / y.shape[1]
 
-    def judged(prior: Tensor, penalty: float) -> tuple[float, Tensor, float]:
-        # A short validation split favours some fit by luck, so the training rows have a say too.
-        freedom = float((values / (values + penalty * usual)).sum())
-        weight, optimism = solved(cross, prior, penalty), 1 / max(1e-3, 1 - freedom / count)
+    def candidate(prior: Tensor, penalty: float) -> tuple[float, Tensor, float]:
+        # A short validation split favours some fit by luck, so the training error counts too.
+        effective_params = float((eigenvalues / (eigenvalues + penalty * mean_eigenvalue)).sum())
+        weight, inflation = (
+            solve(cross, prior, penalty),
+            1 / max(1e-3, 1 - effective_params / count),
+        )
         errors = (float((b - a @ weight).square().nanmean()) + 1e-10 for a, b in checks)
-        caution = 6 if model.shape.returns else 2  # A price is presumed to be a random walk.
-        return math.prod(errors) * optimism**caution, weight, optimism
+        # The higher power favours stronger shrinkage, as a price is presumed to be a random walk.
+        power = 6 if model.shape.returns else 2
+        return math.prod(errors) * inflation**power, weight, inflation
 
-    fits = (judged(prior, penalty) for prior in priors for penalty in PENALTIES)
-    _, weight, optimism = min(fits, key=lambda fit: fit[0])
+    fits = (candidate(prior, penalty) for prior in priors for penalty in PENALTIES)
+    _, weight, inflation = min(fits, key=lambda fit: fit[0])
     model.weight.copy_(weight.T)
-    return optimism
+    return inflation
 
 
 def _priors(model: Linear) -> list[Tensor]:
-    """`[inputs, horizon]`: the level, the last season, that with its growth, the last value."""
+    """The weights `[inputs, horizon]` of the simple forecasts that the ridge shrinks towards.
+
+    They predict the level, the last season with or without its growth, and the last value.
+    """
     context, horizon, season = model.shape.context, model.shape.horizon, model.shape.season
     priors = [torch.zeros(horizon, context)]
     if 1 < season < context and not model.shape.returns:
@@ -125,6 +162,7 @@ def _priors(model: Linear) -> list[Tensor]:
 
 
 def _fit_effect(model: Linear, train: Prepared) -> None:
+    """Set `model.effect` by least squares. The errors are linear in it, so unit vectors probe it."""
     part, errors = train[:4], []
     for effect in torch.cat([torch.zeros(1, len(model.effect)), torch.eye(len(model.effect))]):
         model.effect.copy_(effect)
