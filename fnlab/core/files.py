@@ -12,6 +12,8 @@ import platformdirs
 
 PARTIAL = ".partial"
 PARTIAL_WRITES = f".*.{'[0-9a-f]' * 8}{PARTIAL}"  # Matches what a killed `atomic_write` leaves.
+# A run lists the pictures and tables that it wrote here, each as its digest and its quoted name.
+LEDGER = ".fnlab-files"
 
 
 def cache_dir(kind: str) -> Path:

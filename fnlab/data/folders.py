@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from fnlab.core.files import cache_dir
+from fnlab.core.files import LEDGER, cache_dir
 
 SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
-# A run lists its pictures and tables in this file. Each line has a digest and a quoted file name.
-LEDGER = ".fnlab-files"
 # The pictures and tables of a run of release 0.1.0, which has no ledger.
 OLD_RESULTS = re.compile(r"backtest\.csv|(loss|sweep|accuracy|filling|forecast|calibration)\.png")
 # What else a run writes, relative to its folder.

@@ -12,10 +12,9 @@ from urllib.parse import quote
 import xxhash
 lazy from PIL import Image
 
-from fnlab.core.files import atomic_write
+from fnlab.core.files import LEDGER, atomic_write
 from fnlab.loop.console import warn
 
-LEDGER = ".fnlab-files"
 # How release 0.1.0, which kept no ledger, drew its pictures and began its one table.
 OLD_DPI, OLD_TABLE = 110, b"series,forecaster,mse,mae,mase,crps,"
 

@@ -14,7 +14,7 @@ from fnlab.distributed import ranks, shards
 from fnlab.loop.console import say
 from fnlab.loop.fallback import Commit, FallbackStepper, Notices, allows_fallback
 from fnlab.loop.jobs import Job
-from fnlab.step.spreading import required
+from fnlab.step.data_parallel import require_data_parallel
 
 State = tuple[Tree, Tree]
 
@@ -40,7 +40,7 @@ class SingleRunner:
     ) -> None:
         step, key, self.layout = job.step, job.cache_key, None
         if ranks.size() > 1:
-            step, key = required(step), key and f"{key} {job.shard}"
+            step, key = require_data_parallel(step), key and f"{key} {job.shard}"
         if ranks.size() > 1 and job.shard:
             self.layout, whole = shards.Layout(state), _bytes(state)
             step, state = self.layout.on_parts(step), self.layout.split(state)

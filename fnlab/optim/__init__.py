@@ -4,8 +4,6 @@ lazy from fnlab.optim.base import (
     Transform as Transform,
     apply_updates as apply_updates,
     chain as chain,
-    find as find,
-    hyper as hyper,
     partition as partition,
 )
 lazy from fnlab.optim.optimizers import (
@@ -24,6 +22,7 @@ lazy from fnlab.optim.schedules import (
     warmup_constant_decay as warmup_constant_decay,
     warmup_cosine as warmup_cosine,
 )
+lazy from fnlab.optim.state import find as find, hyper as hyper
 lazy from fnlab.optim.tables import on_rows as on_rows, scale_by_sinkhorn as scale_by_sinkhorn
 lazy from fnlab.optim.transforms import (
     add_decayed_weights as add_decayed_weights,

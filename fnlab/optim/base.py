@@ -1,108 +1,180 @@
-"""What every optimizer is made of: a pair of pure functions, with its numbers in its state."""
+"""The `Transform` pair that every optimizer is, and the ways to combine several."""
 
+import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from fnlab.core import tree
-from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree
 from fnlab.optim.rows import Rows
 
+# (grads, state, params) -> (updates, state). It may also take the keyword argument `loss`.
+Update = Callable[..., tuple[Tree, Tree]]
+
 
 class Transform(NamedTuple):
-    """optax's pair: `state = init(params)`, `updates, state = update(grads, state, params)`.
+    """A gradient transformation: a pair of pure functions, as in optax.
 
-    Updates are added to the parameters. A state is a tree of tensors, or `()` for none.
+    A rule that needs the loss gives its `update` a keyword-only argument named `loss`. The step
+    from `make_step` then passes the batch's loss, also through `chain`, `partition` and `on_rows`.
+    optax calls that argument `value`.
+
+    Attributes:
+        init: `init(params) -> state`. A state is a tree of tensors, or `()` if none is needed.
+        update: `update(grads, state, params) -> (updates, state)`. The updates have the structure
+            of `params`, and are added to them.
+
+    Example:
+        Polyak's step size, for a loss whose minimum is 0:
+
+        >>> import torch
+        >>> from fnlab import optim, tree
+        >>> def update(grads, state, params, *, loss):
+        ...     size = loss / optim.global_norm(grads) ** 2
+        ...     return tree.map(lambda g: -size * g, grads), state
+        >>> polyak = optim.Transform(lambda params: (), update)
+        >>> polyak.update(torch.tensor([2.0]), (), torch.ones(1), loss=torch.tensor(1.0))
+        (tensor([-0.5000]), ())
     """
 
     init: Callable[[Tree], Tree]
-    update: Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
+    update: Update
 
 
-def hyper(params: Tree, **values: float | Tensor) -> dict[str, Tensor]:
-    """Hyperparameters as tensors, to keep in a state under the key `"hyper"`.
+def accepting_loss(update: Update) -> Update:
+    """Wrap a rule's `update` to take `loss=`, and pass that on only if the rule asks for it."""
+    try:
+        parameter = inspect.signature(update).parameters.get("loss")
+    except ValueError:  # A function written in C may have no signature.
+        parameter = None
+    wants_loss = parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
 
-    There a sweep can vary them and a change needs no new compile. A resumed run takes them from
-    its own `init`, not from the checkpoint.
-    """
-    wide = any(x.dtype == torch.float64 for x in tree.leaves(params))
-    dtype, device = torch.float64 if wide else torch.float32, device_of(params)
-    return {name: torch.as_tensor(x, dtype=dtype, device=device) for name, x in values.items()}
+    def wrapped(
+        grads: Tree, state: Tree, params: Tree, *, loss: Tensor | None
+    ) -> tuple[Tree, Tree]:
+        if wants_loss and loss is not None:
+            return update(grads, state, params, loss=loss)
+        return update(grads, state, params)
 
-
-def counter(params: Tree) -> Tensor:
-    """A step count of zero, on the parameters' device."""
-    return torch.zeros((), dtype=torch.int64, device=device_of(params))
-
-
-def require(ok: Any, name: str, expected: str, value: object) -> None:
-    """Refuse a Python number that is out of range. A tensor is taken on trust."""
-    if not isinstance(value, Tensor) and not ok:
-        raise ValueError(f"{name} must be {expected}, got {value}")
+    return wrapped
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
-    """`params + updates`, in the parameters' dtypes."""
+    """Add updates to parameters.
+
+    Args:
+        params: A tree of tensors.
+        updates: A tree of the same structure, from a rule's `update`. A leaf may be `Rows`.
+
+    Returns:
+        `params + updates`, as new tensors with the dtypes of `params`.
+
+    Example:
+        >>> import torch
+        >>> apply_updates({"w": torch.ones(2)}, {"w": torch.tensor([0.5, -1.0])})
+        {'w': tensor([1.5000, 0.0000])}
+    """
     return tree.map(
         lambda p, u: u.added_to(p) if isinstance(u, Rows) else (p + u).to(p.dtype), params, updates
     )
 
 
 def chain(*transforms: Transform) -> Transform:
-    """Apply transformations in order, each to what the one before gave."""
+    """Apply transformations in order, each to the output of the one before.
+
+    Args:
+        *transforms: Any `(init, update)` pairs.
+
+    Returns:
+        A transformation whose state is the tuple of their states.
+
+    Example:
+        >>> import torch
+        >>> from fnlab import optim
+        >>> rule, params = chain(optim.clip(1.0), optim.sgd(0.5)), torch.zeros(2)
+        >>> rule.update(torch.tensor([4.0, -0.5]), rule.init(params), params)[0]
+        tensor([-0.5000,  0.2500])
+    """
+    update_fns = [accepting_loss(update_fn) for _, update_fn in transforms]
 
     def init(params: Tree) -> Tree:
-        return tuple(start(params) for start, _ in transforms)
+        return tuple(init_fn(params) for init_fn, _ in transforms)
 
-    def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        states = []
-        for (_, transform), own in zip(transforms, state, strict=True):
-            grads, own = transform(grads, own, params)
-            states.append(own)
-        return grads, tuple(states)
+    def update(
+        grads: Tree, state: Tree, params: Tree = None, *, loss: Tensor | None = None
+    ) -> tuple[Tree, Tree]:
+        new_states = []
+        for update_fn, rule_state in zip(update_fns, state, strict=True):
+            grads, rule_state = update_fn(grads, rule_state, params, loss=loss)
+            new_states.append(rule_state)
+        return grads, tuple(new_states)
 
     return Transform(init, update)
 
 
 def partition(rules: Mapping[str, Transform], label: Callable[[str, Tensor], str]) -> Transform:
-    """A rule for each group of parameters. `label(name, leaf)` names a leaf's group.
+    """Give each group of parameters a rule of its own, as torch's `param_groups` do.
 
-    >>> from fnlab import optim
-    >>> rules = {"matrix": optim.muon(0.02), "other": optim.adamw(1e-3)}
-    >>> both = partition(rules, lambda name, p: "matrix" if p.ndim == 2 else "other")
+    A step logs the learning rate of the first rule in `rules` that has one and has parameters.
+    Unlike in `optax.partition`, the labels come from a function of each leaf, not from a tree.
+
+    Args:
+        rules: A transformation for each group's name. It sees its group as a flat dict.
+        label: `label(name, leaf)` returns the group of a parameter, whose name is its path, such
+            as `"blocks.0.weight"`.
+
+    Returns:
+        A transformation whose state is a dict of the groups' states.
+
+    Raises:
+        ValueError: From `init`, if a label is not a key of `rules`.
+
+    Example:
+        >>> import torch
+        >>> from fnlab import optim
+        >>> rules = {"matrix": optim.muon(0.02), "other": optim.adamw(1e-3)}
+        >>> rule = partition(rules, lambda name, p: "matrix" if p.ndim == 2 else "other")
+        >>> list(rule.init({"bias": torch.zeros(3), "weight": torch.zeros(3, 3)}))
+        ['matrix', 'other']
     """
+    update_fns = {group: accepting_loss(update_fn) for group, (_, update_fn) in rules.items()}
 
     def groups(params: Tree) -> dict[str, dict[str, Tensor]]:
-        found: dict[str, dict[str, Tensor]] = {}
+        members: dict[str, dict[str, Tensor]] = {group: {} for group in rules}
         for name, leaf in tree.named_leaves(params).items():
             if (group := label(name, leaf)) not in rules:
                 raise ValueError(f"{name} is labelled {group!r}, which is not in {list(rules)}")
-            found.setdefault(group, {})[name] = leaf
-        return found
+            members[group][name] = leaf
+        return {group: leaves for group, leaves in members.items() if leaves}
 
     def init(params: Tree) -> Tree:
         return {group: rules[group][0](members) for group, members in groups(params).items()}
 
-    def update(grads: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
-        named: dict[str, Any] = {}
-        tree.map_named(lambda name, _, g: named.update({name: g}), params, grads)
-        states = {}
+    def update(
+        grads: Tree, state: Tree, params: Tree, *, loss: Tensor | None = None
+    ) -> tuple[Tree, Tree]:
+        named_grads = gradients_by_name(grads, params)
+        updates, new_states = {}, {}
         for group, members in groups(params).items():
-            own = {name: named[name] for name in members}
-            updates, states[group] = rules[group][1](own, state[group], members)
-            named |= updates
-        return tree.map_named(lambda name, _: named[name], params), states
+            group_grads = {name: named_grads[name] for name in members}
+            group_updates, new_states[group] = update_fns[group](
+                group_grads, state[group], members, loss=loss
+            )
+            updates |= group_updates
+        return tree.map_named(lambda name, _: updates[name], params), new_states
 
     return Transform(init, update)
 
 
-def find(state: Tree, key: str) -> list[Tree]:
-    """Whatever a state holds under `key`, at any depth, in order."""
+def gradients_by_name(grads: Tree, params: Tree) -> dict[str, Tensor | Rows]:
+    """Return each parameter's gradient under the parameter's name, with `Rows` kept whole."""
+    per_parameter = tree.flatten(params)[1].flatten_up_to(grads)
+    return dict(zip(tree.named_leaves(params), per_parameter, strict=True))
 
-    def holds(node: Any) -> bool:
-        return isinstance(node, dict) and key in node
 
-    return [node[key] for node in tree.leaves(state, is_leaf=holds) if holds(node)]
+def require(ok: object, name: str, expected: str, value: object) -> None:
+    """Refuse a Python number that is out of range. A tensor is not checked."""
+    if not isinstance(value, Tensor) and not ok:
+        raise ValueError(f"{name} must be {expected}, got {value}")

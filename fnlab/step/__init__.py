@@ -1,1 +1,1 @@
-"""The pure training step and its seams."""
+"""The pure training step, and the replaceable ways to compute its gradient."""

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import fnlab
 from fnlab import optim
-from fnlab.loop import outputs
+from fnlab.core.files import LEDGER
 from fnlab.perf import Results
 
 
@@ -51,7 +51,7 @@ def test_a_resume_goes_on_from_the_best_checkpoint_if_no_other_is_left(tmp_path,
     assert [row["step"] for row in run.metrics()] == list(range(1, 9))
     assert [fnlab.load(path)["step"] for path in run.checkpoints()] == [4, 6, 8]
     after = contents(tmp_path).values()
-    redrawn = {"loss.png", outputs.LEDGER}
+    redrawn = {"loss.png", LEDGER}
     assert [name for name in before if before[name] not in after and name not in redrawn] == []
 
 

@@ -42,17 +42,17 @@ def trajectory(updater, gradients):
         yield packing.trits_of(params["w"]), state["votes"]["w"], params["w"]["log_scale"]
 
 
-def test_the_classic_rule_matches_a_plain_loop():
+def test_the_sign_rule_matches_a_plain_loop():
     gradients = list(torch.randn(40, 2, 6) + torch.linspace(-1, 1, 6))
     trits, counters = [0] * 12, [0] * 12
     steps = trajectory(ternary.updater(rule="sign", scale_gain=0), gradients)
     for gradient, (ours, votes, log_scale) in zip(gradients, steps, strict=True):
         for i, g in enumerate(gradient.flatten()):
             counters[i] += 1 if g < 0 else -1
-            way = (counters[i] > 3) - (counters[i] < -3)
-            if way:
-                moved = abs(trits[i] + way) <= 1
-                trits[i], counters[i] = trits[i] + way * moved, 0 if moved else 3 * way
+            direction = (counters[i] > 3) - (counters[i] < -3)
+            if direction:
+                moved = abs(trits[i] + direction) <= 1
+                trits[i], counters[i] = trits[i] + direction * moved, 0 if moved else 3 * direction
         assert (ours.flatten().tolist(), votes.flatten().tolist()) == (trits, counters)
         assert (log_scale == -1238).all()
 
@@ -64,7 +64,7 @@ def test_votes_smaller_than_one_add_up_on_average():
     assert drift.mean().item() == pytest.approx(-100 * 0.002 * 50, abs=0.7)
 
 
-def test_a_wide_matrix_is_orthogonalised_block_by_block():
+def test_a_wide_matrix_is_orthogonalized_block_by_block():
     (result,) = voting._orthogonalized([torch.randn(900, 300)])
     values = torch.linalg.svdvals(result.T.unflatten(0, (3, 100)))
     assert 0.8 < values.min() <= values.max() < 1.2
@@ -131,7 +131,7 @@ from fnlab.methods import ternary
 for rows, columns in [(7, 5), (70, 33)]:
     packed, x = ternary.pack(torch.randn(rows, columns)), torch.randn(3, 13, columns)
     def loss(inputs):
-        weight = ternary.packing.remember(inputs[1], packed)
+        weight = ternary.packing.attach_packed(inputs[1], packed)
         return torch.nn.functional.linear(inputs[0], weight, inputs[2]).sin().sum()
     inputs = (x, ternary.unpack(packed), torch.randn(rows))
     both = [ternary.with_packed_matmuls(loss, name) for name in ("triton", "torch")]
@@ -161,3 +161,14 @@ def test_the_updater_chains_and_its_scales_reach_a_distant_target():
     init, step = fnlab.make_step(lambda p, x, key: (x.sum(), {}), updater)
     with pytest.raises(ValueError, match=r"ternary\.make_step"):
         step(params, init(params, random.key(0)), x)
+
+
+def test_loss_steering_scales_the_rate_by_the_previous_loss_over_the_first():
+    updater = optim.chain(optim.clip(1.0), ternary.updater(0.2, loss_steering=2))
+    init, step = ternary.make_step(lambda w, loss, key: (0 * w["w"].sum() + loss, {}), updater)
+    params = ternary.pack({"w": torch.ones(2, 2)})
+    opt_state, rates = init(params, KEY), []
+    for loss in (4.0, 2.0, 1.0):
+        params, opt_state, metrics = step(params, opt_state, loss)
+        rates.append(metrics["lr"].item())
+    assert rates == pytest.approx([0.2, 0.2, 0.05])

@@ -109,7 +109,7 @@ RULES = [
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_contract_pure_saveable_and_swept_through_its_state(rule, tmp_path):
+def test_contract_is_pure_and_can_be_saved_and_vmapped(rule, tmp_path):
     params, gradients = problem(3)
     solo = [descend(rule(x), params, gradients) for x in (0.2, 0.6)]
     state = tree.stack([rule(x).init(params) for x in (0.2, 0.6)])
@@ -137,7 +137,13 @@ def test_contract_a_zero_gradient_stays_finite(rule):
     assert all(x.isfinite().all() for x in tree.leaves(result))
 
 
-def test_a_stack_is_orthogonalised_as_its_members_are():
+def test_a_stack_is_orthogonalized_as_its_members_are():
     stack = torch.randn(3, 12, 5) * torch.tensor([1e-3, 1, 1e3])[:, None, None]
     each = torch.stack([optim.orthogonalize(x) for x in stack])
     assert_close(optim.orthogonalize(stack), each, atol=1e-4, rtol=0)
+
+
+def test_a_parameter_named_ema_is_not_taken_for_the_average():
+    params = {"ema": torch.ones(2)}
+    state = optim.chain(optim.adamw(0.1), optim.track_ema()).init(params)
+    assert_close(optim.ema_params(state), params)

@@ -130,3 +130,25 @@ def test_micro_batches_get_the_whole_batchs_dropout_even_if_another_thread_remat
     torch.testing.assert_close(
         fnlab.accumulate(3, threaded)(objective, params, x, key, ())[0], whole
     )
+
+
+@pytest.mark.parametrize("wrap", [lambda rule: rule, optim.on_rows])
+def test_the_logged_rate_is_that_of_the_first_rule_given(wrap):
+    params = {"lr": torch.ones(()), "w": torch.ones(())}  # The momentum of "lr" is not a rate.
+    rules = {"unused": optim.sgd(9.0), "z": optim.sgd(0.5, 0.9), "a": optim.sgd(0.25)}
+    rule = optim.partition(rules, lambda name, p: "z" if name == "lr" else "a")
+    init, step = fnlab.make_step(lambda p, x, key: (3 * p["lr"] + p["w"], {}), wrap(rule))
+    opt_state = init(params, KEY)
+    opt_state["optimizer"] = dict(sorted(opt_state["optimizer"].items()))
+    assert step(params, opt_state, ())[2]["lr"] == 0.5
+
+
+def test_a_rule_that_asks_for_the_loss_gets_it_through_every_combinator():
+    def update(grads, state, params, *, loss):
+        return tree.map(lambda g: -loss * g, grads), state
+
+    rule = optim.partition({"all": (lambda params: (), update)}, lambda name, p: "all")
+    rule = optim.chain(optim.clip(9.0), optim.on_rows(rule))
+    init, step = fnlab.make_step(lambda p, x, key: (2 * p["w"], {}), rule)
+    params = {"w": torch.tensor(3.0)}
+    assert step(params, init(params, KEY), ())[0]["w"] == 3 - 6 * 2

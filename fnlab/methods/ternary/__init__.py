@@ -1,4 +1,4 @@
-"""Train any model with ternary weights, and no float parameter, master copy or optimizer state."""
+"""Train any model with ternary weights, with no float master copy and no float moments."""
 
 from fnlab.methods.ternary.auditing import audit
 from fnlab.methods.ternary.linear import check_backend, with_packed_matmuls

@@ -1,4 +1,4 @@
-"""Linear layers that read packed trits, so that no float weight waits for the backward pass."""
+"""Linear layers that read packed weights, so that the backward pass keeps no float copy."""
 
 import functools
 import importlib.util
@@ -12,18 +12,34 @@ from torch import Tensor
 
 from fnlab.core import private, scope
 from fnlab.core.extras import require
-from fnlab.methods.ternary.packing import LARGE, unpack
+from fnlab.methods.ternary.packing import LARGE, Packed, unpack
 
 BACKENDS = ("auto", "torch", "triton")
-# Up to here a matmul waits for the weights, which packing makes twenty times smaller.
+# With this many input rows or fewer, a matmul is bound by the memory traffic of its weights, and
+# packed weights are twenty times smaller than float32 ones.
 FEW_ROWS = 64
 
 
-def with_packed_matmuls(fn: Callable[..., Any], backend: str = "auto") -> Callable[..., Any]:
-    """`fn`, whose linear layers go back to the trits of any weight that `unpack` made.
+def with_packed_matmuls[**P, R](fn: Callable[P, R], backend: str = "auto") -> Callable[P, R]:
+    """Make the linear layers in `fn` read the packed form of any weight that `unpack` made.
 
-    `"torch"` unpacks a large weight just before each use. `"triton"` multiplies straight from the
-    trits, and `"auto"` does that in compiled code on CUDA for a few rows at a time, as in sampling.
+    Args:
+        fn: Any function that calls linear layers, such as a model's `apply` or a loss.
+        backend: `"torch"` unpacks a large weight just before each use. `"triton"` multiplies
+            straight from the trits. `"auto"` uses Triton in compiled code on CUDA for up to 64
+            input rows, as in sampling, and otherwise `"torch"`.
+
+    Returns:
+        A function with the same arguments and results.
+
+    Raises:
+        ValueError: If the backend is unknown.
+
+    Example:
+        >>> from fnlab.methods import ternary
+        >>> weight = ternary.unpack(ternary.pack(torch.eye(2)))
+        >>> with_packed_matmuls(F.linear)(torch.tensor([[1.0, 2.0]]), weight)
+        tensor([[1., 2.]])
     """
     if backend not in BACKENDS:
         raise ValueError(f"the backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
@@ -31,27 +47,28 @@ def with_packed_matmuls(fn: Callable[..., Any], backend: str = "auto") -> Callab
         require("triton")
 
     @functools.wraps(fn)
-    def packed(*args: Any, **kwargs: Any) -> Any:
-        with _Packed(backend):
+    def packed(*args: P.args, **kwargs: P.kwargs) -> R:
+        with _PackedMatmuls(backend):
             return fn(*args, **kwargs)
 
     return packed
 
 
-class _Packed(scope.Scope):
+class _PackedMatmuls(scope.Scope):
     def __init__(self, backend: str) -> None:
         super().__init__()
         self.backend = backend
 
-    def call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if fn is not F.linear or kwargs or not hasattr(args[1], "packed") or private.transforms():
             return fn(*args, **kwargs)
         x, weight, *bias = args
         triton = self._uses_triton(x)
-        deferred = weight.numel() >= LARGE and (private.is_tracing() or not any(weight.stride()))
+        is_placeholder = not any(weight.stride())  # From `unpack(defer=...)`.
+        deferred = weight.numel() >= LARGE and (private.is_tracing() or is_placeholder)
         if weight.ndim != 2 or not (triton or deferred):
             return fn(*args)
-        y = _Linear.apply(x, weight, weight.packed, _by_triton if triton else _by_unpacking)
+        y = _PackedLinear.apply(x, weight, weight.packed, _by_triton if triton else _by_unpacking)
         return y if not bias or bias[0] is None else y + bias[0]
 
     def _uses_triton(self, x: Tensor) -> bool:
@@ -64,23 +81,40 @@ class _Packed(scope.Scope):
 
 
 def check_backend(backend: str, device: torch.device) -> None:
-    """Refuse a backend that cannot run on the device."""
+    """Check, before any work is done, that a backend can run on a device.
+
+    Args:
+        backend: As for `with_packed_matmuls`.
+        device: Where the model will run.
+
+    Raises:
+        ValueError: If Triton is asked for with neither a CUDA device nor its interpreter.
+
+    Example:
+        >>> check_backend("torch", torch.device("cpu"))
+    """
     if backend == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise ValueError("the triton backend needs a GPU, or TRITON_INTERPRET=1 to try it slowly")
 
 
-class _Linear(torch.autograd.Function):
-    """`x @ weight.T`, where `weight` only receives the gradient. `jit` never computes it."""
+class _PackedLinear(torch.autograd.Function):
+    """`x @ weight.T`, computed from `packed`.
+
+    The values of `weight` are never read, so `jit` does not compute them. It is an input only so
+    that it receives the gradient.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, packed: Any, product: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, packed: Packed, matmul: Callable[..., Tensor]
+    ) -> Tensor:
         def backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-            outer = grad.reshape(-1, grad.shape[-1]).T @ x.reshape(-1, x.shape[-1])
-            return product(grad, packed["trits"], packed["log_scale"], False), outer
+            weight_grad = grad.reshape(-1, grad.shape[-1]).T @ x.reshape(-1, x.shape[-1])
+            return matmul(grad, packed["trits"], packed["log_scale"], False), weight_grad
 
         ctx.save_for_backward(x)
         ctx.gradients = scope.replaying(backward)
-        return product(x, packed["trits"], packed["log_scale"], True)
+        return matmul(x, packed["trits"], packed["log_scale"], True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -92,10 +126,10 @@ def _by_unpacking(x: Tensor, trits: Tensor, log_scale: Tensor, transposed: bool)
     return x @ (weight.T if transposed else weight)
 
 
-def _launch(*args: Any) -> Tensor:
+def _launch(x: Tensor, trits: Tensor, log_scale: Tensor, transposed: bool) -> Tensor:
     from fnlab.methods.ternary.kernel import packed_matmul
 
-    return packed_matmul(*args)
+    return packed_matmul(x, trits, log_scale, transposed)
 
 
 _by_triton = private.define(

@@ -1,8 +1,7 @@
-"""The updater: gradients vote, and a trit moves when its counter passes a threshold."""
+"""The ternary optimizer: gradients vote, and a trit flips when its counter passes a threshold."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,18 +10,22 @@ from torch import Tensor
 from fnlab.compile import allocator
 from fnlab.core import random, tree
 from fnlab.core.devices import device_of
+from fnlab.core.ranges import require_at_least, require_that
 from fnlab.core.tree import Tree
 from fnlab.methods.ternary import packing
 from fnlab.methods.ternary.packing import LARGE, Packed
-from fnlab.optim.base import Transform, counter, hyper, require
+from fnlab.optim.base import Transform
 from fnlab.optim.orthogonal import orthogonalize_quickly
 from fnlab.optim.schedules import Rate, as_schedule
+from fnlab.optim.state import HYPER, counter, find, hyper
 
 RULES = ("orthogonal", "rms", "sign")
-BLOCK = 128  # Rows that are orthogonalised together, once a matrix has over twice as many.
-TABLE_GAIN = 0.6  # Of a table's votes, which go to few of its rows.
-SETBACK, DEPTH = 0.9, 2.5  # In thresholds. The classic rule has 0 and 1.
-STEPS_BACK, LEAST_SETBACK = 4, 0.2
+BLOCK_ROWS = 128  # A matrix with over twice as many rows is orthogonalized in blocks of this many.
+TABLE_GAIN = 0.6  # Scales the votes of a table, whose gradient is concentrated in a few rows.
+# These three are in units of the threshold. The sign rule resets to 0 and saturates at 1.
+MAX_RESET, MIN_RESET = 0.9, 0.2  # How far past 0 a counter is reset when its trit flips.
+SATURATION = 2.5  # The limit of a counter whose trit is already -1 or 1.
+RESET_STEPS = 4  # The reset is this many typical steps short of `MAX_RESET`.
 
 
 def updater(
@@ -36,33 +39,58 @@ def updater(
     loss_steering: float = 0.0,
     seed: int = 0,
 ) -> Transform:
-    """A rule for packed parameters, whose state is one int8 counter a weight.
+    """An optimizer for packed parameters, whose state is one int8 counter for each weight.
 
-    Each step adds `-lr * threshold * u`, rounded at random, to the counters, where `u` is the
-    gradient at a root mean square of 1. A counter past the threshold moves its trit, and is set
-    back to `max(0.2, 0.9 - 4 * lr)` of the opposite threshold, so that one noisy step cannot undo
-    the move. Where the trit can go no further, the counter keeps up to 2.5 thresholds of votes.
+    ```text
+    u = the gradient, orthogonalized, and scaled to a root mean square of 1
+    counter = counter + stochastic_round(-lr * threshold * u)
+    where abs(counter) > threshold:  trit = trit + sign(counter), and the counter is reset
+    ```
+
+    A counter is reset to `max(0.2, 0.9 - 4 * lr)` of the opposite threshold, so that one noisy step
+    cannot undo the flip. If the trit can go no further, the counter saturates at 2.5 thresholds.
+    Unlike BitNet's training, this keeps no float copy of the weights. It is closest to Bop, which
+    flips binary weights by a float average of their gradients.
 
     Args:
-        rule: `"orthogonal"` first orthogonalises the gradient, as Muon does, and `"rms"` does not.
-            `"sign"` is the classic rule: one vote a step whatever the rate, and a reset to 0.
-        threshold: At most 126. By default 50, or 3 for `"sign"`.
-        is_table: Picks, by name, the embeddings and heads, which do better without orthogonalising.
+        lr: The typical vote as a share of the threshold: a number, or a schedule.
+        rule: `"orthogonal"` first orthogonalizes the gradient, as Muon does, and `"rms"` does not.
+            `"sign"` casts one vote a step whatever the rate, and resets the counter to 0.
+        threshold: From 1 to 126. By default 50, or 3 for `"sign"`.
+        is_table: Picks, by name, the embeddings and heads, which do better without orthogonalizing.
         scale_gain: A row's scale changes by about `lr * scale_gain` of itself. 0 fixes the scales.
         weight_decay: The scales shrink by `lr * scale_gain * weight_decay` a step.
-        loss_steering: The rate is multiplied by the loss over the first loss, held to between 0.1
-            and 1, to this power.
+        loss_steering: The rate is multiplied by `(previous loss / first loss) ** loss_steering`,
+            with the ratio clamped to between 0.1 and 1.
+        seed: Seeds the initial counters and the stochastic rounding.
+
+    Returns:
+        A transformation for `ternary.make_step`.
+
+    Raises:
+        ValueError: If a number is out of range, and from `init` if a parameter is not packed.
+
+    Example:
+        >>> from fnlab.methods import ternary
+        >>> votes = updater().init(ternary.pack({"w": torch.ones(10, 4)}))["votes"]["w"]
+        >>> votes.dtype, votes.shape
+        (torch.int8, torch.Size([10, 4]))
+
+    References:
+        Helwegen et al., "Latent Weights Do Not Exist: Rethinking Binarized Neural Network
+        Optimization", 2019.
     """
-    require(rule in RULES, "the rule", f"one of {', '.join(RULES)}", rule)
-    classic, schedule = rule == "sign", as_schedule(lr)
-    threshold = (3 if classic else 50) if threshold is None else threshold
-    require(1 <= threshold <= 126, "the threshold", "from 1 to 126", threshold)
+    if rule not in RULES:
+        raise ValueError(f"the rule must be one of {', '.join(RULES)}, got {rule}")
+    by_sign, schedule = rule == "sign", as_schedule(lr)
+    if threshold is None:
+        threshold = 3 if by_sign else 50
+    require_that(lambda x: 1 <= x <= 126, "from 1 to 126", {"threshold": threshold})
     gains = {"scale_gain": scale_gain, "weight_decay": weight_decay, "loss_steering": loss_steering}
-    for name, value in gains.items():
-        require(value >= 0, name, "at least 0", value)
+    require_at_least(0, **gains)
     limits = {
         "threshold": threshold,
-        "depth": threshold if classic else min(127, round(DEPTH * threshold)),
+        "depth": threshold if by_sign else min(127, round(SATURATION * threshold)),
     }
 
     def init(params: Tree) -> Tree:
@@ -71,104 +99,124 @@ def updater(
                 raise ValueError(
                     f"pure ternary training refuses {name}, a {leaf.dtype} leaf: pack it"
                 )
-        start, key = random.split(random.key(seed, device_of(params)))
+        votes_key, rounding_key = random.split(random.key(seed, device_of(params)))
         weights, spec = tree.flatten(params, is_leaf=packing.is_packed)
-        # Counters start anywhere between the thresholds, so that trits move from the first step.
-        spread = 0 if classic else threshold
+        # Counters start anywhere between the thresholds, so that trits flip from the first step.
+        spread = 0 if by_sign else threshold
         votes = [
-            _first_votes(own, spread, packing.shape_of(packed))
-            for own, packed in zip(random.split(start, len(weights)), weights, strict=True)
+            _initial_votes(key, spread, packing.shape_of(packed))
+            for key, packed in zip(random.split(votes_key, len(weights)), weights, strict=True)
         ]
         return {
-            "hyper": hyper(params, **limits, **gains) | {"rate": hyper(params, **schedule.values)},
+            HYPER: hyper(params, **limits, **gains) | {"rate": hyper(params, **schedule.values)},
             **hyper(params, lr=0, first_loss=0, last_loss=0),
             "count": counter(params),
-            "flips": counter(params),  # In the last update.
-            "key": key,
+            "flips": counter(params),  # The number of trits that the last update changed.
+            "key": rounding_key,
             "votes": tree.unflatten(spec, votes),
         }
 
-    def update(grads: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
+    def update(
+        grads: Tree, state: Tree, params: Tree, *, loss: Tensor | None = None
+    ) -> tuple[Tree, Tree]:
         weights, spec = tree.flatten(params, is_leaf=packing.is_packed)
         if any(packing.is_packed(g) for g in spec.flatten_up_to(grads)):
             raise ValueError("the ternary updater needs the step from ternary.make_step")
+        if loss is None and loss_steering:
+            raise ValueError("loss_steering needs the loss: pass loss= on to the updater's update")
         tables = [is_table(name) for name in tree.named_leaves(params, packing.is_packed)]
         gradients = [
             g.reshape(packed["log_scale"].numel(), -1)
             for g, packed in zip(spec.flatten_up_to(grads), weights, strict=True)
         ]
-        numbers, counters = state["hyper"], spec.flatten_up_to(state["votes"])
-        progress = (state["last_loss"] / state["first_loss"]).nan_to_num(1).clamp(0.1, 1)
-        rate = progress ** numbers["loss_steering"] * schedule.formula(
-            state["count"], **numbers["rate"]
-        )
-        setback = numbers["threshold"] * (SETBACK - STEPS_BACK * rate).clamp_min(LEAST_SETBACK)
-        numbers = numbers | {"setback": setback.round() * (not classic)}
-        chosen = [i for i, table in enumerate(tables) if rule == "orthogonal" and not table]
+        settings, counters = state[HYPER], spec.flatten_up_to(state["votes"])
+        threshold, saturation = settings["threshold"], settings["depth"]
+        loss_ratio = (state["last_loss"] / state["first_loss"]).nan_to_num(1).clamp(0.1, 1)
+        scheduled = schedule.formula(state["count"], **settings["rate"])
+        rate = loss_ratio ** settings["loss_steering"] * scheduled
+        reset = (threshold * (MAX_RESET - RESET_STEPS * rate).clamp_min(MIN_RESET)).round()
+        if by_sign:
+            reset = torch.zeros_like(reset)
+
+        hidden = [i for i, table in enumerate(tables) if rule == "orthogonal" and not table]
         directions = tree.replace(
-            gradients, chosen, _orthogonalized([gradients[i] for i in chosen])
+            gradients, hidden, _orthogonalized([gradients[i] for i in hidden])
         )
-        rounded = _rounding(random.fold_in(state["key"], state["count"]), gradients)
+        rounded = _stochastic_rounding(random.fold_in(state["key"], state["count"]), gradients)
         updates, flips = [], torch.zeros_like(state["flips"])
         for i, packed in enumerate(weights):
-            size = rate * numbers["threshold"] * (TABLE_GAIN if tables[i] else 1)
-            votes = -directions[i].sign() if classic else rounded(-size * _unit(directions[i]))
+            size = rate * threshold * (TABLE_GAIN if tables[i] else 1)
+            votes = -directions[i].sign() if by_sign else rounded(-size * _unit_rms(directions[i]))
             trits = packing.trits_of(packed)
-            moves, new = _counted(trits, counters[i].reshape(trits.shape).float() + votes, numbers)
-            counters[i] = new.to(torch.int8).reshape(counters[i].shape)
-            shrink = _unit((gradients[i] * trits).sum(1, keepdim=True)) + numbers["weight_decay"]
-            growth = rounded(-rate * numbers["scale_gain"] * packing.OCTAVE / math.log(2) * shrink)
-            updates.append(_change(packed, trits + moves, growth))
+            totals = counters[i].reshape(trits.shape).float() + votes
+            moves, totals = _flip(trits, totals, threshold, saturation, reset)
+            counters[i] = totals.to(torch.int8).reshape(counters[i].shape)
+            scale_gradient = _unit_rms((gradients[i] * trits).sum(1, keepdim=True))
+            scale_rate = -rate * settings["scale_gain"] * packing.OCTAVE / math.log(2)
+            scale_change = rounded(scale_rate * (scale_gradient + settings["weight_decay"]))
+            updates.append(_packed_update(packed, trits + moves, scale_change))
             flips = flips + moves.abs().sum(1).long().sum()
-        changed = {"count": state["count"] + 1, "votes": tree.unflatten(spec, counters)}
-        return tree.unflatten(spec, updates), state | changed | {"flips": flips, "lr": rate.float()}
+
+        state = state | {
+            "count": state["count"] + 1,
+            "votes": tree.unflatten(spec, counters),
+            "flips": flips,
+            "lr": rate.float(),
+        }
+        if loss is not None:
+            first, last = state["first_loss"], loss.float()
+            state |= {"first_loss": first.where(first != 0, last), "last_loss": last}
+        return tree.unflatten(spec, updates), state
 
     return Transform(init, update)
 
 
-def noting_loss(state: Tree, loss: Tensor) -> Tree:
-    """A state that holds the updater's, after a step with this loss, for `loss_steering`."""
-
-    def is_ours(node: Any) -> bool:
-        return isinstance(node, dict) and "votes" in node and "last_loss" in node
-
-    def noted(own: Any) -> Any:
-        first, last = own["first_loss"], loss.float().where(loss.isfinite(), own["last_loss"])
-        return own | {"first_loss": first.where(first != 0, last), "last_loss": last}
-
-    return tree.map(lambda node: noted(node) if is_ours(node) else node, state, is_leaf=is_ours)
+def last_flips(state: Tree) -> Tensor:
+    """Return how many trits the last update changed, from a state that holds the updater's."""
+    counts = find(state, "flips")
+    if len(counts) != 1:
+        raise ValueError(f"expected one ternary.updater in the optimizer, found {len(counts)}")
+    return counts[0]
 
 
-def _first_votes(key: Tensor, spread: int, shape: tuple[int, ...]) -> Tensor:
-    """In pieces, since a draw takes eight bytes."""
+def _initial_votes(key: Tensor, spread: int, shape: tuple[int, ...]) -> Tensor:
+    """Draw int8 counters in `[-spread, spread]`, piece by piece, since `randint` gives int64."""
     size = math.prod(shape)
-    count = -(-size // LARGE)
+    count = math.ceil(size / LARGE)
     if count > 1:
         allocator.release_freed_memory()
     keys = (random.part(key, i, count) for i in range(count))
-    pieces = [random.randint(k, -spread, spread + 1, (-(-size // count),)).char() for k in keys]
+    pieces = [
+        random.randint(k, -spread, spread + 1, (math.ceil(size / count),)).char() for k in keys
+    ]
     return torch.cat(pieces)[:size].reshape(shape)
 
 
 def _orthogonalized(gradients: list[Tensor]) -> list[Tensor]:
-    """Small matrices share their iterations. A large one goes alone, so that it can be freed, and
-    in blocks, so that a weight costs the same at any width."""
-    small = [i for i, g in enumerate(gradients) if g.numel() < LARGE and min(g.shape) <= 2 * BLOCK]
+    """Orthogonalize each matrix.
+
+    Small matrices are batched together. A large one is done alone, so that its memory can be
+    freed, and in blocks of rows, so that the cost for each weight does not grow with the width.
+    """
+    small = [
+        i for i, g in enumerate(gradients) if g.numel() < LARGE and min(g.shape) <= 2 * BLOCK_ROWS
+    ]
     results = tree.replace(gradients, small, orthogonalize_quickly([gradients[i] for i in small]))
     for i in (i for i in range(len(gradients)) if i not in small):
         tall = gradients[i].shape[0] > gradients[i].shape[1]
         x = gradients[i].T if tall else gradients[i]
-        count = -(-len(x) // BLOCK)
+        count = math.ceil(len(x) / BLOCK_ROWS)
         blocks = F.pad(x, (0, 0, 0, -len(x) % count)).unflatten(0, (count, -1))
         x = orthogonalize_quickly([blocks])[0].flatten(0, 1)[: len(x)]
         results[i] = x.T if tall else x
     return results
 
 
-def _rounding(key: Tensor, matrices: list[Tensor]) -> Callable[[Tensor], Tensor]:
-    """Rounds a matrix up or down at random, so that it is right on average.
+def _stochastic_rounding(key: Tensor, matrices: list[Tensor]) -> Callable[[Tensor], Tensor]:
+    """Return a function that rounds a matrix up or down at random, without bias.
 
-    The offsets are a row's draw plus a column's, modulo 1: uniform, and independent in pairs.
+    To save random numbers, an element's offset is its row's draw plus its column's, modulo 1.
+    Such offsets are uniform and pairwise independent.
     """
     rows, columns = (max(x.shape[axis] for x in matrices) for axis in (0, 1))
     draws = random.uniform(key, (rows + columns,))
@@ -180,20 +228,25 @@ def _rounding(key: Tensor, matrices: list[Tensor]) -> Callable[[Tensor], Tensor]
     return rounded
 
 
-def _counted(trits: Tensor, counters: Tensor, numbers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    pressing = counters.sign() * (counters.abs() > numbers["threshold"])
-    moves = (trits + pressing).clamp(-1, 1) - trits
-    held = counters.clamp(-numbers["depth"], numbers["depth"])
-    return moves, held.where(moves == 0, -moves * numbers["setback"])
+def _flip(
+    trits: Tensor, counters: Tensor, threshold: Tensor, saturation: Tensor, reset: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the change of each trit, which is -1, 0 or 1, and the new counters."""
+    direction = counters.sign() * (counters.abs() > threshold)
+    moves = (trits + direction).clamp(-1, 1) - trits
+    return moves, counters.clamp(-saturation, saturation).where(moves == 0, -moves * reset)
 
 
-def _change(packed: Packed, trits: Tensor, growth: Tensor) -> Packed:
-    """Updates are added, and bytes wrap around, so the difference of two bytes is exact."""
+def _packed_update(packed: Packed, trits: Tensor, scale_change: Tensor) -> Packed:
+    """Return the update that `apply_updates` adds to `packed` to give these trits and scales.
+
+    uint8 arithmetic wraps around, so the difference of two bytes is always exact.
+    """
     old, limit = packed["log_scale"], packing.MAX_LOG_SCALE
-    log_scale = (old + growth.reshape(old.shape)).clamp(-limit, limit).short()
+    log_scale = (old + scale_change.reshape(old.shape)).clamp(-limit, limit).short()
     stored = packing.to_bytes(trits).reshape(packed["trits"].shape)
     return {"trits": stored - packed["trits"], "log_scale": log_scale - old}
 
 
-def _unit(x: Tensor) -> Tensor:
+def _unit_rms(x: Tensor) -> Tensor:
     return x * (x.square().mean() + 1e-30).rsqrt()
