@@ -21,6 +21,7 @@ from fnlab.core.private import compat
 from fnlab.distributed import ranks
 
 MAX_VARIANTS = 12
+MAX_ATTRIBUTE_CHANGES = 2  # How often a change to a module's attribute leads to a new compilation.
 _NOT_TRACED = sentinel("_NOT_TRACED")
 
 
@@ -69,6 +70,7 @@ class Jitted[**P, R]:
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.donate, self.cache_key = fn, donate, cache_key
         self._variants: dict[Hashable, Variant | None] = {}  # `None` stands for running eagerly.
+        self._attribute_changes = collections.Counter[Hashable]()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if _is_inside_transform():
@@ -126,8 +128,25 @@ class Jitted[**P, R]:
                         "tensors"
                     )
                     return None
-                self._variants[key] = self._try_compiling(key, (args, kwargs))
+                if self._attributes_keep_changing(key):
+                    self._variants[key] = None
+                else:
+                    self._variants[key] = self._try_compiling(key, (args, kwargs))
             return self._variants[key]
+
+    def _attributes_keep_changing(self, key: Hashable) -> bool:
+        """Count the changes of modules' attributes, each of which costs a new compilation."""
+        outdated = self._variants.get(key)
+        if not (outdated and (name := outdated.guards.changed())):
+            return False
+        self._attribute_changes[key] += 1
+        if self._attribute_changes[key] <= MAX_ATTRIBUTE_CHANGES:
+            return False
+        _warn_once(
+            f"jit runs eagerly, which is slower, because {name} keeps changing between calls: "
+            "pass it as a tensor, or make it a tensor that you change in place"
+        )
+        return True
 
     def _try_compiling(self, key: Hashable, call: Call) -> Variant | None:
         mode = os.environ.get("FNLAB_JIT", "on")
@@ -169,7 +188,9 @@ def _is_inside_transform() -> bool:
 
 
 def _is_usable(variant: Any) -> bool:
-    return variant is None or (variant is not _NOT_TRACED and not variant.is_stale())
+    if variant is _NOT_TRACED:
+        return False
+    return variant is None or not (variant.is_stale() or variant.guards.changed())
 
 
 def _clone_shared_donations(tensors: list[Tensor], variant: Variant) -> None:

@@ -49,6 +49,8 @@ class Stepper:
     def __call__(self, batch: Tree) -> dict[str, Tensor]:
         """Run the step that has been compiled for such a batch, and return its metrics."""
         tensors, signature = describe(batch)
+        if self.variants[signature][0].guards.changed() and not self.compile(batch, signature):
+            return self.adopt(self.eager(batch))
         variant, run = self.variants[signature]
         with private.deterministic():
             return variant.rebuild(run(self.tensors + tensors))[-1]

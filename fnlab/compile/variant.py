@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnlab.compile import aliasing, compiler, purity, writes
+from fnlab.compile import aliasing, compiler, module_state, purity, writes
 from fnlab.compile.cuda_graphs import Graphed, Run
 from fnlab.compile.partition import build_program
 from fnlab.compile.program import Program
@@ -21,6 +21,7 @@ from fnlab.compile.traceable import UnfusedRNNs
 from fnlab.core import private, scan, settings, tree
 from fnlab.core.cache import cached
 from fnlab.core.private import aten, compat
+from fnlab.core.private.tracing import Trace
 from fnlab.core.tree import Tree
 from fnlab.distributed import ranks
 
@@ -44,6 +45,7 @@ class Variant:
             with an offset, which counts from the start of their storage.
         precisions: The float32 precisions that the function sets while its operators run.
         use_cuda_graph: Whether the program is replayed as a CUDA graph.
+        guards: The plain attributes of the modules that the function calls, as they were traced.
     """
 
     program: Program
@@ -54,6 +56,7 @@ class Variant:
     needs_zero_offset: list[int]
     precisions: settings.Precisions
     use_cuda_graph: bool
+    guards: module_state.Guards
 
     def __post_init__(self) -> None:
         self._metadata = [tensor_metadata(x) for x in self.closed_over]
@@ -128,13 +131,19 @@ def build_variant(
     """
     tensors, rebuild_call = tree.split_tensors(call)
     flat_fn = _FlatFunction(fn, rebuild_call)
+
+    def trace_once() -> tuple[Trace, module_state.ModuleCalls]:
+        with module_state.recording() as calls:
+            return private.trace(flat_fn, tensors), calls
+
     with torch.no_grad():
-        trace = purity.without_global_draws(lambda: private.trace(flat_fn, tensors))
+        trace, calls = purity.without_global_draws(trace_once)
+        module_state.require_stateless(_FlatFunction(fn, rebuild_call), tensors, calls)
         with compat.as_compile_error():
             unroll = writes.scans_need_unrolling(trace.module.graph)
         if unroll:
             with scan.unrolled():
-                trace = private.trace(flat_fn, tensors)
+                trace, calls = trace_once()
     with (
         compat.as_compile_error(),
         private.without_gc_or_stack_traces(),
@@ -159,6 +168,7 @@ def build_variant(
         needs_zero_offset=needs_zero_offset,
         precisions=trace.precisions,
         use_cuda_graph=capturable and ranks.stay_on_the_gpu(),
+        guards=calls.guards(),
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fnlab.core import keyed, private
-from fnlab.core.borrowing import repeatable, runs_users_code
+from fnlab.core.binding import in_user_code, replayer
 from fnlab.core.private import modules
 
 # The `torch.func` transforms that the coming backward pass will run under.
@@ -25,8 +25,8 @@ def _checkpoint(checkpoint: Callable[..., Any], fn: Any, args: Any, kwargs: Any)
     recomputes = torch.is_grad_enabled() and transforms == list(backward_transforms.get())
     if not recomputes or (transforms and not modules.allow_saved_tensor_hooks()):
         return fn(*args, **kwargs)
-    with keyed.repeatably() as mode:
-        again, first = repeatable(mode), True
+    with keyed.replayable() as mode:
+        again, first = replayer(mode), True
 
         def run(*args: Any, **kwargs: Any) -> Any:
             nonlocal first
@@ -38,4 +38,4 @@ def _checkpoint(checkpoint: Callable[..., Any], fn: Any, args: Any, kwargs: Any)
         return checkpoint(run, args, kwargs)
 
 
-modules.redirect_checkpoint(runs_users_code, _checkpoint)
+modules.redirect_checkpoint(in_user_code, _checkpoint)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fnlab.core import private, scope, tree
-from fnlab.core.borrowing import runs_users_code
+from fnlab.core.binding import in_user_code
 from fnlab.core.private import modules
 
 
@@ -47,4 +47,4 @@ class _Branch(scope.Scope):
         return self.inside[id(x)]
 
 
-modules.redirect_cond(runs_users_code, cond)
+modules.redirect_cond(in_user_code, cond)

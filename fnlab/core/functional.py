@@ -1,32 +1,44 @@
 """An `nn.Module` as a pure function of its parameters."""
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fnlab.core import keyed, private, tree
-from fnlab.core.borrowing import Binding, Calls, Tensors, locked
+from fnlab.core import attributes, keyed, private, tree
+from fnlab.core.aliases import Aliases
+from fnlab.core.attributes import InferenceCaches, Snapshot, Write
+from fnlab.core.binding import Binding, ForwardCalls, Tensors, locked
 from fnlab.core.errors import ImpureError
 from fnlab.core.grad import is_differentiating
 from fnlab.core.modes import Attributes, Modes
 from fnlab.core.private import modules
-from fnlab.core.statistics import Statistics
+from fnlab.core.statistics import RunningStatistics
 
 Params = dict[str, Tensor]
 
 
 def functional(module: nn.Module) -> tuple[Params, Apply]:
-    """A copy of the trainable parameters by name, and the function that runs the module on them.
+    """Split a module into its trainable parameters and a function that runs it on them.
 
-    A tied weight appears once. Parameters with `requires_grad=False` stay inside `apply`.
+    Args:
+        module: Any module. A tied weight appears once in the result. Parameters with
+            `requires_grad=False` are left out, and `apply` holds them.
 
-    >>> params, apply = functional(nn.Linear(3, 2))
-    >>> apply(params, torch.ones(3)).shape
-    torch.Size([2])
+    Returns:
+        `(params, apply)`. `params` holds a copy of each trainable parameter under its name in
+        `module.named_parameters()`, and `apply(params, *args, **kwargs)` calls the module.
+
+    Raises:
+        ValueError: If the module has lazy parameters, whose shapes are not known yet.
+
+    Example:
+        >>> params, apply = functional(nn.Linear(3, 2))
+        >>> apply(params, torch.ones(3)).shape
+        torch.Size([2])
     """
     with locked(module):
         apply = Apply(module)
@@ -34,23 +46,29 @@ def functional(module: nn.Module) -> tuple[Params, Apply]:
 
 
 class Apply:
-    """Calls a module on given parameters, and leaves the module as it was.
+    """Calls a module on given parameters, and leaves its own parameters and buffers as they were.
+
+    Get one from `functional`.
 
     Attributes:
+        module: The module that is called.
         state: The buffers, such as BatchNorm's statistics, from `functional` or `write_back`.
         trainable: The module's own parameters that `params` stands for.
     """
 
     def __init__(self, module: nn.Module) -> None:
+        for name, x in (*module.named_parameters(), *module.named_buffers()):
+            if nn.parameter.is_lazy(x):
+                raise ValueError(f"{name} has no shape yet: call the module on one batch first")
         self.module, self._modes, self._binding = module, Modes(module), Binding(module)
         self.state = {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
-        saved = modules.saved_buffers(module)
-        self._saved = [name for name, buffer in module.named_buffers() if id(buffer) in saved]
+        persistent = modules.persistent_buffers(module)
+        self._persistent = {name for name, x in module.named_buffers() if id(x) in persistent}
         flags, requires_grad = self._modes.flags(True), dict[int, bool]()
-        if self._modes.overridden:  # Its train() may freeze parameters, or keep parts in eval().
+        if self._modes.overridden:  # Its train() may freeze parameters, or keep layers in eval().
             with keyed.keyed(None) as mode:
                 requires_grad = self._binding(
-                    self._copy_of(self.state), {}, partial(self._probe, flags, mode)
+                    self._copy_of(self.state), {}, partial(self._try_train_method, flags, mode)
                 )
         self.trainable: dict[str, Tensor] = {}
         self._frozen: Params = {}
@@ -60,12 +78,14 @@ class Apply:
             else:
                 self._frozen[name] = p.detach()
         self._shapes = {name: p.shape for name, p in self.trainable.items()}
-        tracking = {
-            prefix: part
-            for prefix, part in module.named_modules()
-            if getattr(part, "track_running_stats", False) and flags[part]["training"]
+        norms = {
+            prefix: layer
+            for prefix, layer in module.named_modules()
+            if getattr(layer, "track_running_stats", False) and flags[layer]["training"]
         }
-        self._statistics = Statistics(tracking, self.trainable)
+        self._statistics = RunningStatistics(norms, self.trainable)
+        self._aliases = Aliases(module, self.trainable | dict(module.named_buffers()))
+        self._caches = InferenceCaches()
 
     def __call__(
         self,
@@ -78,14 +98,31 @@ class Apply:
         method: str = "__call__",
         **kwargs: Any,
     ) -> Any:
-        """The module's output, or `(output, new_state)` if `state` is given.
+        """Run the module on `params`.
 
         Args:
-            key: Drives dropout and noise. With no key, dropout is off.
+            params: Tensors with the names and shapes that `functional` returned.
+            *args: The module's positional arguments.
+            key: The random key for dropout and noise. With no key, dropout is off.
             state: Buffers to use in place of `apply.state`.
-            train: By default true if there is a key, and else the module's own mode. Parts of a
-                training module that were put in `eval()` stay so.
+            train: Whether to run in training mode. By default it is true if there is a key, and
+                otherwise the mode that the module was in. Submodules of a training module that
+                were put in `eval()` by hand stay in that mode.
             method: Another method of the module to call, such as `"encode"`.
+            **kwargs: The module's keyword arguments.
+
+        Returns:
+            The module's output, or `(output, new_state)` if `state` is given.
+
+        Raises:
+            ValueError: If `params` does not match the module, or the module does something that
+                a pure function cannot, such as writing to a parameter.
+
+        Example:
+            >>> params, apply = functional(nn.BatchNorm1d(3))
+            >>> output, state = apply(params, torch.ones(4, 3), state=apply.state)
+            >>> state["running_mean"]
+            tensor([0.1000, 0.1000, 0.1000])
         """
         self._check(params)
         outer = keyed.innermost()
@@ -94,27 +131,24 @@ class Apply:
         if train is None:
             train = key is not None or self._modes.was_training
         self._register_hooks(params)
-        tensors = {**self._frozen, **params, **self._buffers(params, state, train)}
-        attributes = self._modes.flags(train)
+        given = {**self._frozen, **params, **self._buffers(params, state, train)}
+        versions = {name: modules.version(given[name]) for name in self.state}
+        forward = partial(_call_method, self.module, method, args, kwargs)
+        inference = not (train or is_differentiating())
 
-        def forward() -> Any:
-            return getattr(self.module, method)(*args, **kwargs)
-
-        # The scope slows every operator, and plain inference has no use for it.
-        plain = not (train or key is not None or outer or self._modes.overridden)
-        if plain and not (private.is_tracing() or private.transforms() or is_differentiating()):
-            output = self._binding(tensors, attributes, forward)
-        else:
-            with keyed.keyed(key, dropout="off" if key is None else "on") as mode:
-                watched = partial(self._watched, forward, tensors, attributes, train, mode)
-                before = {n: (tensors[n], modules.version(tensors[n])) for n in self._saved}
-                output = mode.current(self._binding(tensors, attributes, watched))
-                tensors = mode.current(tensors)
-            if state is None and is_differentiating():
-                self._refuse_lost_updates(before, tensors)
-            if (calls := Calls.current.get()) and torch.is_grad_enabled():
-                calls.latest[self._binding] = tensors, attributes
-                calls.had_dropout |= key is not None
+        with locked(self.module):
+            self._caches.drop_stale(params)
+            constants = [*(state or {}).values(), *(params.values() if inference else ())]
+            with self._recording_writes(constants) as writes:
+                output, tensors = self._run(forward, dict(given), key, train)
+            self._refuse_new_parameters(params, tensors, writes)
+            if inference and writes:
+                self._caches.add(writes, params, {id(p): n for n, p in self.trainable.items()})
+            for name, version in versions.items():
+                if tensors[name] is not given[name] or modules.version(given[name]) != version:
+                    tensors[name] = self._updated_buffer(
+                        name, given, tensors[name], writes, is_returned=state is not None
+                    )
         if state is None:
             return output
         return output, {n: tensors[n].detach() if n in self.state else x for n, x in state.items()}
@@ -122,24 +156,76 @@ class Apply:
     def write_back(
         self, params: Mapping[str, Tensor], state: Mapping[str, Tensor] | None = None
     ) -> nn.Module:
-        """Copy parameters and buffers into the module, and return it. Ties are kept.
+        """Copy trained parameters and buffers into the module. Tied weights stay tied.
 
-        The tensors of `apply.state` take the new values, so a compiled function sees them too.
+        The tensors of `apply.state` take the new values too, so a compiled function sees them.
+
+        Args:
+            params: The trained parameters.
+            state: The buffers that belong to them, usually `opt_state["model"]`.
+
+        Returns:
+            The module.
+
+        Raises:
+            ValueError: If the module has running statistics that do not belong to `params`, and
+                no `state` is given.
+
+        Example:
+            >>> params, apply = functional(nn.Linear(1, 1, bias=False))
+            >>> apply.write_back({"weight": torch.ones(1, 1)}).weight.item()
+            1.0
         """
         self._check(params)
         if state is None:
-            self._statistics.require_fit(params)
+            self._statistics.require_match(params)
         buffers = {name: x for name, x in (state or {}).items() if isinstance(x, Tensor)}
         if state is not None:
             tree.check_like(buffers, self.state, "state")
-            self._statistics.trained = None
+            self._statistics.updated_in_training = None
         with locked(self.module), torch.no_grad():
+            self._caches.drop_stale(params)
             own = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
             for name, value in {**params, **buffers}.items():
                 own[name].copy_(value)
             for name, value in buffers.items():
                 self.state[name].copy_(value)
         return self.module
+
+    def _run(
+        self, forward: Callable[[], Any], tensors: Tensors, key: Tensor | None, train: bool
+    ) -> tuple[Any, Tensors]:
+        """The output of `forward()` while the module holds `tensors`, and its tensors after it."""
+        flags = self._modes.flags(train)
+        # The keyed scope slows every operator, and plain inference does not need it.
+        needs_scope = train or key is not None or self._modes.overridden or self._aliases
+        transformed = private.is_tracing() or private.transforms() or is_differentiating()
+        if not (needs_scope or transformed or keyed.innermost()):
+            return self._binding(tensors, flags, forward), tensors
+        with (
+            keyed.keyed(key, dropout="off" if key is None else "on") as mode,
+            self._aliases.redirected(tensors, mode),
+        ):
+            checked = partial(self._checked_forward, forward, tensors, flags, train, mode)
+            output = mode.current(self._binding(tensors, flags, checked))
+            tensors = mode.current(tensors)
+        if (calls := ForwardCalls.current.get()) and torch.is_grad_enabled():
+            calls.latest[self._binding] = dict(tensors), flags
+            calls.had_dropout |= key is not None
+        return output, tensors
+
+    @contextmanager
+    def _recording_writes(self, constants: Sequence[Any]) -> Iterator[list[Write]]:
+        """After the block, the list holds what the module assigned to plain attributes in it."""
+        observer, snapshot, writes = attributes.observer.get(), Snapshot(self.module), list[Write]()
+        if observer:
+            observer.before_call(self.module, tree.split_tensors(constants)[0])
+        try:
+            yield writes
+        finally:
+            writes += snapshot.writes()
+            if observer:
+                observer.after_call(writes)
 
     def _check(self, params: Mapping[str, Tensor]) -> None:
         if not isinstance(params, Mapping):
@@ -150,7 +236,8 @@ class Apply:
                 a, b = ("nothing" if shape is None else list(shape) for shape in (expected, got))
                 raise ValueError(f"params differs at {name}: expected {a}, got {b}")
 
-    def _probe(self, flags: Attributes, mode: keyed.Keyed) -> dict[int, bool]:
+    def _try_train_method(self, flags: Attributes, mode: keyed.Keyed) -> dict[int, bool]:
+        """By a parameter's id, the `requires_grad` that the module's own `train()` gives it."""
         with self._modes.switched(True, flags, mode) as requires_grad:
             return requires_grad
 
@@ -162,21 +249,20 @@ class Apply:
     def _buffers(
         self, params: Mapping[str, Tensor], state: Mapping[str, Tensor] | None, train: bool
     ) -> Tensors:
-        """The buffers for one call, which the module may write to."""
-        buffers, statistics = (
-            self._copy_of(self.state if state is None else state),
-            self._statistics,
-        )
+        """Copies of the buffers for one call, which the module may write to."""
+        buffers = self._copy_of(self.state if state is None else state)
+        statistics = self._statistics
         if not statistics.layers:
             return buffers
         if is_differentiating() and any(p.requires_grad for p in params.values()):
-            statistics.trained = train or bool(statistics.trained)
+            statistics.updated_in_training = train or bool(statistics.updated_in_training)
         if state is not None:
             return buffers
         names = [name for name in buffers if name.rpartition(".")[0] in statistics.layers]
-        if train:  # Nobody will read these, and vmap could not update them.
+        if train:  # Nothing will read the updated statistics, and vmap could not update them.
             return buffers | dict.fromkeys(names)
-        if (zero := statistics.require_fit(params)) is not None:
+        if (zero := statistics.require_match(params)) is not None:
+            # Using the check's result keeps the check in a compiled graph.
             buffers |= {name: buffers[name] + zero.to(buffers[name].dtype) for name in names[:2]}
         return buffers
 
@@ -192,33 +278,78 @@ class Apply:
                 if params[name].requires_grad and hook not in modules.gradient_hooks(params[name]):
                     params[name].register_hook(hook)
 
-    def _watched(
+    def _checked_forward(
         self,
         forward: Callable[[], Any],
         tensors: Tensors,
-        attributes: Attributes,
+        flags: Attributes,
         train: bool,
         mode: keyed.Keyed,
     ) -> Any:
-        """`forward()` after the module's own `train()`, refused if it writes to a parameter."""
-        switches = self._modes.overridden
-        with self._modes.switched(train, attributes, mode) if switches else nullcontext():
+        """Run the module's own `train()` and then `forward()`, which may not write to a weight."""
+        with self._modes.switched(train, flags, mode) if self._modes.overridden else nullcontext():
             weights = mode.current({n: tensors[n] for n in (*self._frozen, *self.trainable)})
             versions = {name: modules.version(x) for name, x in weights.items()}
             output = forward()
             for name, x in weights.items():
                 if id(x) in mode.replaced or modules.version(x) != versions[name]:
-                    raise ImpureError(
-                        f"the module writes to its parameter {name} as it runs, and only the "
-                        "optimizer may change one: compute the changed weight as a new tensor, as "
-                        "torch.nn.utils.parametrize does, or make it a buffer"
-                    )
+                    raise _parameter_write_error(name)
             return output
 
-    def _refuse_lost_updates(self, before: dict[str, tuple[Any, int]], after: Tensors) -> None:
-        for name, (buffer, version) in before.items():
-            if after[name] is not buffer or modules.version(buffer) != version:
+    def _refuse_new_parameters(
+        self, params: Mapping[str, Tensor], after: Tensors, writes: Sequence[Write]
+    ) -> None:
+        """A parameter that the forward pass creates is not in `params`, so it would never train."""
+        if not is_differentiating():
+            return
+        for name, given in params.items():
+            if after[name] is not given and isinstance(after[name], nn.Parameter):
+                raise _parameter_write_error(name)
+        own = {id(p) for p in self.trainable.values()} if writes else set()
+        for write in writes:
+            created = write.new.parameters() if isinstance(write.new, nn.Module) else [write.new]
+            if any(
+                isinstance(p, nn.Parameter) and p.requires_grad and id(p) not in own
+                for p in created
+            ):
+                attributes.undo(writes)
                 raise ImpureError(
-                    f"the module updates its buffer {name} as it trains, and that would be lost: "
-                    "give make_step model_state=apply.state, and pass state= to apply"
+                    f"the module creates {write.name} as it runs, so those parameters would not "
+                    "be trained: call the module on one batch before fnlab.functional"
                 )
+
+    def _updated_buffer(
+        self, name: str, given: Tensors, new: Any, writes: Sequence[Write], is_returned: bool
+    ) -> Any:
+        """The value to return for a buffer that the call changed. An update may not be lost."""
+        owner, old = self._binding.owner_of(name), given[name]
+        own_writes = [write for write in writes if write.owner is owner]
+        reshaped = old is None or new is None or (old.shape, old.dtype) != (new.shape, new.dtype)
+        if name not in self._persistent and new is not old:
+            # It is a cache if it has grown, if attributes describe it, or if it was picked from
+            # the module's other tensors, as in transformers' rotary embeddings.
+            others = (*vars(owner).values(), *given.values())
+            is_cache = own_writes or any(new is x for x in others)
+            if reshaped or (is_cache and not is_returned):
+                # The next call starts from the old buffer, so attributes such as its length must
+                # go back as well.
+                attributes.undo([x for x in own_writes if not attributes.tensors_in(x.new)])
+                return old
+        if not is_returned and is_differentiating():
+            raise ImpureError(
+                f"the module updates its buffer {name} as it trains, and that would be lost: "
+                "give make_step model_state=apply.state, and pass state= to apply"
+            )
+        return new
+
+
+def _call_method(module: nn.Module, method: str, args: Any, kwargs: Any) -> Any:
+    return getattr(module, method)(*args, **kwargs)
+
+
+def _parameter_write_error(name: str) -> ImpureError:
+    return ImpureError(
+        f"the module writes to its parameter {name} as it runs, and only the optimizer may change "
+        "one: compute the changed weight as a new tensor, as torch.nn.utils.parametrize does, or "
+        "make it a buffer"
+    )

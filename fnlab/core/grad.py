@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fnlab.core import cond, keyed, private, tree  # noqa: F401  (cond takes over torch.cond.)
-from fnlab.core.borrowing import Calls
+from fnlab.core.binding import ForwardCalls
 from fnlab.core.checkpointing import backward_transforms
 from fnlab.core.tree import Tree
 
@@ -52,7 +52,7 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
             return loss, tensors
 
         nested = is_differentiating()
-        with _inside.set(True), Calls.current.set(Calls()):
+        with _inside.set(True), ForwardCalls.current.set(ForwardCalls()):
             if nested:
                 backward = _differentiably
             else:
@@ -112,7 +112,7 @@ def _forward_and_backward(fn: Flat, leaves: list[Tensor]) -> Results:
         return tensors, _calls().during_backward(backward)
 
 
-def _calls() -> Calls:
-    calls = Calls.current.get()
+def _calls() -> ForwardCalls:
+    calls = ForwardCalls.current.get()
     assert calls is not None
     return calls

@@ -103,7 +103,7 @@ class Keyed(scope.Scope):
         try:
             return target.copy_(values)
         except RuntimeError:
-            if "Vmap" not in private.transforms() or modules.is_view(target):
+            if "Vmap" not in private.transforms() or modules.base(target) is not None:
                 raise
         self.replace(target, values.to(target.dtype))
         return self.current(target)
@@ -123,7 +123,7 @@ def keyed(key: Tensor | None, position: int = 0, dropout: Dropout = "on") -> Ite
 
 
 @contextmanager
-def repeatably() -> Iterator[Keyed]:
+def replayable() -> Iterator[Keyed]:
     """Inside, the draws can be replayed. With no key yet, one comes from the global generator."""
     outer = innermost()
     fresh = functools.cache(lambda: random.fold_in(random.key(0), torch.randint(2**62, ())))
@@ -227,6 +227,17 @@ def _validate(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
     # As under torch.compile, a traced distribution does not check its arguments.
     return True if private.is_tracing() else fn(*args, **kwargs)
 
+
+def _refuse_seeding() -> None:
+    mode = innermost()
+    if mode and mode.stream:
+        raise ImpureError(
+            "torch.manual_seed has no effect inside a module or a loss, where draws follow the "
+            "key: to repeat a draw, use fnlab.random with the same key"
+        )
+
+
+modules.before_manual_seed(_refuse_seeding)
 
 _TENSOR: Any = Tensor
 _OTHER_RULES: dict[Any, Rule] = {

@@ -1,9 +1,9 @@
 """Mixed precision: matmuls, convolutions and attention in 16 bits, all else in float32."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +14,31 @@ from fnlab.core.scope import Scope
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-PRODUCTS: set[Any] = {
-    *(F.linear, F.scaled_dot_product_attention, F.multi_head_attention_forward, torch.einsum),
-    *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
-    *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm),
-    *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm, Tensor.addmm, Tensor.baddbmm),
+_MATMULS = {
+    torch.matmul,
+    torch.mm,
+    torch.bmm,
+    Tensor.matmul,
+    Tensor.__matmul__,
+    Tensor.mm,
+    Tensor.bmm,
+}
+# The functions that mixed precision runs in 16 bits.
+PRODUCTS: set[Any] = _MATMULS | {
+    torch.addmm,
+    torch.baddbmm,
+    Tensor.addmm,
+    Tensor.baddbmm,
+    torch.einsum,
+    F.linear,
+    F.conv1d,
+    F.conv2d,
+    F.conv3d,
+    F.conv_transpose1d,
+    F.conv_transpose2d,
+    F.conv_transpose3d,
+    F.scaled_dot_product_attention,
+    F.multi_head_attention_forward,
 }
 
 
@@ -55,24 +75,57 @@ def with_precision[**P, R](fn: Callable[P, R], dtype: torch.dtype) -> Callable[P
 
     @functools.wraps(fn)
     def mixed(*args: P.args, **kwargs: P.kwargs) -> R:
-        with _Mixed(dtype):
+        with _MixedPrecision(dtype):
             return fn(*args, **kwargs)
 
     return mixed
 
 
-class _Mixed(Scope):
+class _MixedPrecision(Scope):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype
+        self.depth: int | None = None  # The number of autocast blocks around this scope.
+
+    def __enter__(self) -> Self:
+        self.depth = _autocast_depth()
+        return super().__enter__()
+
+    def __copy__(self) -> Self:
+        """A copy that is made for recomputation remembers that mixed precision was switched off."""
+        return type(self)(torch.float32 if self._is_switched_off() else self.dtype)
+
+    def _is_switched_off(self) -> bool:
+        """Whether the code inside the scope has entered `torch.autocast(enabled=False)`."""
+        entered = self.depth is not None and _autocast_depth() > self.depth
+        return entered and not settings.autocasts()
 
     def call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        if fn not in PRODUCTS or not any(
-            getattr(x, "dtype", None) == torch.float32 for x in tree.leaves((args, kwargs))
+        if (
+            fn not in PRODUCTS
+            or all(getattr(x, "dtype", None) != torch.float32 for x in tree.leaves((args, kwargs)))
+            or _is_outer_product(fn, args)
+            or self._is_switched_off()
         ):
             return fn(*args, **kwargs)
         args, kwargs = _cast((args, kwargs), torch.float32, self.dtype)
         return _cast(fn(*args, **kwargs), self.dtype, torch.float32)
+
+
+def _autocast_depth() -> int:
+    """The number of `torch.autocast` blocks, enabled or not, around the caller."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _is_outer_product(fn: Any, args: Sequence[Any]) -> bool:
+    """A product that sums over nothing gains no speed in 16 bits. Rotary embeddings compute their
+    angles with one, and bfloat16 would round every position above 256."""
+    if fn is torch.einsum and isinstance(args[0], str):
+        inputs, arrow, output = args[0].replace(" ", "").partition("->")
+        indices = [x for x in inputs if x.isalpha()]
+        return set(indices) <= set(output) if arrow else len(set(indices)) == len(indices)
+    return fn in _MATMULS and bool(args) and args[0].shape[-1:] == (1,)
 
 
 def _cast(values: tree.Tree, old: torch.dtype, new: torch.dtype) -> tree.Tree:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fnlab.core import keyed, private, tree
-from fnlab.core.borrowing import Binding, repeatable
+from fnlab.core.binding import Binding, replayer
 
 
 def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,13 +25,13 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
     def rematerialized(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return fn(*args, **kwargs)
-        with keyed.repeatably() as mode:
+        with keyed.replayable() as mode:
             binding = None if module is None else Binding(module)
             own = mode.current({} if module is None else dict(module.named_parameters()))
             # A frozen parameter stays the tensor that it is, which `touched_rows` looks for.
             own = {name: p for name, p in own.items() if p.requires_grad}
             tensors, with_inputs = tree.split_tensors((own, args, kwargs), floats_only=True)
-            later = repeatable(mode, binding)
+            later = replayer(mode, binding)
 
             def again(*tensors: Tensor) -> list[Tensor]:
                 params, args, kwargs = with_inputs(tensors)

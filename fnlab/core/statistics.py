@@ -8,16 +8,16 @@ from torch import Tensor, nn
 
 from fnlab.core import private
 
-ADVICE = (
+MISMATCH = (
     "this model's running statistics belong to other parameters than these: give make_step "
     'model_state=apply.state, and pass state=opt_state["model"] here. If they are meant to stay '
     "as they are, pass state=apply.state"
 )
 
-_by_id = WeakValueDictionary[int, "Statistics"]()
+_by_id = WeakValueDictionary[int, "RunningStatistics"]()
 
 
-class Statistics:
+class RunningStatistics:
     """Whether the statistics that `apply` holds suit some parameters.
 
     They suit the module's own. After training with the statistics frozen, they suit any. The
@@ -25,27 +25,28 @@ class Statistics:
 
     Attributes:
         layers: By prefix, the layers whose statistics move in training.
-        trained: How a gradient was last taken: True if they moved, False if they were frozen.
+        updated_in_training: Whether the statistics were updated (True) or frozen (False) when
+            gradients were taken. It is `None` before the first gradient.
     """
 
     def __init__(self, layers: Mapping[str, nn.Module], trainable: Mapping[str, Tensor]) -> None:
         self.layers, names = layers, list(trainable) if layers else []
-        self.trained: bool | None = None
+        self.updated_in_training: bool | None = None
         # Comparing every parameter would cost as much as a forward pass.
         affine = [name for name in names if name.rpartition(".")[0] in layers]
         self.own = {
             name: trainable[name].detach() for name in (*names[:1], *names[-1:], *affine[:1])
         }
 
-    def require_fit(self, params: Mapping[str, Tensor]) -> Tensor | None:
+    def require_match(self, params: Mapping[str, Tensor]) -> Tensor | None:
         """Raise a `ValueError` unless they suit `params`.
 
         Under `jit` the check happens on every call, if the zero that it returns is used.
         """
         if not self.own:
             return None
-        if self.trained:
-            raise ValueError(ADVICE)
+        if self.updated_in_training:
+            raise ValueError(MISMATCH)
         pairs = [(params[name].detach(), own) for name, own in self.own.items()]
         differs = torch.stack([(x != own.to(x.device, x.dtype)).any() for x, own in pairs]).any()
         _by_id[id(self)] = self
@@ -53,8 +54,8 @@ class Statistics:
 
 
 def _require(differs: Tensor, statistics: int) -> Tensor:
-    if _by_id[statistics].trained is not False and differs.any():
-        raise ValueError(ADVICE)
+    if _by_id[statistics].updated_in_training is not False and differs.any():
+        raise ValueError(MISMATCH)
     return differs.new_zeros((), dtype=torch.float32)
 
 

@@ -183,3 +183,40 @@ def test_remat_recomputes_outside_torch_func_so_that_fused_kernels_run():
     seen = []
     fnlab.grad(fnlab.remat(lambda x: seen.append(private.transforms()) or x.sum()))(torch.ones(2))
     assert seen == [[], []]
+
+
+def with_autocast_off(fn):
+    def exact(*args):
+        with torch.autocast("cpu", enabled=False):
+            return fn(*args)
+
+    return exact
+
+
+def checkpointed(fn):
+    return lambda *args: torch.utils.checkpoint.checkpoint(fn, *args, use_reentrant=False)
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("recomputed", [lambda f: f, fnlab.remat, checkpointed])
+def test_a_block_that_switches_autocast_off_stays_in_float32(wrap, recomputed):
+    def loss(x):
+        return (x @ x).sin().sum()
+
+    def gradient(fn):
+        return wrap(fnlab.grad(fnlab.with_precision(fn, torch.bfloat16)))(x)
+
+    x = torch.randn(4, 4)
+    assert_close(gradient(with_autocast_off(recomputed(loss))), fnlab.grad(loss)(x))
+    assert_close(gradient(recomputed(with_autocast_off(loss))), fnlab.grad(loss)(x))
+    assert_close(gradient(recomputed(loss)), gradient(loss))
+    assert not torch.allclose(gradient(loss), fnlab.grad(loss)(x))
+
+
+@pytest.mark.parametrize(
+    "outer", [lambda a, b: a[:, None] @ b[None], lambda a, b: torch.einsum("i , j -> i j", a, b)]
+)
+def test_mixed_precision_does_not_round_the_positions_of_a_rotary_embedding(outer):
+    positions, frequencies = torch.arange(1000.0), torch.rand(4)
+    angles = fnlab.with_precision(outer, torch.bfloat16)(positions, frequencies)
+    assert_close(angles, torch.outer(positions, frequencies))

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import fnlab
 from fnlab import optim, random, tree
-from fnlab.core.borrowing import runs_users_code
+from fnlab.core.binding import in_user_code
 from fnlab.core.errors import ImpureError
 
 KEY = random.key(0)
@@ -76,7 +76,7 @@ def branches(self, x):
 
     negative = x.square().sum() < 0
     # Outside fnlab, a tensor as the predicate would spend seconds in torch.compile.
-    return torch.cond(negative if runs_users_code() else bool(negative), root, self.body, (x,))
+    return torch.cond(negative if in_user_code() else bool(negative), root, self.body, (x,))
 
 
 def curvature(self, x):

@@ -15,6 +15,10 @@ from fnlab.core.private import aten
 ALL_TRUE = getattr(torch, "_is_all_true", None)
 # An RNN on CUDA moves its weights into one buffer with this.
 FLATTEN_RNN_WEIGHTS = getattr(torch, "_cudnn_rnn_flatten_weight", None)
+# A recurrent layer refills these attributes whenever it finds that it has other weights.
+RNN_WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
+# The attributes that every module has, such as its tables of hooks.
+BASE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 @functools.cache
@@ -30,8 +34,9 @@ def version(x: Tensor | None) -> int:
     return 0 if x is None or x.is_inference() else getattr(x, "_version", 0)
 
 
-def is_view(x: Tensor) -> bool:
-    return getattr(x, "_base", None) is not None
+def base(x: Tensor) -> Tensor | None:
+    """The tensor that `x` is a view of, if it is a view."""
+    return getattr(x, "_base", None)
 
 
 def gradient_hooks(x: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
@@ -43,8 +48,8 @@ def has_accumulation_hooks(x: Tensor) -> bool:
     return bool(getattr(x, "_post_accumulate_grad_hooks", None))
 
 
-def saved_buffers(module: nn.Module) -> set[int]:
-    """The ids of the buffers that belong to the state dict. The others are caches."""
+def persistent_buffers(module: nn.Module) -> set[int]:
+    """The ids of the buffers that belong to the state dict."""
     return {
         id(buffer)
         for part in module.modules()
@@ -53,9 +58,21 @@ def saved_buffers(module: nn.Module) -> set[int]:
     }
 
 
-def attribute_tables(module: nn.Module) -> list[dict[str, Any]]:
-    """The dicts that an assignment to an attribute of the module, or of a part, writes to."""
-    return [x for part in module.modules() for x in (vars(part), getattr(part, "_buffers", {}))]
+def member_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts that hold a module's own parameters, buffers and submodules."""
+    tables = (getattr(module, name, None) for name in ("_parameters", "_buffers", "_modules"))
+    return [table for table in tables if isinstance(table, dict)]
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether `x` is a fake tensor, which stands for a value while a function is traced."""
+    return hasattr(torch.func.debug_unwrap(x), "fake_mode")
+
+
+def reads_only_shapes(op: Any) -> bool:
+    """Whether an ATen operator, such as `ones_like` or `new_zeros`, ignores its input's values."""
+    name = getattr(op, "__name__", "").partition(".")[0]
+    return name.startswith("new_") or name.endswith("_like")
 
 
 def allow_saved_tensor_hooks() -> bool:
@@ -104,6 +121,16 @@ def redirect_cond(when: Callable[[], bool], ours: Callable[..., Any]) -> bool:
         return original(fn, args, *rest, **options)
 
     return _wrap("torch._higher_order_ops.utils", "_hop_compile_and_call", wrapper)
+
+
+def before_manual_seed(check: Callable[[], None]) -> bool:
+    """Call `check()` whenever `torch.manual_seed` is called, which function modes do not see."""
+
+    def wrapper(original: Any, *args: Any, **kwargs: Any) -> Any:
+        check()
+        return original(*args, **kwargs)
+
+    return _wrap("torch.random", "_manual_seed_impl", wrapper)
 
 
 # The samplers that loop until they accept a draw, which no fixed list of operators can do.

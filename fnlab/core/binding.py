@@ -18,24 +18,24 @@ Tensors = dict[str, Any]  # By name. A buffer may be None.
 Attributes = Mapping[nn.Module, Mapping[str, Any]]
 
 _ABSENT = sentinel("_ABSENT")
-_borrowed = ContextVar[tuple[tuple["Binding", Attributes], ...]]("borrowed", default=())
+_active = ContextVar[tuple[tuple["Binding", Attributes], ...]]("active_bindings", default=())
 _registry_lock = threading.Lock()
-_part_locks = WeakKeyDictionary[nn.Module, Any]()
+_submodule_locks = WeakKeyDictionary[nn.Module, Any]()
 _module_locks = WeakKeyDictionary[nn.Module, list[Any]]()
 
 
 @contextmanager
-def locked(*borrowed: nn.Module) -> Iterator[None]:
+def locked(*roots: nn.Module) -> Iterator[None]:
     """Keep other threads from borrowing these modules, or any that shares a part with them."""
     with _registry_lock:
-        for module in borrowed:
+        for module in roots:
             if module not in _module_locks:
                 new = threading.RLock()
-                locks = {_part_locks.setdefault(part, new) for part in module.modules()}
+                locks = {_submodule_locks.setdefault(part, new) for part in module.modules()}
                 _module_locks[module] = list(locks)
-        needed = {lock for module in borrowed for lock in _module_locks[module]}
+        needed = {lock for module in roots for lock in _module_locks[module]}
     with ExitStack() as stack:
-        for lock in sorted(needed, key=id):  # One order for all threads, so none waits for ever.
+        for lock in sorted(needed, key=id):  # One order for all threads, which prevents deadlock.
             stack.enter_context(lock)
         yield
 
@@ -44,13 +44,13 @@ class Binding:
     """`functional_call` by unique names, which is right for tied weights and reused modules."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self._holder = module, _Holder(module)
+        self.module, self._caller = module, _Caller(module)
         names = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
         self.buffer_names = {name for name, _ in module.named_buffers()}
         # Each place that holds a tensor, once. Swapping a place twice would not swap it back.
         self._places: dict[str, str] = {}
         self._owners: dict[str, tuple[nn.Module, str]] = {}
-        for prefix, part in self._holder.named_modules():
+        for prefix, part in self._caller.named_modules():
             for members in (part.named_parameters, part.named_buffers):
                 for attribute, x in members(recurse=False, remove_duplicate=False):
                     self._places[f"{prefix}.{attribute}"] = names[id(x)]
@@ -61,16 +61,20 @@ class Binding:
         """Run `fn` while the module holds `tensors`, which then take what the module assigned."""
         placed = {place: tensors[name] for place, name in self._places.items() if name in tensors}
         with locked(self.module), _with_attributes(attributes):
-            token = _borrowed.set((*_borrowed.get(), (self, attributes)))
+            token = _active.set((*_active.get(), (self, attributes)))
             try:
-                output = torch.func.functional_call(self._holder, placed, fn, tie_weights=False)
+                output = torch.func.functional_call(self._caller, placed, fn, tie_weights=False)
             finally:
-                _borrowed.reset(token)
+                _active.reset(token)
         names = self._places
         tensors |= {names[at]: x for at, x in placed.items() if x is not tensors[names[at]]}
         return output
 
-    def held(self, mode: keyed.Keyed) -> Tensors:
+    def owner_of(self, name: str) -> nn.Module:
+        """The submodule that has the parameter or buffer of this name."""
+        return self._owners[name][0]
+
+    def snapshot(self, mode: keyed.Keyed) -> Tensors:
         """The tensors that the module holds now, with buffers that no later write changes."""
         tensors = {name: getattr(*owner) for name, owner in self._owners.items()}
         # A model's checkpoints share one copy of each buffer that has not changed between them.
@@ -87,7 +91,7 @@ class Binding:
         return Binding, (self.module,)
 
 
-class _Holder(nn.Module):
+class _Caller(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
@@ -115,16 +119,16 @@ def _with_attributes(attributes: Attributes) -> Iterator[None]:
                 table[name] = value
 
 
-def repeatable(mode: keyed.Keyed, extra: Binding | None = None) -> Callable[..., Any]:
-    """`again(fn, tensors)`, which later calls `fn` with the scopes and every borrowed module as
+def replayer(mode: keyed.Keyed, extra: Binding | None = None) -> Callable[..., Any]:
+    """`replay(fn, tensors)`, which later calls `fn` with the scopes and every bound module as
     they stand now, and `extra` holding `tensors`. What that call does to buffers is dropped."""
-    borrowed = list(_borrowed.get())
+    bound = list(_active.get())
     if extra:
-        borrowed.append((extra, {x: {"training": x.training} for x in extra.module.modules()}))
-    held = [(binding, binding.held(mode), attributes) for binding, attributes in borrowed]
+        bound.append((extra, {x: {"training": x.training} for x in extra.module.modules()}))
+    snapshots = [(binding, binding.snapshot(mode), attributes) for binding, attributes in bound]
 
-    def again(fn: Callable[[], Any], own: Tensors) -> Any:
-        for binding, tensors, attributes in reversed(held):
+    def replay(fn: Callable[[], Any], own: Tensors) -> Any:
+        for binding, tensors, attributes in reversed(snapshots):
             buffers = (name for name in binding.buffer_names if tensors[name] is not None)
             copies = {name: tensors[name].clone() for name in buffers}
             fn = partial(
@@ -132,19 +136,19 @@ def repeatable(mode: keyed.Keyed, extra: Binding | None = None) -> Callable[...,
             )
         return fn()
 
-    return scope.replaying(again)
+    return scope.replaying(replay)
 
 
-def runs_users_code() -> bool:
+def in_user_code() -> bool:
     """Whether the caller is inside `apply`, a step's loss or one of fnlab's gradients."""
-    return keyed.innermost() is not None or Calls.current.get() is not None
+    return keyed.innermost() is not None or ForwardCalls.current.get() is not None
 
 
-class Calls:
+class ForwardCalls:
     """The calls of `apply` within one gradient, so that the backward pass finds each module as the
     forward pass did. A hook or a hand-written checkpoint may read its weights there."""
 
-    current = ContextVar["Calls | None"]("calls", default=None)
+    current = ContextVar["ForwardCalls | None"]("calls", default=None)
 
     def __init__(self) -> None:
         self.latest: dict[Binding, tuple[Tensors, Attributes]] = {}
