@@ -61,7 +61,9 @@ class Apply:
             if nn.parameter.is_lazy(x):
                 raise ValueError(f"{name} has no shape yet: call the module on one batch first")
         self.module, self._modes, self._binding = module, Modes(module), Binding(module)
-        self.state = {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
+        # A sparse buffer, such as a graph's adjacency matrix, stays in the module as a constant.
+        buffers = {name: x for name, x in module.named_buffers() if x.layout is torch.strided}
+        self.state = {name: buffer.detach().clone() for name, buffer in buffers.items()}
         persistent = modules.persistent_buffers(module)
         self._persistent = {name for name, x in module.named_buffers() if id(x) in persistent}
         flags, requires_grad = self._modes.flags(True), dict[int, bool]()
@@ -84,7 +86,7 @@ class Apply:
             if getattr(layer, "track_running_stats", False) and flags[layer]["training"]
         }
         self._statistics = RunningStatistics(norms, self.trainable)
-        self._aliases = Aliases(module, self.trainable | dict(module.named_buffers()))
+        self._aliases = Aliases(module, self.trainable | buffers)
         self._caches = InferenceCaches()
 
     def __call__(

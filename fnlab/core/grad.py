@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnlab.core import cond, keyed, private, tree  # noqa: F401  (cond takes over torch.cond.)
+# Importing `cond` and `seeding` redirects torch's functions for the code that runs inside.
+from fnlab.core import cond, keyed, private, seeding, tree  # noqa: F401
 from fnlab.core.binding import ForwardCalls
 from fnlab.core.checkpointing import backward_transforms
 from fnlab.core.tree import Tree
@@ -90,7 +91,12 @@ def _differentiably(fn: Flat, leaves: list[Tensor]) -> Results:
 
 def _by_autograd(fn: Flat, leaves: list[Tensor]) -> Results:
     """Faster than `torch.func` when eager, and it takes any `autograd.Function`."""
-    return _forward_and_backward(fn, [x.detach().requires_grad_() for x in leaves])
+    leaves = [x.detach().requires_grad_() for x in leaves]
+    tensors, grads = _forward_and_backward(fn, leaves)
+    # Code inside may call `backward()` itself, as a reversible layer does, which fills `.grad`.
+    return tensors, [
+        g if x.grad is None else g + x.grad for x, g in zip(leaves, grads, strict=True)
+    ]
 
 
 def _under_vmap(fn: Flat, leaves: list[Tensor]) -> Results:

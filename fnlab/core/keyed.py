@@ -214,30 +214,22 @@ def _read_data(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Tens
 
 
 def _require_grad(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
-    try:
+    """`x.requires_grad_(flag)`, which `torch.func` forbids although it allows the assignment."""
+    transforms = private.transforms()
+    if not transforms:
         return fn(*args, **kwargs)
-    except RuntimeError:
-        # torch.func forbids it, and transformers asks for it only so that checkpoints work.
-        if not private.transforms():
-            raise
-        return args[0]
+    x, *given = (*args, *kwargs.values())
+    flag = given[0] if given else True
+    # Without a gradient transform there is nothing to switch.
+    if transforms[-1] == "Grad" and x.requires_grad != flag:
+        x.requires_grad = flag
+    return x
 
 
 def _validate(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
     # As under torch.compile, a traced distribution does not check its arguments.
     return True if private.is_tracing() else fn(*args, **kwargs)
 
-
-def _refuse_seeding() -> None:
-    mode = innermost()
-    if mode and mode.stream:
-        raise ImpureError(
-            "torch.manual_seed has no effect inside a module or a loss, where draws follow the "
-            "key: to repeat a draw, use fnlab.random with the same key"
-        )
-
-
-modules.before_manual_seed(_refuse_seeding)
 
 _TENSOR: Any = Tensor
 _OTHER_RULES: dict[Any, Rule] = {

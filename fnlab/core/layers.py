@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fnlab.core import private, random
+from fnlab.core.attention import prefers_fused_kernel, unfused_attention
 from fnlab.core.knobs import knob
 
-SELU_FLOOR = -1.7580993408473766
-MAX_PLAIN_SCORES = 2**17
+SELU_FLOOR = -1.7580993408473766  # SELU's lowest value, which alpha dropout gives dropped units.
 
 
 class Noise(Protocol):
@@ -28,17 +28,7 @@ class Noise(Protocol):
         """A key that has not been used."""
 
 
-def fused_attention_suits(scores: int) -> bool:
-    """The fused kernel has no rule for vmap. At short lengths compiled matmuls beat it on a CPU,
-    and on a GPU they repeat to the bit, which its backward pass does not.
-
-    `scores` counts those of one head.
-    """
-    short = private.is_tracing() and scores <= MAX_PLAIN_SCORES
-    return not (short or private.transforms())
-
-
-def _kept(noise: Noise, x: Tensor, p: float | Tensor, by_channel: bool) -> Tensor:
+def _keep_mask(noise: Noise, x: Tensor, p: float | Tensor, by_channel: bool) -> Tensor:
     shape = (*x.shape[:2], *[1] * (x.ndim - 2)) if by_channel else x.shape
     return random.bernoulli(noise.next_key(), 1 - p, shape).to(x.device)
 
@@ -51,7 +41,7 @@ def dropout(
     if p == 1:
         return input * 0
     p = knob("dropout", p)
-    return input * _kept(noise, input, p, by_channel) * (1 / (1 - p))
+    return input * _keep_mask(noise, input, p, by_channel) * (1 / (1 - p))
 
 
 def native_dropout(noise: Noise, input: Tensor, p: float, train: bool | None) -> Any:
@@ -65,7 +55,9 @@ def alpha_dropout(
     if not (train and p and noise.drops()):
         return input
     scale = ((1 - p) * (1 + p * SELU_FLOOR**2)) ** -0.5 if p < 1 else 0
-    return (input.where(_kept(noise, input, p, by_channel), SELU_FLOOR) - p * SELU_FLOOR) * scale
+    return (
+        input.where(_keep_mask(noise, input, p, by_channel), SELU_FLOOR) - p * SELU_FLOOR
+    ) * scale
 
 
 def rrelu(
@@ -87,32 +79,49 @@ def attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    scores = query.shape[-2] * key.shape[-2]
-    if not (dropout_p and noise.drops()) and fused_attention_suits(scores):
+    """`F.scaled_dot_product_attention`, with dropout that follows the key."""
+    num_queries, num_keys = query.shape[-2], key.shape[-2]
+    if not (dropout_p and noise.drops()) and prefers_fused_kernel(num_queries * num_keys):
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, is_causal=is_causal, **options
         )
-    if options.get("enable_gqa"):
-        groups = query.shape[-3] // key.shape[-3]
-        key, value = (x.repeat_interleave(groups, -3) for x in (key, value))
-    scale = options.get("scale")
-    logits = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    mask, has_keys = attn_mask, None
     if is_causal:
-        rows, columns = (torch.arange(n, device=key.device) for n in logits.shape[-2:])
-        logits = logits.where(rows[:, None] >= columns, -math.inf)
-    if attn_mask is None:
-        return dropout(noise, logits.softmax(-1), dropout_p) @ value
-    boolean = attn_mask.dtype == torch.bool
-    logits = logits.where(attn_mask, -math.inf) if boolean else logits + attn_mask
-    sees_any = logits.amax(-1, keepdim=True) != -math.inf
-    weights = logits.where(sees_any, 0).softmax(-1) * sees_any
-    return dropout(noise, weights, dropout_p).to(value.dtype) @ value
+        rows, columns = (torch.arange(n, device=key.device) for n in (num_queries, num_keys))
+        causal = rows[:, None] >= columns
+        mask = causal if mask is None else mask.where(causal, _masked_value(mask))
+    if attn_mask is not None and mask is not None:
+        # As in torch, a query whose keys are all masked gets zeros.
+        has_keys = (mask != _masked_value(mask)).any(-1, keepdim=True)
+        mask = mask if mask.dtype == torch.bool else mask.where(has_keys, 0)
+    q, k, v = (_with_head_axis(x) for x in (query, key, value))
+    if q.shape[-3] == 1:  # The queries are shared by all heads.
+        q = q.expand(*q.shape[:-3], k.shape[-3], -1, -1)
+    output = unfused_attention(
+        q,
+        [k],
+        [v],
+        None if mask is None else _with_head_axis(mask),
+        options.get("scale"),
+        partial(dropout, noise, p=dropout_p),
+    )
+    if query.ndim == key.ndim == 2:
+        output = output[0]
+    return output if has_keys is None else output * has_keys
+
+
+def _masked_value(mask: Tensor) -> float:
+    return False if mask.dtype == torch.bool else -math.inf
+
+
+def _with_head_axis(x: Tensor) -> Tensor:
+    return x if x.ndim >= 3 else torch.atleast_2d(x)[None]
 
 
 def recurrent(kind: str, noise: Noise, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """A stacked LSTM, GRU or RNN. It runs a layer at a time, with dropout between the layers."""
     packed = not isinstance(rest[2], bool)
-    sizes, rest = rest[:packed], rest[packed:]
+    sizes, rest = (rest[:1], rest[1:]) if packed else ((), rest)  # A packed batch has its sizes.
     hidden, weights, has_biases, layers, p, train, bidirectional, *batch_first = rest
     fused = packed or not (private.is_tracing() or private.transforms())
     if fused and not (train and p):
@@ -140,7 +149,7 @@ def _recurrent_layer(
     has_biases: bool,
     time_axis: int,
 ) -> tuple[Tensor, list[Tensor]]:
-    """One layer in each of its directions, with the steps written out."""
+    """One layer in each of its directions, with the time steps unrolled."""
     directions, outputs, finals = len(start[0]), [], []
     count = len(weights) // directions
     for direction in range(directions):
@@ -160,9 +169,9 @@ def _recurrent_layer(
 
 def _cell(kind: str, from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
     if kind == "lstm":
-        write, forget, candidate, read = (from_input + from_hidden).chunk(4, -1)
-        cell = forget.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
-        return [read.sigmoid() * cell.tanh(), cell]
+        input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, -1)
+        cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+        return [output_gate.sigmoid() * cell.tanh(), cell]
     if kind == "gru":
         inputs, hiddens = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
         reset, update = (inputs[0] + hiddens[0]).sigmoid(), (inputs[1] + hiddens[1]).sigmoid()

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fnlab.core import precision, private, tree
-from fnlab.nn.attention import HIDDEN, attention
+from fnlab.core.attention import MASKED_SCORE
+from fnlab.nn.attention import attention
 
 BLOCK = 128  # Queries that are computed together when documents are followed.
 LONG = 640  # The length from which following them pays.
@@ -114,7 +115,7 @@ def _blocks(q: Tensor, keys: Any, values: Any, starts: Tensor, *limits: int) -> 
             block = slice(first, min(q.shape[2], first + BLOCK))
             cuts, mask = _seen(block, starts[row], spans(*limits), floor)
             k, v = (torch.cat(_cut([x[row] for x in part], cuts), 2) for part in (keys, values))
-            bias = torch.where(mask, 0, max(HIDDEN, torch.finfo(q.dtype).min)).to(q.dtype)
+            bias = torch.where(mask, 0, max(MASKED_SCORE, torch.finfo(q.dtype).min)).to(q.dtype)
             yield (row, slice(None), block), cuts, (q[row, :, block], k, v), bias
 
 

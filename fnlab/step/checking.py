@@ -203,7 +203,7 @@ def _compare(
 def _errors(ours: Values, plain: _PlainStep) -> Iterator[tuple[str, float]]:
     """Each leaf's error beyond rounding, over the leaf's change in the plain loop."""
     names = [name for name in (*plain.before, "loss") if name in ours]
-    after = {name: plain.after[name].cpu().double() for name in names}
+    after = {name: plain.after[name].to_dense().cpu().double() for name in names}
     changes = {name: _distance(after[name], plain.before.get(name)) for name in names}
     # A gradient that should be zero, as of a bias before a norm, is all rounding.
     floor = 1e-3 * max(change for name, change in changes.items() if name != "loss")
@@ -218,5 +218,5 @@ def _distance(a: Tensor, b: Tensor | None) -> float:
     """Infinities, as in a mask, count for nothing where both have them."""
     if b is None:
         return a.nan_to_num(0, 0, 0).norm().item()
-    b = b.cpu().double()
+    b = b.to_dense().cpu().double()
     return (a - b).where(a != b, 0).norm().item()

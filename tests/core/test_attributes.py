@@ -263,7 +263,6 @@ def averages(self, x):
         (replaces_a_parameter, "parameter bias"),
         (averages, "buffer frequencies"),
         (lambda self, x: x * self.frequencies.add_(1), "buffer frequencies"),
-        (lambda self, x: torch.manual_seed(0) and x, "manual_seed"),
     ],
 )
 def test_what_training_would_ignore_is_refused(forward, message):

@@ -50,6 +50,21 @@ class HandWrittenCheckpoint(torch.autograd.Function):
         return None, *torch.autograd.grad(y, (x, *ctx.weights), grad, allow_unused=True)
 
 
+class RecomputesWithBackward(torch.autograd.Function):
+    """As in reversible networks, the weights' gradients go straight to `.grad`."""
+
+    @staticmethod
+    def forward(ctx, fn, x):
+        ctx.fn, ctx.x = fn, x
+        return fn(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.fn(x := ctx.x.detach().requires_grad_()).backward(grad)
+        return None, x.grad
+
+
 def checkpoint_with_a_side_result(self, x):
     def block(y):
         self.penalty = (hidden := self.body[0](y)).square().mean()
@@ -82,6 +97,19 @@ def branches(self, x):
 def curvature(self, x):
     hessian = torch.func.hessian(lambda y: self.body(y).square().sum())
     return vmap(hessian)(x.flatten(0, 1))
+
+
+def freezes_for_one_pass(self, x):
+    """As a GAN's discriminator is frozen for the generator's loss."""
+    self.body.requires_grad_(False)
+    y = self.body(x)
+    self.body.requires_grad_(True)
+    return y + self.body(x.detach())
+
+
+def input_gradient(self, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(self.body(x).sum(), x, create_graph=True)[0]
 
 
 def hooked():
@@ -127,6 +155,8 @@ MODULES = {
     "assigns_data": lambda: Net(assigns_data),
     "writes_through_data": lambda: Net(writes_through_data),
     "hook": hooked,
+    "freezes_for_one_pass": lambda: Net(freezes_for_one_pass),
+    "input_gradient": lambda: Net(input_gradient),
     "override": Overriding,
     "override_in_eval": lambda: Overriding().eval(),
     "cond": lambda: Net(branches),
@@ -180,6 +210,20 @@ def assert_trains_as_a_plain_loop(make, way):
 @pytest.mark.parametrize("name", MODULES)
 def test_a_module_trains_as_in_a_plain_loop(name, way):
     assert_trains_as_a_plain_loop(MODULES[name], way)
+
+
+def calls_backward(self, x):
+    if self.training:
+        self.body(x.detach()).square().mean().backward()
+    return x
+
+
+@pytest.mark.parametrize("way", ["eager", "jit"])
+@pytest.mark.parametrize(
+    "forward", [calls_backward, lambda self, x: RecomputesWithBackward.apply(self.body, x)]
+)
+def test_gradients_from_a_call_of_backward_inside_the_module_count(forward, way):
+    assert_trains_as_a_plain_loop(lambda: Net(forward), way)
 
 
 @pytest.mark.parametrize("way", ["eager", "jit"])

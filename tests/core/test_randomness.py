@@ -189,3 +189,23 @@ def test_what_is_computed_again_sees_the_same_noise(wrap, key, recomputed):
     for fn in (linear, lambda x: keyed(linear)(key, x)):
         value, grads = wrap(fnlab.value_and_grad(fn))(torch.ones(5))
         assert_close(tree.leaves(grads)[0].sum(), value)
+
+
+def repeats_its_draws(x):
+    state = torch.get_rng_state()
+    first = torch.randn_like(x)
+    torch.set_rng_state(state)
+    repeated = torch.randn_like(x)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(7)
+        seeded = torch.randn_like(x)
+    return first, repeated, seeded, torch.randn_like(x)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, fnlab.jit])
+def test_a_seed_or_a_saved_generator_state_repeats_a_draw(wrap):
+    draw, before = wrap(keyed(repeats_its_draws)), torch.get_rng_state()
+    a, b = (draw(key, torch.ones(5)) for key in random.split(random.key(0)))
+    assert torch.equal(a[0], a[1])
+    assert [torch.equal(x, y) for x, y in zip(a, b, strict=True)] == [False, False, True, False]
+    assert torch.equal(torch.get_rng_state(), before)

@@ -44,3 +44,10 @@ def test_a_way_that_is_not_possible_is_reported_with_its_line():
     for way in ("compiled", "vmapped"):
         assert outcomes[way].error is None
         assert "return loss if loss > 0.1" in outcomes[way].reason
+
+
+def test_a_graph_network_with_a_sparse_buffer_can_be_checked():
+    module = nn.Linear(4, 2)
+    module.register_buffer("adjacency", torch.eye(6).to_sparse())
+    outcomes = fnlab.check(module, lambda m, x: mse(m, m.adjacency @ x), X, ways=["eager"])
+    assert outcomes["eager"].error < 1e-3

@@ -90,7 +90,12 @@ def _wrap(module_name: str, name: str, wrapper: Callable[..., Any]) -> bool:
         original = getattr(module, name)
     except ImportError, AttributeError:
         return False
-    setattr(module, name, functools.partial(wrapper, original))
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(module, name, wrapped)
     return True
 
 
@@ -123,14 +128,14 @@ def redirect_cond(when: Callable[[], bool], ours: Callable[..., Any]) -> bool:
     return _wrap("torch._higher_order_ops.utils", "_hop_compile_and_call", wrapper)
 
 
-def before_manual_seed(check: Callable[[], None]) -> bool:
-    """Call `check()` whenever `torch.manual_seed` is called, which function modes do not see."""
-
-    def wrapper(original: Any, *args: Any, **kwargs: Any) -> Any:
-        check()
-        return original(*args, **kwargs)
-
-    return _wrap("torch.random", "_manual_seed_impl", wrapper)
+def redirect_seeding(
+    manual_seed: Callable[..., Any], get_state: Callable[..., Any], set_state: Callable[..., Any]
+) -> None:
+    """Send torch's functions for its global generator to these, which get the original first."""
+    _wrap("torch.random", "_manual_seed_impl", manual_seed)
+    for module_name in ("torch", "torch.random"):
+        _wrap(module_name, "get_rng_state", get_state)
+        _wrap(module_name, "set_rng_state", set_state)
 
 
 # The samplers that loop until they accept a draw, which no fixed list of operators can do.

@@ -1,0 +1,47 @@
+"""`torch.manual_seed` and torch's saved generator states inside a module or a loss.
+
+Code uses them to repeat a draw, for example to give two views the same dropout. Where draws follow
+a key, they must act on the key's stream instead of on the global generator.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fnlab.core import keyed, random
+from fnlab.core.private import modules
+
+_SAVED_STREAM = "_fnlab_stream"  # The attribute in which a generator state carries the stream's.
+
+
+def _current_stream() -> keyed.Stream | None:
+    mode = keyed.innermost()
+    return mode.stream if mode else None
+
+
+def _manual_seed(original: Callable[[int], torch.Generator], seed: int) -> torch.Generator:
+    if (stream := _current_stream()) is None:
+        return original(seed)
+    key = random.key(int(seed), stream.key().device)
+    stream.key, stream.position = lambda: key, 0
+    return torch.default_generator
+
+
+def _get_rng_state(original: Callable[[], Tensor]) -> Tensor:
+    state = original()
+    if stream := _current_stream():
+        setattr(state, _SAVED_STREAM, dataclasses.replace(stream))
+    return state
+
+
+def _set_rng_state(original: Callable[[Tensor], None], new_state: Tensor) -> None:
+    stream, saved = _current_stream(), getattr(new_state, _SAVED_STREAM, None)
+    if stream and saved:
+        stream.key, stream.position = saved.key, saved.position
+    else:
+        original(new_state)
+
+
+modules.redirect_seeding(_manual_seed, _get_rng_state, _set_rng_state)
