@@ -32,7 +32,7 @@ def language_loss(module, ids):
 def mse(module, x):
     y = module(*x) if isinstance(x, tuple) else module(x)
     y = y if isinstance(y, torch.Tensor) else y[0]
-    return (y - torch.linspace(-1, 1, y.shape[-1])).square().mean()
+    return (y - torch.linspace(-1, 1, y.shape[-1], device=y.device)).square().mean()
 
 
 def pretrained_kind(name, config, **options):

@@ -92,3 +92,21 @@ def test_a_graph_holds_nccl_collectives(replays):
     assert replays
     fast._variants.clear()
     dist.destroy_process_group()
+
+
+def test_python_values_travel_beside_a_users_own_nccl_group(monkeypatch):
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        monkeypatch.setattr(ranks, "size", lambda: 2)  # A single rank would skip its collectives.
+        assert ranks.from_first({"step": 3}) == {"step": 3}
+        assert ranks.on_any(True) and not ranks.on_any(False)
+        assert ranks.stay_on_the_gpu()
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.T[0], lambda x: x * 1, lambda x: x.new_empty(0)])
+def test_a_function_with_nothing_to_compute(fn):
+    fast = fnlab.jit(fn)
+    for x in torch.randn(4, 2, 3, device="cuda"):
+        assert_close(fast(x), fn(x))

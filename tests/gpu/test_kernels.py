@@ -1,3 +1,6 @@
+import importlib
+from unittest import mock
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -49,3 +52,17 @@ def test_muon_on_stacks_equals_the_cpus():
     update = optim.scale_by_muon().update
     got = tree.to(update(tree.to(grads, "cuda"), (), None)[0], "cpu")
     assert max(tree.map(error, got, update(grads, (), None)[0])) < 0.08
+
+
+@pytest.mark.parametrize(("mode", "launches"), [("off", 0), ("trace", 1)])
+def test_only_compiled_code_chooses_the_packed_kernel(mode, launches, monkeypatch):
+    monkeypatch.setenv("FNLAB_JIT", mode)
+    packed, x = tree.to((ternary.pack(torch.randn(64, 32)), torch.randn(2, 32)), "cuda")
+
+    def product(packed, x):
+        return torch.nn.functional.linear(x, ternary.unpack(packed))
+
+    kernel = importlib.import_module("fnlab.methods.ternary.kernel")
+    with mock.patch.object(kernel, "packed_matmul", wraps=kernel.packed_matmul) as launch:
+        assert_close(fnlab.jit(ternary.with_packed_matmuls(product))(packed, x), product(packed, x))
+    assert launch.call_count == launches
