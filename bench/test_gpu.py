@@ -1,7 +1,6 @@
-"""What only a GPU has: the agent's size L, and the two Triton kernels."""
+"""Benchmarks that need a CUDA GPU: the agent at size L, and the two Triton kernels."""
 
 import json
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import flex_attention as flex
 
+import fnlab
 from experiments import size
 from fnlab.methods import ternary
 from fnlab.nn.windowed import document_starts, spans, visible, windowed_attention
@@ -18,12 +18,13 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 
 def microseconds(fn, *args):
-    """Of a CUDA graph's replay, which leaves Python out."""
+    """The time of one call. Twenty are replayed as a CUDA graph, which leaves Python's time out."""
     graph = torch.cuda.CUDAGraph()
     fn(*args)
     with torch.cuda.graph(graph):
-        fn(*args)
-    return 1e6 * seconds_a_call(graph.replay, torch.device("cuda"), 20, 0.2)
+        for _ in range(20):
+            fn(*args)
+    return 1e6 * seconds_a_call(graph.replay, torch.device("cuda"), 20, 0.2) / 20
 
 
 def test_agent_l(once, report, tmp_path):
@@ -44,21 +45,19 @@ def test_attention_on_a_gpu(once, report):
     index = torch.arange(length).cuda()
     mask = torch.cat([visible(index, index, starts, span) for span in spans(*limits)], -1)
 
-    def shown(b, h, i, j):
+    def is_visible(b, h, i, j):
         at, far = j % length, j >= length
         return (at <= i) & (at >= starts[b, i]) & ((i - at >= limits[0]) == far)
 
-    blocks, flexible = (
-        flex.create_block_mask(shown, 8, None, length, 2 * length),
-        torch.compile(flex.flex_attention),
-    )
+    blocks = flex.create_block_mask(is_visible, 8, None, length, 2 * length)
+    compiled_flex = torch.compile(flex.flex_attention)
 
     def ours(q, k, v, far_k, far_v):
         with mock.patch("fnlab.core.private.is_tracing", lambda: True):  # As in a compiled step.
             return windowed_attention(q, [(k, v), (far_k, far_v)], starts, *limits)
 
     def flex_attention(q, k, v, far_k, far_v):
-        return flexible(
+        return compiled_flex(
             q,
             torch.cat([k, far_k], 2),
             torch.cat([v, far_v], 2),
@@ -85,8 +84,20 @@ def test_attention_on_a_gpu(once, report):
 @pytest.mark.parametrize("rows", [1, 64])
 @pytest.mark.parametrize("width", [128, 1024])
 def test_packed_matmul(once, report, rows, width):
-    weight = ternary.unpack(ternary.pack(torch.randn(4 * width, width).cuda()))
+    packed = ternary.pack(torch.randn(4 * width, width).cuda())
     x = torch.randn(rows, width).cuda()
-    linear = partial(ternary.with_packed_matmuls, F.linear)
-    ours = once(microseconds, linear("triton"), x, weight)
-    report("speed over a float32 weight that is ready", microseconds(F.linear, x, weight) / ours)
+
+    def linear(x, packed):
+        return F.linear(x, ternary.unpack(packed))
+
+    def compiled(backend):
+        step = fnlab.jit(ternary.with_packed_matmuls(linear, backend))
+        with mock.patch("fnlab.compile.variant.Graphed", lambda program, *_: program):
+            step(x, packed)  # `microseconds` captures it, and graphs cannot be nested.
+        return step
+
+    ours = once(microseconds, compiled("triton"), x, packed)
+    report("the Triton kernel, microseconds", ours)
+    report("speed over compiled unpacking", microseconds(compiled("torch"), x, packed) / ours)
+    unpacked = microseconds(F.linear, x, ternary.unpack(packed).clone())
+    report("speed over a float32 weight that is already unpacked", unpacked / ours)

@@ -51,7 +51,7 @@ def test_the_ternary_kernel_is_launched_on_the_device_of_its_input(monkeypatch):
         current.pop()
 
     monkeypatch.setattr(torch.cuda, "device_of", device_of)
-    monkeypatch.setattr(kernel, "_kernel", {(1, 1): lambda *args: launched_on.extend(current)})
+    monkeypatch.setattr(kernel, "_kernel", {(1, 1): lambda *_, **__: launched_on.extend(current)})
     packed, x = ternary.pack(torch.randn(7, 5)), torch.randn(3, 5)
     kernel.packed_matmul(x, packed["trits"], packed["log_scale"], True)
     assert len(launched_on) == 1 and launched_on[0] is x

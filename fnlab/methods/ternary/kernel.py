@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fnlab.methods.ternary.packing import scales_of
 
-BLOCK = 32
+BLOCK = 32  # The side of a tile, along each of the product's three axes.
 
 
 @triton.jit
@@ -16,40 +16,48 @@ def _kernel(  # type: ignore[no-untyped-def]
     trits,
     scales,
     out,
-    count,
-    inner: tl.constexpr,
-    outer: tl.constexpr,
-    stored_rows: tl.constexpr,
+    M,
+    K: tl.constexpr,
+    N: tl.constexpr,
+    packed_rows: tl.constexpr,
     transposed: tl.constexpr,
     block: tl.constexpr,
 ):
+    """Write one tile of `out [M, N]`, the product of `x [M, K]` and the weight or its transpose.
+
+    Row `r` of the weight is base-3 digit `r // packed_rows` of row `r % packed_rows` of `trits`.
+    """
     m = (tl.program_id(0) * block + tl.arange(0, block)).to(tl.int64)[:, None]
     n = (tl.program_id(1) * block + tl.arange(0, block))[None, :]
     total = tl.zeros((block, block), tl.float32)
-    for start in range(0, inner, block):
+    for start in range(0, K, block):
         k = start + tl.arange(0, block)
-        left = tl.load(x + m * inner + k[None, :], (m < count) & (k[None, :] < inner), 0)
-        inside = (k[:, None] < inner) & (n < outer)
+        x_tile = tl.load(x + m * K + k[None, :], (m < M) & (k[None, :] < K), 0)
+        in_bounds = (k[:, None] < K) & (n < N)
+        # `row` is the weight's row for each element of the `[k, n]` tile.
         if transposed:
-            row = n + 0 * k[:, None]
-            at = row % stored_rows * inner + k[:, None]
+            row = tl.broadcast_to(n, (block, block))
+            offsets = row % packed_rows * K + k[:, None]
         else:
-            row = k[:, None] + 0 * n
-            at = row % stored_rows * outer + n
-        byte = tl.load(trits + at, inside, 0).to(tl.int32)
-        for digit in tl.static_range(4):
-            byte = tl.where(row // stored_rows > digit, byte // 3, byte)
-        weight = (byte % 3 - 1).to(tl.float32) * tl.load(scales + row, inside, 0)
-        total += tl.dot(left.to(tl.float32), weight, input_precision="ieee")
-    tl.store(out + m * outer + n, total, (m < count) & (n < outer))
+            row = tl.broadcast_to(k[:, None], (block, block))
+            offsets = row % packed_rows * N + n
+        byte = tl.load(trits + offsets, in_bounds, 0).to(tl.int32)
+        for digit in tl.static_range(4):  # Shift the row's digit down to the lowest place.
+            byte = tl.where(row // packed_rows > digit, byte // 3, byte)
+        weight = (byte % 3 - 1).to(tl.float32) * tl.load(scales + row, in_bounds, 0)
+        total += tl.dot(x_tile.to(tl.float32), weight, input_precision="ieee")
+    tl.store(out + m * N + n, total, (m < M) & (n < N))
 
 
 def packed_matmul(x: Tensor, trits: Tensor, log_scale: Tensor, transposed: bool) -> Tensor:
-    """`x @ weight.T` if `transposed`, and else `x @ weight`."""
-    inner, outer = x.shape[-1], len(log_scale) if transposed else trits.shape[1]
-    out, count = x.new_empty(*x.shape[:-1], outer), x.shape[:-1].numel()
+    """Return `x @ weight.T` if `transposed`, and otherwise `x @ weight`, for a packed weight."""
+    rows, inner = x.shape[:-1].numel(), x.shape[-1]
+    columns = len(log_scale) if transposed else trits.shape[1]
+    out = x.new_empty(*x.shape[:-1], columns)
     tensors = x.contiguous(), trits.contiguous(), scales_of({"log_scale": log_scale}), out
-    grid = triton.cdiv(count, BLOCK), triton.cdiv(outer, BLOCK)
+    constants = inner, columns, len(trits), transposed, BLOCK
+    grid = triton.cdiv(rows, BLOCK), triton.cdiv(columns, BLOCK)
     with torch.cuda.device_of(x):  # Triton launches on the current device, not the tensors'.
-        _kernel[grid](*tensors, count, inner, outer, len(trits), transposed, BLOCK)
+        # Triton warns unless it is told whether to fuse multiplications with additions.
+        _kernel[grid](*tensors, rows, *constants, enable_fp_fusion=True)
     return out
