@@ -37,7 +37,7 @@ def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu():
 def test_the_ternary_kernel_is_chosen_only_for_compiled_code(tracing, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(private, "is_tracing", lambda: tracing)
-    assert linear._Packed("auto")._uses_triton(ON_CUDA) == tracing
+    assert linear._PackedMatmuls("auto")._uses_triton(ON_CUDA) == tracing
 
 
 def test_the_ternary_kernel_is_launched_on_the_device_of_its_input(monkeypatch):
