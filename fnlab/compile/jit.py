@@ -17,11 +17,11 @@ from fnlab.compile.timer import timed_compilation
 from fnlab.compile.variant import SHARED_MEMORY, Call, Variant, build_variant, load_or_build
 from fnlab.core import knobs, private, settings, tree
 from fnlab.core.grad import is_differentiating
-from fnlab.core.private import compat
+from fnlab.core.private import compat, tracing
 from fnlab.distributed import ranks
 
 MAX_VARIANTS = 12
-MAX_ATTRIBUTE_CHANGES = 2  # How often a change to a module's attribute leads to a new compilation.
+MAX_RETRACES = 2  # How often a change to a closed-over value may compile one signature again.
 _NOT_TRACED = sentinel("_NOT_TRACED")
 
 
@@ -32,7 +32,9 @@ def jit[**P, R](
 
     As in JAX, `fn` must be pure, because its Python code runs only to be traced. It may close over
     tensors and write to tensors in place. It may not read a tensor's values into Python, or draw
-    from Python's or numpy's global random generator.
+    from Python's or numpy's global random generator. If a Python value that it closes over changes,
+    such as a number or a module's `training` flag, it is traced again. Its results carry no
+    autograd history, so take gradients inside it, or around it with `fnlab.grad`.
 
     If torch cannot compile the function, as on a machine with no C++ compiler, it runs eagerly
     after one warning. The environment variable `FNLAB_JIT` is `on` by default. Set it to `off` to
@@ -44,7 +46,8 @@ def jit[**P, R](
         donate: The positions of the arguments whose memory the results may reuse, such as `(0, 1)`
             for a training step. Do not read those arguments after the call.
         cache_key: Lets later processes skip tracing. It must change whenever the code of `fn`, or
-            a value that it closes over, changes. Compiled kernels are cached safely without it.
+            a Python value that it closes over, changes, since `jit` then trusts it. Compiled
+            kernels are cached safely without it.
 
     Returns:
         A callable with the signature of `fn`. It raises a `ValueError` if `fn` is not pure in the
@@ -64,13 +67,13 @@ def is_worth_compiling(flops: float, device: torch.device) -> bool:
 
 
 class Jitted[**P, R]:
-    """The callable that `jit` returns. It keeps one compiled variant for each signature."""
+    """The callable that `jit` returns. It keeps the variants that it has compiled."""
 
     def __init__(self, fn: Callable[P, R], donate: tuple[int, ...], cache_key: str | None) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.donate, self.cache_key = fn, donate, cache_key
-        self._variants: dict[Hashable, Variant | None] = {}  # `None` stands for running eagerly.
-        self._attribute_changes = collections.Counter[Hashable]()
+        # A signature has one variant for each set of closed-over values. `None` runs eagerly.
+        self._variants: dict[Hashable, list[Variant | None]] = {}
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if _is_inside_transform():
@@ -115,38 +118,38 @@ class Jitted[**P, R]:
             The variant, or `None` if such calls run eagerly.
         """
         key = (signature or describe((args, kwargs))[1], ranks.size())
-        variant = self._variants.get(key, _NOT_TRACED)
-        if _is_usable(variant):
+        if (variant := self._find(key)) is not _NOT_TRACED:
             return variant
         with settings.compiler_lock:
             # Another thread may have compiled it while this one waited for the lock.
-            if not _is_usable(self._variants.get(key, _NOT_TRACED)):
-                if key not in self._variants and len(self._variants) >= MAX_VARIANTS:
-                    _warn_once(
-                        f"jit has met {MAX_VARIANTS} sets of shapes and Python arguments, and runs "
-                        "further ones eagerly: pad to a few shapes, and pass changing numbers as "
-                        "tensors"
-                    )
-                    return None
-                if self._attributes_keep_changing(key):
-                    self._variants[key] = None
-                else:
-                    self._variants[key] = self._try_compiling(key, (args, kwargs))
-            return self._variants[key]
+            if (variant := self._find(key)) is not _NOT_TRACED:
+                return variant
+            if key not in self._variants and len(self._variants) >= MAX_VARIANTS:
+                _warn_once(
+                    f"jit has met {MAX_VARIANTS} sets of shapes and Python arguments, and runs "
+                    "further ones eagerly: pad to a few shapes, and pass changing numbers as "
+                    "tensors"
+                )
+                return None
+            outdated = self._variants.get(key, [])
+            if len(outdated) > MAX_RETRACES and (latest := outdated[-1]):
+                _warn_once(
+                    f"jit runs eagerly, which is slower, because {latest.changed_value()} keeps "
+                    "changing between calls: pass it as a tensor, or make it a tensor that you "
+                    "change in place"
+                )
+                variant = None
+            else:
+                variant = self._try_compiling(key, (args, kwargs))
+            self._variants.setdefault(key, []).append(variant)
+            return variant
 
-    def _attributes_keep_changing(self, key: Hashable) -> bool:
-        """Count the changes of modules' attributes, each of which costs a new compilation."""
-        outdated = self._variants.get(key)
-        if not (outdated and (name := outdated.guards.changed())):
-            return False
-        self._attribute_changes[key] += 1
-        if self._attribute_changes[key] <= MAX_ATTRIBUTE_CHANGES:
-            return False
-        _warn_once(
-            f"jit runs eagerly, which is slower, because {name} keeps changing between calls: "
-            "pass it as a tensor, or make it a tensor that you change in place"
-        )
-        return True
+    def _find(self, key: Hashable) -> Any:
+        """Return the variant that is valid now, `None` to run eagerly, or else `_NOT_TRACED`."""
+        for variant in self._variants.get(key, ()):
+            if variant is None or not variant.changed_value():
+                return variant
+        return _NOT_TRACED
 
     def _try_compiling(self, key: Hashable, call: Call) -> Variant | None:
         mode = os.environ.get("FNLAB_JIT", "on")
@@ -167,7 +170,10 @@ class Jitted[**P, R]:
             i for i, arg in enumerate(call[0]) for _ in tree.split_tensors(arg)[0]
         ]
         donated = [position for position, i in enumerate(argument_of_tensor) if i in self.donate]
-        build = functools.partial(build_variant, self.fn, call, donated, use_inductor)
+        guarded = self.cache_key is None  # A key stands for the closed-over Python values.
+        build = functools.partial(
+            build_variant, self.fn, call, donated, use_inductor=use_inductor, guarded=guarded
+        )
         if self.cache_key is None or not use_inductor:
             return build()
         tensors = tree.split_tensors(call)[0]
@@ -182,15 +188,10 @@ def _is_inside_transform() -> bool:
         private.is_tracing()
         or private.transforms()
         or is_differentiating()
+        or tracing.has_dual_tensors()
         or private.is_intercepted()
         or knobs.are_read()
     )
-
-
-def _is_usable(variant: Any) -> bool:
-    if variant is _NOT_TRACED:
-        return False
-    return variant is None or not (variant.is_stale() or variant.guards.changed())
 
 
 def _clone_shared_donations(tensors: list[Tensor], variant: Variant) -> None:

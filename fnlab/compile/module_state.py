@@ -5,7 +5,7 @@ Python code runs only while a function is traced, which has three consequences:
 - What a module assigns during the trace holds fake tensors, so it is undone afterwards.
 - That is harmless for a cache or a stored output, but would freeze a counter or a recurrent state.
   `require_stateless` tells them apart, and refuses the second kind.
-- The trace holds the values that the attributes had, so `Guards` notices when one changes.
+- The trace holds the values that the attributes had, so `guards` checks them on each call.
 """
 
 import pickle
@@ -13,7 +13,6 @@ import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import is_
 from typing import Any
 
 import numpy as np
@@ -30,31 +29,6 @@ _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 type Attribute = tuple[nn.Module, str, Any]  # A submodule, an attribute's name and its value.
-
-
-class Guards:
-    """The plain attributes of the modules that a trace called, with the values that it saw."""
-
-    def __init__(self, seen: Sequence[Attribute] = ()) -> None:
-        self._seen = seen
-        self._tables = [vars(owner) for owner, _, _ in seen]
-        self._names = [name for _, name, _ in seen]
-        self._values = [value for _, _, value in seen]
-
-    def changed(self) -> str | None:
-        """The name of an attribute that code outside the module has changed since, if any."""
-        current = map(dict.get, self._tables, self._names, strict=True)
-        if all(map(is_, current, self._values, strict=True)):
-            return None
-        for owner, name, old in self._seen:
-            new = vars(owner).get(name)
-            same = new is old or (isinstance(old, _SCALARS) and repr(new) == repr(old))
-            if not (same or name in attributes.assigned_in_forward.get(owner, ())):
-                return f"{type(owner).__name__}.{name}"
-        return None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Guards, ()  # In the trace cache, the `cache_key` stands for the attributes.
 
 
 class ModuleCalls:
@@ -102,16 +76,13 @@ class ModuleCalls:
                 ):
                     self._seen.setdefault((owner, name), value)
 
-    def guards(self) -> Guards:
-        """Call it after the trace. It leaves out what the function set only for a while."""
-        return Guards(
-            [
-                (owner, name, value)
-                for (owner, name), value in self._seen.items()
-                if vars(owner).get(name, ABSENT) is value
-                and name not in attributes.assigned_in_forward.get(owner, ())
-            ]
-        )
+    def attributes_read(self) -> list[Attribute]:
+        """The plain attributes that the trace saw, less those that it set only for a while."""
+        return [
+            (owner, name, value)
+            for (owner, name), value in self._seen.items()
+            if vars(owner).get(name, ABSENT) is value
+        ]
 
     def refuse_draws(self) -> None:
         """Raise an `ImpureError` if a module drew from a Python or numpy generator of its own."""

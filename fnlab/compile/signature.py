@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fnlab.core import settings, tree
+from fnlab.core.private import tracing
 from fnlab.core.tree import Tree
 
 # These are hashed by identity like a mutable object, but they cannot change between calls.
@@ -33,8 +34,8 @@ def describe(values: Tree) -> tuple[list[Tensor], Hashable]:
 
 def tensor_metadata(x: Tensor) -> Hashable:
     """Return all about a tensor but its values. Strides decide whether `reshape` copies."""
-    if x.layout is not torch.strided:
-        return x.shape, x.dtype, x.device, x.layout
+    if not tracing.is_plain(x):
+        return type(x), x.dtype, x.device, x.layout
     return x.shape, x.dtype, x.device, None if x.is_contiguous() else x.stride()
 
 

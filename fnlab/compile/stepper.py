@@ -11,6 +11,7 @@ from fnlab.compile.signature import describe
 from fnlab.compile.variant import Variant
 from fnlab.core import knobs, private, tree
 from fnlab.core.tree import Tree
+from fnlab.distributed import ranks
 
 type StepResult = tuple[Tree, Tree, Tree]  # The new parameters, optimizer state and metrics.
 
@@ -47,9 +48,14 @@ class Stepper:
         return variant is not None
 
     def __call__(self, batch: Tree) -> dict[str, Tensor]:
-        """Run the step that has been compiled for such a batch, and return its metrics."""
+        """Run the step that has been compiled for such a batch, and return its metrics.
+
+        If a value that the step closes over has changed, the step is compiled again first.
+        """
         tensors, signature = describe(batch)
-        if self.variants[signature][0].guards.changed() and not self.compile(batch, signature):
+        # All ranks must take the same path, because it decides which collectives they run.
+        is_stale = ranks.on_any(self.variants[signature][0].changed_value() is not None)
+        if is_stale and ranks.on_any(not self.compile(batch, signature)):
             return self.adopt(self.eager(batch))
         variant, run = self.variants[signature]
         with private.deterministic():

@@ -1,7 +1,9 @@
 """A variant: one compiled version of a function, for calls with one signature."""
 
 import collections
+import copy
 import functools
+import operator
 import pickle
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from fnlab.compile import aliasing, compiler, module_state, purity, writes
 from fnlab.compile.cuda_graphs import Graphed, Run
+from fnlab.compile.guards import Guards, Snapshot
 from fnlab.compile.partition import build_program
 from fnlab.compile.program import Program
 from fnlab.compile.signature import static_key, tensor_metadata
@@ -39,32 +42,34 @@ class Variant:
         rebuild: Puts those tensors into the tree that the function returns.
         closed_over: The tensors that the function reads without being passed them. They are the
             function's own objects, so that an assignment to their `.data` is followed.
+        guards: The Python values that the function closes over.
         donated: The positions of the inputs that results may overwrite.
         mutated: The positions of the inputs that the function itself changes in place.
         needs_zero_offset: The positions of the inputs on which the function calls `as_strided`
             with an offset, which counts from the start of their storage.
         precisions: The float32 precisions that the function sets while its operators run.
         use_cuda_graph: Whether the program is replayed as a CUDA graph.
-        guards: The plain attributes of the modules that the function calls, as they were traced.
     """
 
     program: Program
     rebuild: Callable[[Sequence[Tensor]], Tree]
     closed_over: list[Tensor]
+    guards: Guards
     donated: list[int]
     mutated: list[int]
     needs_zero_offset: list[int]
     precisions: settings.Precisions
     use_cuda_graph: bool
-    guards: module_state.Guards
 
     def __post_init__(self) -> None:
         self._metadata = [tensor_metadata(x) for x in self.closed_over]
         self._under_autocast = bool(settings.autocasts())
 
-    def is_stale(self) -> bool:
-        """Whether a closed-over tensor's shape, dtype, device or strides have changed."""
-        return [tensor_metadata(x) for x in self.closed_over] != self._metadata
+    def changed_value(self) -> str | None:
+        """Name a closed-over value that has changed since the trace, if there is one."""
+        if [tensor_metadata(x) for x in self.closed_over] != self._metadata:
+            return "the shape, dtype or device of a closed-over tensor"
+        return self.guards.changed()
 
     def accepts(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the program is right for these tensors, given how they share memory.
@@ -83,10 +88,6 @@ class Variant:
         run = self._new_run()
 
         def checked(tensors: Sequence[Tensor]) -> list[Tensor]:
-            if self.is_stale():
-                raise ValueError(
-                    "a tensor that the step closes over has changed its shape, dtype or device"
-                )
             if not self.accepts(tensors):
                 raise ValueError(f"{SHARED_MEMORY}: give it a clone of that tensor")
             return run(tensors)
@@ -116,7 +117,7 @@ class Variant:
 
 
 def build_variant(
-    fn: Callable[..., Tree], call: Call, donated: list[int], use_inductor: bool
+    fn: Callable[..., Tree], call: Call, donated: list[int], *, use_inductor: bool, guarded: bool
 ) -> Variant:
     """Trace `fn` for a call, and compile it.
 
@@ -125,25 +126,29 @@ def build_variant(
         call: Its arguments. Nothing is computed with their tensors.
         donated: The positions, among the call's tensors, of those that results may overwrite.
         use_inductor: If false, the traced operators run one by one, as under `FNLAB_JIT=trace`.
+        guarded: Whether to search the function's closure and globals for values to guard.
 
     Raises:
         CompileError: If torch cannot trace or compile the function, which may still run eagerly.
     """
     tensors, rebuild_call = tree.split_tensors(call)
-    flat_fn = _FlatFunction(fn, rebuild_call)
+    # Whoever donates arguments takes the new state from the result, and not from their dicts.
+    flat_fn = _FlatFunction(fn, rebuild_call, may_change_arguments=bool(donated))
+    snapshot = Snapshot(fn if guarded else None)
 
     def trace_once() -> tuple[Trace, module_state.ModuleCalls]:
         with module_state.recording() as calls:
             return private.trace(flat_fn, tensors), calls
 
-    with torch.no_grad():
+    with torch.no_grad(), snapshot.restored_on_error():
         trace, calls = purity.without_global_draws(trace_once)
-        module_state.require_stateless(_FlatFunction(fn, rebuild_call), tensors, calls)
+        module_state.require_stateless(copy.copy(flat_fn), tensors, calls)
+        guards = snapshot.guards(trace.closed_over, calls.attributes_read())
         with compat.as_compile_error():
             unroll = writes.scans_need_unrolling(trace.module.graph)
         if unroll:
             with scan.unrolled():
-                trace, calls = trace_once()
+                trace, _ = trace_once()
     with (
         compat.as_compile_error(),
         private.without_gc_or_stack_traces(),
@@ -163,12 +168,12 @@ def build_variant(
         program=program,
         rebuild=flat_fn.rebuild_result,
         closed_over=trace.closed_over,
+        guards=guards,
         donated=donated,
         mutated=mutated,
         needs_zero_offset=needs_zero_offset,
         precisions=trace.precisions,
         use_cuda_graph=capturable and ranks.stay_on_the_gpu(),
-        guards=calls.guards(),
     )
 
 
@@ -182,14 +187,27 @@ class _FlatFunction:
     rebuild_result: Callable[[Sequence[Tensor]], Tree]
 
     def __init__(
-        self, fn: Callable[..., Tree], rebuild_call: Callable[[Sequence[Tensor]], Call]
+        self,
+        fn: Callable[..., Tree],
+        rebuild_call: Callable[[Sequence[Tensor]], Call],
+        may_change_arguments: bool,
     ) -> None:
         self.fn, self.rebuild_call = fn, rebuild_call
+        self.may_change_arguments = may_change_arguments
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         args, kwargs = self.rebuild_call(inputs)
+        before, structure = tree.flatten((args, kwargs))
         with UnfusedRNNs():
             result = self.fn(*args, **kwargs)
+        after, new_structure = tree.flatten((args, kwargs))
+        is_unchanged = new_structure == structure and all(
+            map(operator.is_, before, after, strict=True)
+        )
+        if not (is_unchanged or self.may_change_arguments):
+            raise compat.CompileError(
+                "the function changes a dict or a list that it is passed. Return a new one"
+            )
         for leaf in tree.leaves(result):
             if not isinstance(leaf, Tensor):
                 static_key(leaf, result)  # Refuses a mutable object, which all calls would share.

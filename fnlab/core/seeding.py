@@ -10,8 +10,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fnlab.core import keyed, random
+from fnlab.core import keyed, private, random
 from fnlab.core.private import modules
+from fnlab.core.private.compat import CompileError
 
 _SAVED_STREAM = "_fnlab_stream"  # The attribute in which a generator state carries the stream's.
 
@@ -23,6 +24,8 @@ def _current_stream() -> keyed.Stream | None:
 
 def _manual_seed(original: Callable[[int], torch.Generator], seed: int) -> torch.Generator:
     if (stream := _current_stream()) is None:
+        if private.tracing_for_jit.get():  # Compiled calls would not seed the generator.
+            raise CompileError("the function calls torch.manual_seed. Use a key and fnlab.random")
         return original(seed)
     key = random.key(int(seed), stream.key().device)
     stream.key, stream.position = lambda: key, 0

@@ -8,6 +8,8 @@ import optree
 import torch
 from torch import Tensor
 
+from fnlab.core import settings
+
 Tree = Any
 
 map: Callable[..., Tree] = optree.tree_map
@@ -29,7 +31,8 @@ def named_leaves(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> di
 
 def ordered_structure(tree: Tree) -> Any:
     """A hashable structure in which, unlike in `flatten`'s, the order of a dict's keys counts."""
-    with optree.dict_insertion_ordered(True, namespace="fnlab"):
+    # optree's setting is shared by all threads, and one that leaves the context turns it off.
+    with settings.lock, optree.dict_insertion_ordered(True, namespace="fnlab"):
         return optree.tree_structure(tree, namespace="fnlab")
 
 

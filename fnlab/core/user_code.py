@@ -1,5 +1,6 @@
 """Which line of the user's code an error came from."""
 
+import functools
 import sysconfig
 import traceback
 from pathlib import Path
@@ -26,6 +27,12 @@ def user_line(error: BaseException) -> str:
     frame = max(reversed(frames), key=lambda frame: _relevance(frame.filename))
     place = f"{frame.filename}:{frame.lineno}"
     return f"{place} ({frame.line})" if frame.line else place
+
+
+@functools.cache
+def is_users_file(filename: str) -> bool:
+    """Whether a source file is the user's own, and not part of Python or of any library."""
+    return _relevance(filename) == _OWN
 
 
 def _frames(error: BaseException) -> list[traceback.FrameSummary]:

@@ -105,6 +105,7 @@ def test_strides_decide_whether_reshape_copies():
         lambda w: float(w.numpy()),
         lambda w: float(np.asarray(w)),
         lambda w: torch.tensor([w]),
+        lambda w: torch.as_tensor(data=[w]),
     ],
 )
 def test_reading_a_closed_over_tensors_value_is_refused_at_its_line(read):

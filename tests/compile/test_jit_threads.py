@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import fnlab
 from fnlab.compile import matmuls
+from fnlab.compile.signature import describe
 from fnlab.core import private
 
 
@@ -63,6 +64,13 @@ def test_threads_share_one_trace_and_get_their_own_results(
     assert_close(results, [train(step, seed) for seed in range(4)])
     assert len(traces) == 1
     assert global_settings() == before
+
+
+def test_a_calls_signature_is_the_same_in_every_thread(quick_switches):
+    arguments = {"b": torch.ones(1), "a": torch.ones(1)}
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda _: {describe(arguments)[1] for _ in range(1000)}, range(4))
+    assert len(set().union(*found)) == 1
 
 
 def test_threads_trace_different_functions_at_once(quick_switches):

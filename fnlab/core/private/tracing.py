@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from fnlab.core import private, settings, tree
@@ -42,13 +43,15 @@ def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> Trace:
             fakes.DataDependentOutputException,
             fakes.DynamicOutputShapeException,
         )
-        operators, functions = _OperatorHandler(fakes.FakeTensor), _FunctionMode(fakes.FakeTensor)
+        operators = _OperatorHandler(fakes.FakeTensor)
     if not private.can_intercept():
         raise CompileError("this torch has no dispatch modes")
+    for x in inputs:
+        _require_plain(x)
     failures: list[Exception] = []
 
     def watched(*tensors: Tensor) -> list[Tensor]:
-        with functions, private.intercepting(operators):
+        with _FunctionMode(operators), private.intercepting(operators):
             try:
                 return [operators.to_fake(x) for x in fn(*tensors)]
             except Exception as error:
@@ -79,7 +82,7 @@ def record(fn: Callable[..., Any], like: Sequence[Tensor]) -> fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with FakeTensorMode(allow_non_fake_inputs=True):
-        fakes = [blank_like(_require_dense(x)) for x in like]
+        fakes = [blank_like(x) for x in like]
     with (
         private.without_gc_or_stack_traces(),
         private.deterministic(),
@@ -109,10 +112,25 @@ def _depends_on_values(reader: object) -> ValueError:
     )
 
 
-def _require_dense(x: Tensor) -> Tensor:
+def is_plain(x: Tensor) -> bool:
+    """Whether a tensor means no more than its memory, which is all that a kernel reads."""
+    has_plain_type = type(x) is Tensor or issubclass(type(x), torch.nn.Parameter)
+    return has_plain_type and x.layout is torch.strided and not (x.is_conj() or x.is_neg())
+
+
+def _require_plain(x: Tensor) -> Tensor:
     if x.layout is not torch.strided:
         raise CompileError(f"a tensor has the layout {x.layout}")
+    if x.is_conj() or x.is_neg():
+        raise CompileError("a tensor is a conjugate view. Call resolve_conj and resolve_neg on it")
+    if not is_plain(x):
+        raise CompileError(f"a tensor is of the subclass {type(x).__name__}")
     return x
+
+
+def has_dual_tensors() -> bool:
+    """Whether `torch.autograd.forward_ad` is in use, so that a tensor may carry a tangent."""
+    return getattr(forward_ad, "_current_level", -1) >= 0
 
 
 class _ZeroTangents:
@@ -158,14 +176,24 @@ class _OperatorHandler:
             kind: settings.fp32_precision(kind) for kind in settings.PRECISIONS
         }
         self.run = _ZeroTangents()
+        self.from_numpy: set[torch.UntypedStorage] = set()  # Those of fakes that stand for arrays.
         self.used_precisions: dict[tuple[str, str], set[Any]] = {}
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
-        if op is aten.lift_fresh.default:  # From `torch.tensor(...)`: a constant.
-            return op(*args, **kwargs)
+        if op is aten.lift_fresh.default:  # A constant, from `torch.tensor` or `torch.from_numpy`.
+            constant = op(*args, **kwargs)
+            if not args[0].untyped_storage().resizable():  # torch does not own the memory.
+                self.from_numpy.add(constant.untyped_storage())
+            return constant
+        if kwargs.get("generator") is not None:
+            raise CompileError(f"{op} draws from a torch.Generator. Use a key and fnlab.random")
         if _changes_shape(op) and not isinstance(args[0], self.fake_type):
             raise CompileError(f"{op} changes the shape or memory of a closed-over tensor")
         args, kwargs = self.to_fake(args), {name: self.to_fake(x) for name, x in kwargs.items()}
+        if self.from_numpy and not _changes_shape(op):
+            written = tree.leaves(private.written_arguments(op, args, kwargs))
+            if any(x.untyped_storage() in self.from_numpy for x in written):
+                raise CompileError(f"{op} writes to the memory of a numpy array")
         if category := _precision_category(op):
             kind = (args[0].device.type, category)
             if kind in self.initial_precisions:
@@ -176,10 +204,10 @@ class _OperatorHandler:
         """Replace each real tensor in an operator's argument with its fake."""
         if type(x) in (list, tuple):
             return type(x)(map(self.to_fake, x))
-        if type(x) not in (Tensor, torch.nn.Parameter):
+        if not isinstance(x, Tensor) or isinstance(x, self.fake_type):
             return x
         if id(x) not in self.closed_over:
-            self.closed_over[id(x)] = x, _CLOSED_OVER(blank_like(_require_dense(x)))
+            self.closed_over[id(x)] = x, _CLOSED_OVER(blank_like(_require_plain(x)))
         return self.closed_over[id(x)][1]
 
     def changed_precisions(self) -> settings.Precisions:
@@ -207,6 +235,8 @@ def _changes_shape(op: Any) -> bool:
 
 _VALUE_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _TENSOR_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_GRAD_ACCESSORS = (Tensor.grad.__get__, Tensor.grad.__set__)  # type: ignore[attr-defined,union-attr]
+_BACKWARD = (Tensor.backward, torch.autograd.backward)
 _ATTENTION = (
     torch.nn.functional.scaled_dot_product_attention,
     torch.nn.functional.multi_head_attention_forward,
@@ -216,16 +246,21 @@ _ATTENTION = (
 class _FunctionMode(TorchFunctionMode):
     """Handles the torch functions whose effect does not reach the tracer as operators."""
 
-    def __init__(self, fake_type: type) -> None:
+    def __init__(self, operators: _OperatorHandler) -> None:
         super().__init__()
-        self.fake_type = fake_type
+        self.fake_type, self.closed_over = operators.fake_type, operators.closed_over
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if fn in _VALUE_READERS:
             self._require_fake(fn, args[0])
-        elif fn in _TENSOR_CONSTRUCTORS and args and isinstance(args[-1], list | tuple):
-            self._require_fake(fn, args[-1])
+        elif fn in _TENSOR_CONSTRUCTORS:
+            lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
+            self._require_fake(fn, lists)
+        elif fn in _GRAD_ACCESSORS and not self._is_fake(args[0]):
+            raise CompileError("the function uses a closed-over tensor's .grad. Use fnlab.grad")
+        elif fn in _BACKWARD and any(x.requires_grad for x, _ in self.closed_over.values()):
+            raise CompileError("the function calls backward, which writes to .grad. Use fnlab.grad")
         elif fn == Tensor.data.__set__:  # type: ignore[attr-defined]
             with torch.no_grad():
                 aten.set_.source_Tensor(*args)
@@ -236,9 +271,12 @@ class _FunctionMode(TorchFunctionMode):
                 return fn(*args, **kwargs)
         return fn(*args, **kwargs)
 
+    def _is_fake(self, x: Tensor) -> bool:
+        return isinstance(torch.func.debug_unwrap(x), self.fake_type)
+
     def _require_fake(self, fn: Any, values: Any) -> None:
         for x in tree.split_tensors(values)[0]:
-            if not isinstance(torch.func.debug_unwrap(x), self.fake_type):
+            if not self._is_fake(x):
                 raise _depends_on_values(f"{fn.__name__} of a closed-over tensor")
 
 
