@@ -1,4 +1,4 @@
-"""Files to arrays to batches."""
+"""Reading text, images, time series and puzzles, splitting them, and making batches of them."""
 
 lazy from fnlab.data import series as series, sudoku as sudoku
 lazy from fnlab.data.batching import batches as batches, shuffled as shuffled

@@ -2,60 +2,93 @@
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
 
 from fnlab.core import tree
+from fnlab.core.ranges import require_at_least
 from fnlab.core.tree import Tree
 
-PLANNED = 4096  # Places shuffled at once, which spreads numpy's overhead over many steps.
+SHUFFLE_BLOCK = 4096  # Positions shuffled at once, to spread numpy's overhead.
 
 
 def batches(arrays: Tree, batch_size: int, seed: int = 0) -> Callable[[int], Tree]:
-    """A function from the step to random rows of a tree of arrays or tensors, as tensors.
+    """Make a function from the step to a random batch of rows.
 
-    Each epoch visits each row once, in a fresh order.
+    Each epoch visits each row once, in a new order. A batch depends only on the seed and the step,
+    so a resumed run gets the same batches.
 
-    >>> batches({"x": np.zeros((10, 3))}, 4)(0)["x"].shape
-    torch.Size([4, 3])
+    Args:
+        arrays: A tree of numpy arrays or tensors, each `[rows, ...]` with the same number of rows.
+        batch_size: The number of rows in a batch.
+        seed: Chooses the order.
+
+    Returns:
+        A function from the step to the same tree, with tensors `[batch_size, ...]`.
+
+    Raises:
+        ValueError: If the arrays differ in length, or have fewer rows than `batch_size`.
+
+    Example:
+        >>> batches({"x": np.zeros((10, 3))}, 4)(0)["x"].shape
+        torch.Size([4, 3])
     """
     draw = shuffled(_length(arrays), batch_size, seed)
     return lambda step: take(arrays, draw(step)[0])
 
 
 def in_order(count: int, batch_size: int) -> Iterator[np.ndarray]:
-    """The numbers below `count`, a batch at a time."""
+    """Yield the numbers below `count` in order, `batch_size` at a time."""
     return (np.arange(i, min(count, i + batch_size)) for i in range(0, count, batch_size))
 
 
 def take(arrays: Tree, rows: np.ndarray) -> Tree:
-    """Some rows of each array, as tensors."""
+    """Select the same rows from each array of a tree, as tensors."""
     index = torch.from_numpy(rows)
 
-    def taken(x: Any) -> torch.Tensor:
-        is_tensor = isinstance(x, torch.Tensor)
-        return x.index_select(0, index.to(x.device)) if is_tensor else torch.as_tensor(x[rows])
+    def take_rows(x: np.ndarray | torch.Tensor) -> torch.Tensor:
+        if isinstance(x, torch.Tensor):
+            return x.index_select(0, index.to(x.device))
+        return torch.as_tensor(x[rows])
 
-    return tree.map(taken, arrays)
+    return tree.map(take_rows, arrays)
 
 
-def shuffled(count: int, batch_size: int, seed: int) -> Callable[[int], tuple[Any, Any]]:
-    """A function from the step to rows below `count`, and a random uint64 for each row's epoch.
+def shuffled(
+    count: int, batch_size: int, seed: int
+) -> Callable[[int], tuple[np.ndarray, np.ndarray]]:
+    """Make a function from the step to random row numbers, for data that you index yourself.
 
-    The order is computed, so it takes no memory.
+    Each epoch visits each row once. The permutation is computed, so it takes no memory.
+
+    Args:
+        count: The number of rows.
+        batch_size: The number of rows in a batch.
+        seed: Chooses the order.
+
+    Returns:
+        A function from the step to two arrays `[batch_size]`. The first has the rows, as int64. The
+            second has a random uint64 that is the same for all rows of one epoch.
+
+    Raises:
+        ValueError: If `batch_size` is below 1 or above `count`.
+
+    Example:
+        >>> rows, _ = shuffled(count=4, batch_size=4, seed=0)(0)
+        >>> sorted(rows.tolist())
+        [0, 1, 2, 3]
     """
     require_batch(batch_size, count)
-    steps = max(1, PLANNED // batch_size)
+    steps = max(1, SHUFFLE_BLOCK // batch_size)
     seed_key = mix_bits(np.array([seed % 2**64], np.uint64))
 
     @lru_cache(maxsize=2)
     def plan(block: int) -> tuple[np.ndarray, np.ndarray]:
         size = steps * batch_size
-        places = np.arange(block * size, (block + 1) * size, dtype=np.uint64)
-        keys = mix_bits(seed_key + places // count)
-        rows = _shuffle(places % count, count, keys).astype(np.int64)
+        positions = np.arange(block * size, (block + 1) * size, dtype=np.uint64)
+        keys = mix_bits(seed_key + positions // count)
+        rows = _shuffle(positions % count, count, keys).astype(np.int64)
         return rows.reshape(steps, batch_size), keys.reshape(steps, batch_size)
 
     def draw(step: int) -> tuple[np.ndarray, np.ndarray]:
@@ -67,8 +100,8 @@ def shuffled(count: int, batch_size: int, seed: int) -> Callable[[int], tuple[An
 
 
 def require_batch(batch_size: int, count: int) -> None:
-    if batch_size < 1:
-        raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+    """Refuse a batch size that `count` examples cannot fill."""
+    require_at_least(1, batch_size=batch_size)
     if batch_size > count:
         raise ValueError(f"batch_size is {batch_size:,}, but there are only {count:,} examples")
 
@@ -80,22 +113,22 @@ def _length(arrays: Tree) -> int:
     return next(iter(lengths.values()))
 
 
-def _shuffle(places: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:
-    """Where each key's permutation of range(count) sends each place.
+def _shuffle(positions: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:
+    """Map each position through the permutation of `range(count)` that its key chooses.
 
-    A Feistel network permutes a range of a power of four, and is applied again to what lands
-    beyond `count`.
+    A Feistel network permutes a range whose size is a power of four. It is applied again to any
+    result at or beyond `count`, which is known as cycle walking.
     """
     bits = max(2, ((count - 1).bit_length() + 1) // 2)
     mask = (1 << bits) - 1
-    places, pending = places.copy(), np.arange(len(places))
+    positions, pending = positions.copy(), np.arange(len(positions))
     while len(pending):
-        left, right, key = places[pending] >> bits, places[pending] & mask, keys[pending]
-        for turn in range(4):
-            left, right = right, left ^ (mix_bits(key + (right << 2 | turn)) & mask)
-        places[pending] = left << bits | right
-        pending = pending[places[pending] >= count]
-    return places
+        left, right, key = positions[pending] >> bits, positions[pending] & mask, keys[pending]
+        for round_number in range(4):
+            left, right = right, left ^ (mix_bits(key + (right << 2 | round_number)) & mask)
+        positions[pending] = left << bits | right
+        pending = pending[positions[pending] >= count]
+    return positions
 
 
 def mix_bits(x: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Prepared data on disk: what it was made from, what it holds, and writing it in pieces."""
+"""Helpers for prepared data on disk: cache keys, content hashes, and writing in chunks."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -14,8 +14,8 @@ CHUNK_BYTES = 1 << 24
 def fingerprint(files: Iterable[Path], **settings: object) -> str:
     """A cache key that changes with any file or setting, found without reading the files.
 
-    The change time catches an edit that keeps the size and restores the modification time.
-    Settings count by their `repr`, so pass a large array as its `digest`.
+    The change time catches an edit that keeps the size and restores the modification time. Settings
+    count by their `repr`, so pass a large array as its `digest`.
     """
     hasher = xxhash.xxh3_128(ascii(sorted(settings.items())).encode())
     for file in files:
@@ -39,15 +39,15 @@ def digest(*parts: np.ndarray | str) -> str:
 
 
 def row_chunks(array: Any) -> Iterator[Any]:
-    """An array or tensor in slices of a few megabytes, so that a mapped one is never all copied."""
+    """Slice an array or tensor into chunks of 16 MiB, so that it is never copied whole."""
     rows = max(1, CHUNK_BYTES // max(1, array[:1].nbytes))
     return (array[start : start + rows] for start in range(0, len(array), rows))
 
 
 def save_rows(path: Path, count: int, batches: Iterable[np.ndarray]) -> None:
-    """Stream batches of `count` rows in all into a `.npy` file.
+    """Write batches to one `.npy` file. Together they must have `count` rows.
 
-    Plain writes make a full disk an `OSError`, where a writable memory map dies of SIGBUS.
+    With plain writes a full disk is an `OSError`. With a writable memory map it would be SIGBUS.
     """
     written = 0
     with path.open("wb") as file:

@@ -67,7 +67,7 @@ def top_files(folder: Path) -> list[Path]:
 
 
 def is_run_folder(folder: Path) -> bool:
-    """Whether a run or a sweep has written here. A `config.json` alone does not show that."""
+    """Whether a run or a sweep has written here. A `config.json` alone is not enough."""
     config = folder / "config.json"
     if not config.is_file():
         return False
@@ -100,15 +100,17 @@ def _result_names(folder: Path, is_run: bool) -> set[str]:
     return set()
 
 
-def _walk(folder: Path, above: tuple[Path, ...], cache: Path) -> Iterator[tuple[Path, list[str]]]:
-    if (real := folder.resolve()) in above or (above and real == cache):
+def _walk(
+    folder: Path, ancestors: tuple[Path, ...], cache: Path
+) -> Iterator[tuple[Path, list[str]]]:
+    if (real := folder.resolve()) in ancestors or (ancestors and real == cache):
         return
     with os.scandir(folder) as scan:
         entries = sorted((entry.name, entry.is_dir()) for entry in scan if _is_visible(entry.name))
     yield folder, [name for name, is_dir in entries if not is_dir]
     for name, is_dir in entries:
         if is_dir:
-            yield from _walk(folder / name, (*above, real), cache)
+            yield from _walk(folder / name, (*ancestors, real), cache)
 
 
 def _is_visible(name: str) -> bool:

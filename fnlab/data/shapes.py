@@ -1,4 +1,4 @@
-"""Built-in data: drawn shapes with captions, and a reader that captions a picture."""
+"""Built-in image data: drawn shapes with captions, and a classifier that reads a caption back."""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fnlab.core.ranges import require_at_least
 from fnlab.data.images.image_set import ImageSet, image_set
 
 BACKGROUND = np.array([24, 24, 32], dtype=np.float32)
@@ -29,8 +30,8 @@ PLACES = {
 RADIUS, JITTER = (0.19, 0.24), 0.03
 
 _PARTS = {" ".join(parts): parts for parts in product(COLOURS, SHAPES, PLACES)}
-# Two for each colour and three for each shape. No two share a pair of parts, so training shows
-# every pair, and only the whole combination is new.
+# Captions that are never drawn for training: two for each colour and three for each shape. No two
+# share a pair of parts, so training shows every pair, and only the whole combination is new.
 HELD_OUT = tuple(
     f"{list(COLOURS)[i // 2]} {SHAPES[i % 4]} {list(PLACES)[i % 5]}" for i in range(12)
 )
@@ -38,11 +39,27 @@ SEEN = tuple(caption for caption in _PARTS if caption not in HELD_OUT)
 
 
 def draw_shapes(count: int, seed: int, size: int = 24) -> ImageSet:
-    """`count` RGB drawings, spread evenly over the captions in `SEEN`."""
-    if count < 1:
-        raise ValueError(f"the number of shapes must be at least 1, got {count}")
-    if size < 16:
-        raise ValueError(f"shapes need an image size of at least 16, got {size}")
+    """Draw coloured shapes with captions such as `red circle top left`.
+
+    The drawings are spread evenly over the captions in `SEEN`. Those in `HELD_OUT` never occur.
+
+    Args:
+        count: The number of drawings.
+        seed: Chooses their order, exact positions and sizes.
+        size: The side of each RGB image, at least 16.
+
+    Returns:
+        The images, with `pixels` as uint8 `[count, 3, size, size]`.
+
+    Raises:
+        ValueError: If `count` or `size` is too small.
+
+    Example:
+        >>> draw_shapes(5, seed=0).pixels.shape
+        (5, 3, 24, 24)
+    """
+    require_at_least(1, count=count)
+    require_at_least(16, image_size=size)
     rng = np.random.default_rng(seed % 2**64)
     ids = rng.permutation(np.resize(rng.permutation(len(SEEN)), count))
     pixels = np.empty((count, 3, size, size), dtype=np.uint8)
@@ -53,23 +70,39 @@ def draw_shapes(count: int, seed: int, size: int = 24) -> ImageSet:
 
 
 def draw(caption: str, count: int, rng: np.random.Generator, size: int = 24) -> np.ndarray:
-    """uint8 [count, 3, size, size]: drawings of one caption, seen or held out."""
+    """Draw one caption, seen or held out, as uint8 `[count, 3, size, size]`."""
     colour, shape, place = _PARTS[caption]
     centres = PLACES[place] + rng.uniform(-JITTER, JITTER, (count, 2))
-    cover = _cover(shape, centres, rng.uniform(*RADIUS, count), size)
+    coverage = _coverage(shape, centres, rng.uniform(*RADIUS, count), size)
     ink = (COLOURS[colour] - BACKGROUND)[:, None, None]
-    return np.rint(BACKGROUND[:, None, None] + ink * cover[:, None]).astype(np.uint8)
+    return np.rint(BACKGROUND[:, None, None] + ink * coverage[:, None]).astype(np.uint8)
 
 
 def describe(pixels: ArrayLike) -> list[str]:
-    """The caption of each picture in uint8 [B, 3, size, size], or "" if it is not one clear shape.
+    """Read the caption back from pictures of shapes, to score generated samples.
 
-    The ink's centre and area give each shape's best drawing, and the closest must match well.
+    It finds the colour, centre and area of what is drawn, draws each shape there, and takes the
+    closest match if that is close enough.
+
+    Args:
+        pixels: uint8 `[batch, 3, size, size]`.
+
+    Returns:
+        Each picture's caption, or `""` for one that does not show a single clear shape.
+
+    Raises:
+        ValueError: If the pictures are not square and RGB.
+
+    Example:
+        >>> describe(draw("red circle middle", 1, np.random.default_rng(0)))
+        ['red circle middle']
     """
     pictures = np.asarray(pixels).astype(np.float32)
     if pictures.ndim != 4 or pictures.shape[1] != 3 or pictures.shape[2] != pictures.shape[3]:
         raise ValueError(f"expected pictures of [B, 3, size, size], got {list(pictures.shape)}")
-    areas = np.array([_cover(s, np.full((1, 2), 0.5), np.array([0.2]), 96).mean() for s in SHAPES])
+    areas = np.array(
+        [_coverage(s, np.full((1, 2), 0.5), np.array([0.2]), 96).mean() for s in SHAPES]
+    )
     return [_describe(picture, areas / 0.2**2) for picture in pictures]
 
 
@@ -81,13 +114,14 @@ def _describe(picture: np.ndarray, unit_areas: np.ndarray) -> str:
     colour, colour_error = _nearest(COLOURS, ink)
     if colour_error > 70:
         return ""
-    cover = _snap(strength / np.linalg.norm(ink - BACKGROUND))
+    coverage = _snap(strength / np.linalg.norm(ink - BACKGROUND))
     grid = (np.arange(size) + 0.5) / size
-    centre = np.array([cover.sum(0) @ grid, cover.sum(1) @ grid]) / cover.sum()
+    centre = np.array([coverage.sum(0) @ grid, coverage.sum(1) @ grid]) / coverage.sum()
     place, place_error = _nearest(PLACES, centre)
-    radii = np.sqrt(cover.mean() / unit_areas)
+    radii = np.sqrt(coverage.mean() / unit_areas)
     errors = [
-        np.abs(_snap(_cover(shape, centre[None], radius[None], size)) - cover).sum() / cover.sum()
+        np.abs(_snap(_coverage(shape, centre[None], radius[None], size)) - coverage).sum()
+        / coverage.sum()
         for shape, radius in zip(SHAPES, radii, strict=True)
     ]
     best = int(np.argmin(errors))
@@ -95,9 +129,9 @@ def _describe(picture: np.ndarray, unit_areas: np.ndarray) -> str:
     return f"{colour} {SHAPES[best]} {place}" if fits else ""
 
 
-def _snap(cover: np.ndarray) -> np.ndarray:
-    """Flatten what is nearly empty or nearly full, so that faint noise counts for nothing."""
-    return np.clip(2 * cover - 0.5, 0, 1)
+def _snap(coverage: np.ndarray) -> np.ndarray:
+    """Round coverage near 0 or 1 to exactly that, so that faint noise is ignored."""
+    return np.clip(2 * coverage - 0.5, 0, 1)
 
 
 def _nearest(named: Mapping[str, Sequence[float]], point: np.ndarray) -> tuple[str, float]:
@@ -105,8 +139,8 @@ def _nearest(named: Mapping[str, Sequence[float]], point: np.ndarray) -> tuple[s
     return list(named)[distances.argmin()], float(distances.min())
 
 
-def _cover(shape: str, centres: np.ndarray, radii: np.ndarray, size: int) -> np.ndarray:
-    """[n, size, size]: how much of each pixel is ink, from its distance outside the edge."""
+def _coverage(shape: str, centres: np.ndarray, radii: np.ndarray, size: int) -> np.ndarray:
+    """The fraction of each pixel that the shape covers, `[n, size, size]`."""
     grid = (np.arange(size) + 0.5) / size
     x = np.abs(grid - centres[:, :1])[:, None, :]
     y = (grid - centres[:, 1:])[:, :, None]

@@ -8,7 +8,7 @@ import torch
 
 
 def load_tensors(path: Path) -> Any:
-    """What `torch.save` wrote, with its tensors memory-mapped on the CPU."""
+    """Load what `torch.save` wrote, with its tensors memory-mapped on the CPU."""
     with path.open("rb") as file:
         is_pickle = file.read(1) == b"\x80" and not zipfile.is_zipfile(file)
     if is_pickle:

@@ -28,10 +28,11 @@ class WorkerError(RuntimeError):
 def parallel_map[Job, Result](
     fn: Callable[[Job], Result], jobs: Sequence[Job], num_workers: int | None = None
 ) -> Iterator[Result]:
-    """Like `map`, with at most two results a worker in memory. By default, a worker a core.
+    """Like `map`, but in worker processes: by default one for each core.
 
-    A job that fails in a worker is run again in this process. That raises its own exception, or
-    succeeds if it needs something that only this process has, such as a Pillow plugin.
+    At most two results for each worker wait in memory. A job that fails in a worker is run again in
+    this process. That raises its own exception, or succeeds if the job needs something that only
+    this process has, such as a Pillow plugin.
     """
     if num_workers is None:
         num_workers = min(MAX_DEFAULT_WORKERS, os.process_cpu_count() or 1)

@@ -12,9 +12,16 @@ from fnlab.data.series.records import data_files
 from fnlab.loop.outputs import write_output
 
 RUN = [
-    *("config.json", "metrics.jsonl", "summary.json", "loss.png", "samples_000600.png"),
-    *("backtest.csv", "checkpoints/best.msgpack", "set_aside_1/metrics.jsonl"),
-    *("samples/sample_0000.png", "tensorboard/events.out.tfevents.1"),
+    "config.json",
+    "metrics.jsonl",
+    "summary.json",
+    "loss.png",
+    "samples_000600.png",
+    "backtest.csv",
+    "checkpoints/best.msgpack",
+    "set_aside_1/metrics.jsonl",
+    "samples/sample_0000.png",
+    "tensorboard/events.out.tfevents.1",
 ]
 OUTPUTS = {
     "a run": [f"runs/first/{name}" for name in RUN],
@@ -59,7 +66,7 @@ def test_what_runs_write_changes_no_reader(tmp_path, output):
 
 
 @pytest.mark.parametrize("output", OUTPUTS)
-def test_the_pictures_of_a_run_are_no_class(tmp_path, output):
+def test_the_pictures_of_a_run_do_not_become_a_class(tmp_path, output):
     write(tmp_path, ["car/a.png", "samples/bb.png", "train/ccc.png"])
     before = load_images(tmp_path)
     write(tmp_path, OUTPUTS[output])
@@ -91,7 +98,7 @@ def test_data_in_a_subfolder_that_also_holds_a_run_is_read(tmp_path, output):
     assert list_files(tmp_path) == [tmp_path / name for name in names]
 
 
-def test_the_cache_is_no_data(tmp_path, monkeypatch):
+def test_the_cache_is_not_read_as_data(tmp_path, monkeypatch):
     monkeypatch.setenv("FNLAB_CACHE", str(tmp_path / "cache"))
     write(tmp_path, ["notes.txt"])
     assert load_text(tmp_path).digest == load_text(tmp_path).digest

@@ -37,7 +37,7 @@ def score(logits, batch):
     return ds.classification(logits, batch["y"])
 
 
-def made(model, schedule, optimizer=None, **options):
+def make_training(model, schedule, optimizer=None, **options):
     options = {"max_segments": 3, "example": data(0)} | options
     return ds.make_step(model, score, optimizer or optim.sgd(0.1), schedule=schedule, **options)
 
@@ -50,7 +50,7 @@ def run(step, state, steps):
 
 def test_accumulating_is_the_ordinary_loop():
     module, params, model = setup(values=0)
-    init, step = made(
+    init, step = make_training(
         model, "accumulate", optim.chain(optim.clip_by_global_norm(0.5), optim.sgd(1))
     )
     batch, h = data(1), torch.zeros(8, 8)
@@ -65,7 +65,7 @@ def test_accumulating_is_the_ordinary_loop():
 
 def test_updating_per_segment_is_the_ordinary_loop_with_refills():
     module, params, model = setup()
-    init, step = made(model, "per_segment", exploration=0)
+    init, step = make_training(model, "per_segment", exploration=0)
     sgd, slots = torch.optim.SGD(module.parameters(), 0.1), data(0)
     h, depth, done, refills = torch.zeros(8, 8), torch.zeros(8), torch.ones(8, dtype=bool), set()
     for i in range(7):
@@ -90,12 +90,12 @@ def test_updating_per_segment_is_the_ordinary_loop_with_refills():
 @pytest.mark.parametrize("values", [1, 2])
 def test_vmapped_micro_batched_and_resumed_steps_match(schedule, values, tmp_path):
     model = setup(values)[2]
-    init, step = made(model, schedule, exploration=0)
+    init, step = make_training(model, schedule, exploration=0)
     states = [(p := setup(values, s)[1], init(p, random.key(s))) for s in range(2)]
     alone = [run(step, state, range(4)) for state in states]
     many = fnlab.jit(torch.func.vmap(step, in_dims=(0, 0, None)))
     torch.testing.assert_close(run(many, tree.stack(states), range(4)), tree.stack(alone))
-    cut = fnlab.jit(made(model, schedule, exploration=0, accum=2)[1])
+    cut = fnlab.jit(make_training(model, schedule, exploration=0, accum=2)[1])
     torch.testing.assert_close(run(cut, states[0], range(4)), alone[0])
     fnlab.save(tmp_path / "s", run(step, states[0], range(2)))
     resumed = run(step, fnlab.load(tmp_path / "s"), range(2, 4))
@@ -105,7 +105,7 @@ def test_vmapped_micro_batched_and_resumed_steps_match(schedule, values, tmp_pat
 @pytest.mark.parametrize("schedule", ["accumulate", "per_segment"])
 def test_a_batch_of_padding_changes_nothing(schedule):
     _, params, model = setup(2)
-    init, step = made(model, schedule)
+    init, step = make_training(model, schedule)
     batch = data(0) | {"y": torch.full((8,), -1)}
     new, _, metrics = step(params, init(params, random.key(0)), batch)
     assert all(x.isfinite() for x in metrics.values()) and metrics["skipped"] == 0
@@ -117,7 +117,7 @@ def test_exploring_examples_go_on_although_they_want_to_halt():
     params["halt.bias"] += 100
     depths = []
     for share in (0, 1):
-        init, step = made(model, "accumulate", exploration=share)
+        init, step = make_training(model, "accumulate", exploration=share)
         depths.append(step(params, init(params, random.key(0)), data(0))[2]["depth"])
     assert depths[0] == 1 and 2 <= depths[1] <= 3
 
@@ -134,7 +134,9 @@ def test_halting_learns_when_the_answer_is_there(values):
     batch = {"wait": torch.arange(16) % 4 + 1, "y": torch.arange(16) % 2}
     model = ds.Recurrence(segment, lambda b: torch.zeros(len(b["y"])))
     params = {name: -torch.ones(values) for name in ("ready", "waiting")}
-    init, step = made(model, "per_segment", optim.adamw(0.2), max_segments=6, example=batch)
+    init, step = make_training(
+        model, "per_segment", optim.adamw(0.2), max_segments=6, example=batch
+    )
     state, step = (params, init(params, random.key(0))), fnlab.jit(step)
     for _ in range(200):
         state = step(*state, batch)[:2]
@@ -186,6 +188,6 @@ def test_a_wrong_segment_is_named():
 
 def test_slots_refuse_a_batch_of_another_size():
     _, params, model = setup()
-    init, step = made(model, "per_segment")
+    init, step = make_training(model, "per_segment")
     with pytest.raises(ValueError, match="must be like example="):
         step(params, init(params, random.key(0)), data(0, (1,)))

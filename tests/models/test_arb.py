@@ -46,6 +46,6 @@ def test_every_part_is_ternary_and_learns():
     assert_close(last["loss"], sum(x for name, x in last.items() if name.endswith("_loss")))
 
 
-def test_a_graph_needs_codes():
+def test_the_graph_part_needs_the_codebook():
     with pytest.raises(ValueError, match="needs vq"):
         ArbConfig(parts=("graph",))

@@ -11,7 +11,7 @@ from fnlab.models import NovaConfig, SudokuNova, TextNova
 from fnlab.train.reasoning import SudokuReasoner, TextReasoner
 
 
-def shaken(params):
+def perturbed(params):
     torch.manual_seed(0)
     return tree.map(lambda p: p + 0.3 * torch.randn_like(p), params)
 
@@ -19,7 +19,7 @@ def shaken(params):
 def text(**config):
     model = TextNova(NovaConfig(width=16, layers=1, h_cycles=2, **config), 20, 12, separator=0)
     reasoner = TextReasoner(model.eval(), 4, 0.5, False)
-    params = shaken(reasoner.initial_params)
+    params = perturbed(reasoner.initial_params)
     params["halt.bias"] += 2.5
     return reasoner, params
 
@@ -66,7 +66,7 @@ def test_units_treat_symmetric_puzzles_alike():
     reasoner = SudokuReasoner(
         SudokuNova(NovaConfig(width=8, layers=1, mixer="units")), 2, 0.9, False
     )
-    params, grids = shaken(reasoner.initial_params), sudoku.load_puzzles().grids[:5]
+    params, grids = perturbed(reasoner.initial_params), sudoku.load_puzzles().grids[:5]
     moved = transform(np.random.default_rng(0), grids)[0]
     a, b = (reasoner.answer(params, x, halting=False).output for x in (grids, moved))
     assert not torch.allclose(a, b)

@@ -14,8 +14,8 @@ from fnlab.data.cache import digest, save_rows
 from fnlab.data.images.pretrained import full_name, loading, model_key, require_weights
 from fnlab.data.text.special_tokens import plain_text_backend
 
-LONGEST_DEFAULT = 77
-CAPTIONS_A_BATCH = 64
+DEFAULT_MAX_TOKENS = 77
+CAPTIONS_PER_BATCH = 64
 # By model type, classes that load the text half of an image-text model without the other half.
 TEXT_TOWERS = {"clip": "CLIPTextModel", "siglip": "SiglipTextModel", "siglip2": "Siglip2TextModel"}
 
@@ -28,14 +28,29 @@ def embed_captions(
     device: torch.device | str = "cpu",
     legacy: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A transformers encoder's last hidden states, cached and memory-mapped.
+    """Embed captions as the last hidden states of a pretrained text encoder, through the cache.
 
-    Returns float32 [n, length, dim], zero at padding, and bool [n, length], true at real tokens.
-    By default `length` is that of the longest caption, at most 77 tokens.
+    Of an encoder-decoder only the encoder is used, and of an image-text model only the text tower.
+    This needs the `transformers` package.
 
     Args:
+        name_or_folder: A Hugging Face name, a model's folder, or a diffusers pipeline's folder.
+        captions: The texts. The spelling of a special token, such as `</s>`, is read as text.
+        length: The number of tokens in each row. By default it is that of the longest caption, and
+            at most 77.
+        device: Where the encoder runs.
         legacy: Embed as release 0.1.0 did, for its runs. It took BART's decoder states, masked
             SigLIP's padding, and read a special token's spelling as that token.
+
+    Returns:
+        The embeddings, as memory-mapped float32 `[n, length, dim]` with zeros at padding, and a
+            bool mask `[n, length]` that is true at real tokens.
+
+    Raises:
+        ValueError: If the model cannot be loaded, or cannot take `length` tokens.
+
+    Example:
+        >>> embeddings, mask = embed_captions("google-t5/t5-small", ["a red fox"])  # doctest: +SKIP
     """
     if not len(captions):
         raise ValueError("there are no captions to embed")
@@ -46,11 +61,13 @@ def embed_captions(
         tokenizer, model = _load_encoder(name, legacy)
         model.to(device)
         positions = getattr(model.config, "max_position_embeddings", 512)
-        limit = min(tokenizer.model_max_length, positions)
-        least = tokenizer.num_special_tokens_to_add() + 1
-        if length is not None and not least <= length <= limit:
-            raise ValueError(f"{name} takes {least} to {limit} tokens a caption, not {length}")
-        rows = _tokenize(tokenizer, list(captions), length or min(limit, LONGEST_DEFAULT), legacy)
+        limit = min(tokenizer.model_max_length, positions if positions > 0 else 512)  # XLNet: -1.
+        shortest = tokenizer.num_special_tokens_to_add() + 1
+        if length is not None and not shortest <= length <= limit:
+            raise ValueError(f"{name} takes {shortest} to {limit} tokens a caption, not {length}")
+        rows = _tokenize(
+            tokenizer, list(captions), length or min(limit, DEFAULT_MAX_TOKENS), legacy
+        )
         counts = np.array([len(row) for row in rows])
         mask = np.arange(length or max(1, counts.max())) < counts[:, None]
         # SigLIP was trained on rows padded to its full length, with no attention mask.
@@ -59,7 +76,7 @@ def embed_captions(
             (len(rows), positions if sees_padding else mask.shape[1]), tokenizer.pad_token_id or 0
         )
         ids[:, : mask.shape[1]][mask] = np.concatenate(rows)
-        parts = (slice(i, i + CAPTIONS_A_BATCH) for i in range(0, len(ids), CAPTIONS_A_BATCH))
+        parts = (slice(i, i + CAPTIONS_PER_BATCH) for i in range(0, len(ids), CAPTIONS_PER_BATCH))
         states = (_hidden_states(model, ids[part], mask[part], sees_padding) for part in parts)
         save_rows(entry / "embeddings.npy", len(ids), states)
         np.save(entry / "mask.npy", mask)
@@ -93,11 +110,14 @@ def _hidden_states(model: Any, ids: np.ndarray, mask: np.ndarray, sees_padding: 
 
 def _load_encoder(name: str, legacy: bool) -> tuple[Any, Any]:
     hf = require("transformers")
-    weights = words = name
+    model_source = tokenizer_source = name
     if Path(name, "text_encoder").is_dir():  # A diffusers pipeline.
-        weights, words = str(Path(name, "text_encoder")), str(Path(name, "tokenizer"))
+        model_source, tokenizer_source = (
+            str(Path(name, "text_encoder")),
+            str(Path(name, "tokenizer")),
+        )
     with loading(hf, "text encoder", name):
-        config = hf.AutoConfig.from_pretrained(weights, trust_remote_code=False)
+        config = hf.AutoConfig.from_pretrained(model_source, trust_remote_code=False)
         if tower := TEXT_TOWERS.get(config.model_type.removesuffix("_text_model")):
             kind = getattr(hf, tower)
         elif type(config) in hf.MODEL_FOR_TEXT_ENCODING_MAPPING:  # Leaves out T5's decoder.
@@ -105,13 +125,13 @@ def _load_encoder(name: str, legacy: bool) -> tuple[Any, Any]:
         else:
             kind = hf.AutoModel
         model, info = kind.from_pretrained(
-            weights, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            model_source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
         encoder = model if legacy else _text_encoder(model)
         used = set(map(id, encoder.state_dict(keep_vars=True).values()))
         needed = {key for key, x in model.state_dict(keep_vars=True).items() if id(x) in used}
         require_weights(key for key in needed & set(info["missing_keys"]) if "pooler" not in key)
-        tokenizer = hf.AutoTokenizer.from_pretrained(words, trust_remote_code=False)
+        tokenizer = hf.AutoTokenizer.from_pretrained(tokenizer_source, trust_remote_code=False)
         # Without its files, a tokenizer loads empty and reads every word as unknown.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ValueError("it has no tokenizer files")

@@ -1,4 +1,4 @@
-"""Captioned images or latents as flow-matching batches, and the way from prompts to pictures."""
+"""Captioned images or latents as flow-matching batches, and the encoders that make them."""
 
 import dataclasses
 import itertools
@@ -27,36 +27,50 @@ from fnlab.data.images.splits import split_rows, split_rows_by_position
 from fnlab.data.images.vocabulary import Vocabulary
 from fnlab.data.shapes import draw_shapes
 
-SPREAD_SAMPLE = 1024  # Latents that their scale is measured on.
+SCALE_SAMPLE = 1024  # The scale of precomputed latents is measured on this many.
 BUILT_IN_SHAPES = 8192
 VAE_IMAGE_SIZE = 128
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """The examples `rows` of a set in which example `i` has the text `text[caption_ids[i]]`."""
+    """One split of a set of captioned images or latents, encoded for training.
 
-    x: np.ndarray  # uint8 pixels or float latents, [N, C, H, W].
-    text: np.ndarray  # Word ids [captions, L] or embeddings [captions, L, D].
+    The arrays cover the whole set, and `rows` lists the part that belongs to this split.
+
+    Attributes:
+        x: uint8 pixels or float latents, `[N, C, H, W]`.
+        text: Each distinct caption as word ids, `[captions, L]`, or embeddings, `[captions, L, D]`.
+        mask: bool `[captions, L]`, which is true at real tokens.
+        caption_ids: For each row of `x`, its row in `text`.
+        rows: The rows of `x` that are in this split.
+        captions: The distinct captions as text. It is empty for precomputed embeddings.
+        digest: A hash of the whole set's content.
+        scale: Latents are divided by this.
+    """
+
+    x: np.ndarray
+    text: np.ndarray
     mask: np.ndarray
     caption_ids: np.ndarray
     rows: np.ndarray
-    captions: Sequence[str]  # Empty for precomputed embeddings.
+    captions: Sequence[str]
     digest: str
     scale: float
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def batch(self, places: np.ndarray) -> dict[str, Any]:
-        rows = self.rows[places]
+    def batch(self, indices: np.ndarray) -> dict[str, Any]:
+        """The flow-matching batch of the examples at `indices`, which are below `len(self)`."""
+        rows = self.rows[indices]
         x, ids = torch.from_numpy(self.x[rows]), self.caption_ids[rows]
         condition = {"text": torch.tensor(self.text[ids]), "mask": torch.tensor(self.mask[ids])}
         x = Codec().encode(x) if x.dtype == torch.uint8 else x / self.scale
         return {"x": x, "condition": condition}
 
     def some_captions(self, count: int) -> list[str]:
-        """Distinct captions, spread over the sorted list."""
+        """Up to `count` distinct captions, spaced evenly in alphabetical order."""
         ids = np.unique(self.caption_ids[self.rows]).tolist() if self.captions else []
         count = min(count, len(ids))
         return [self.captions[ids[(2 * i + 1) * len(ids) // (2 * count)]] for i in range(count)]
@@ -64,20 +78,39 @@ class Examples:
 
 @dataclass(frozen=True, kw_only=True)
 class Encoders:
-    """How a run's pictures and text become tensors. It is plain JSON, and a run keeps it."""
+    """The settings by which a run's pictures and captions become tensors. A run saves them as JSON.
+
+    `load_captioned` fills in whatever is left as None from the training data.
+
+    Attributes:
+        vae: `"pixels"`, or the name or folder of an autoencoder, as for `load_codec`.
+        text_encoder: The name or folder of a pretrained text encoder, as for `embed_captions`. With
+            None, captions become word ids for an encoder that the model learns.
+        image_size: The side that images are resized to.
+        channels: 1 for grey, or 3 for colour.
+        words: The vocabulary, if there is no pretrained text encoder.
+        text_length: The number of tokens in a caption, with its padding.
+        scale: Precomputed latents are divided by this.
+        version: None in a run of release 0.1.0, which goes on encoding as that release did.
+
+    Example:
+        >>> ids, mask = Encoders(words=["red", "fox"], text_length=3).text(["a red fox"])
+        >>> ids.tolist(), mask.tolist()
+        ([[1, 2, 0]], [[True, True, False]])
+    """
 
     vae: str = "pixels"
     text_encoder: str | None = None
     image_size: int | None = None
     channels: int | None = None
-    words: Sequence[str] = ()  # For the learned text encoder.
+    words: Sequence[str] = ()
     text_length: int | None = None
-    scale: float = 1.0  # Precomputed latents are divided by it.
-    version: int | None = 2  # None in a run of release 0.1.0, which keeps that release's tensors.
+    scale: float = 1.0
+    version: int | None = 2
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **changes: Any) -> Self:
-        """Those that a run's `config.json` records."""
+        """The encoders that a run's `config.json` records, with any fields changed."""
         return cls(**{"version": None, **config["encoders"], **changes})
 
     @property
@@ -95,7 +128,7 @@ class Encoders:
     def text(
         self, captions: Sequence[str], device: torch.device | str = "cpu"
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Word ids or embeddings, and a mask. An empty caption is no condition."""
+        """Encode captions as word ids or embeddings, with a mask. An empty one is all masked."""
         if self.text_encoder:
             text, mask = embed_captions(
                 self.text_encoder,
@@ -109,7 +142,7 @@ class Encoders:
         return ids, ids > 0
 
     def check_prompt(self, prompt: str) -> None:
-        """Refuse a prompt of which nothing can be read, and name words that are passed over."""
+        """Refuse a prompt that has no known word, and warn about words that will be ignored."""
         if self.text_encoder or not prompt.strip():
             return
         if not self.words:
@@ -124,12 +157,18 @@ class Encoders:
             logging.getLogger(__name__).warning("not in the captions: %s", ", ".join(unknown))
 
     def pictures(self, x: Tensor) -> np.ndarray:
-        """uint8 [B, 1 or 3, H, W]. Latents with no autoencoder show their first channels."""
+        """Decode samples to uint8 `[B, 1 or 3, H, W]`.
+
+        Latents that have no autoencoder are shown by their first channels.
+        """
         pixels = self.codec.decode(x.cpu() * self.scale).numpy()
         return pixels[:, : 3 if pixels.shape[1] >= 3 else 1]
 
     def save(self, batches: Iterable[Tensor], folder: Path) -> None:
-        """A numbered PNG a sample, beside any already there. Undecoded latents get a `.npy` too."""
+        """Write each sample as a numbered PNG, without replacing any file that is there.
+
+        Latents that have no autoencoder are also written as `.npy` files.
+        """
         folder.mkdir(parents=True, exist_ok=True)
         paths = (folder / f"sample_{i:04}.png" for i in itertools.count())
         free = (p for p in paths if not any(map(os.path.lexists, (p, p.with_suffix(".npy")))))
@@ -149,7 +188,7 @@ class Encoders:
         num_workers: int | None = None,
         like: ImageSet | LatentSet | None = None,
     ) -> ImageSet | LatentSet:
-        """Images or latents. Images get the size and channels of those in `like`, if given."""
+        """Load images or latents. Images get the size and channels of `like`, if it is given."""
         if not Path(data).exists():
             raise ValueError(f"{data} does not exist")
         if is_latents(data):
@@ -166,12 +205,12 @@ class Encoders:
     def fitted(
         self, source: ImageSet | LatentSet, rows: np.ndarray, device: torch.device | str = "cpu"
     ) -> Self:
-        """With what was left open filled in from the training examples."""
+        """Return a copy whose open settings are filled in from the training `rows` of `source`."""
         encoder = self.text_encoder and full_name(self.text_encoder)
         found: dict[str, Any] = {"vae": self.codec.name, "text_encoder": encoder}
         if isinstance(source, LatentSet):
-            spread = np.sqrt(np.square(source.latents[rows[:SPREAD_SAMPLE]], dtype=float).mean())
-            found |= {"text_length": source.mask.shape[1], "scale": float(f"{spread or 1:.2g}")}
+            rms = np.sqrt(np.square(source.latents[rows[:SCALE_SAMPLE]], dtype=float).mean())
+            found |= {"text_length": source.mask.shape[1], "scale": float(f"{rms or 1:.2g}")}
             return dataclasses.replace(self, **found)
         found |= {"image_size": source.pixels.shape[-1], "channels": source.pixels.shape[1]}
         if encoder:
@@ -184,6 +223,7 @@ class Encoders:
     def examples(
         self, source: ImageSet | LatentSet, rows: np.ndarray, device: torch.device | str = "cpu"
     ) -> Examples:
+        """Encode the pictures and captions of `source`, as a split that holds its `rows`."""
         if isinstance(source, LatentSet):
             arrays = source.latents, source.embeddings, source.mask, np.arange(len(source))
             return Examples(*arrays, rows, (), source.digest, self.scale)
@@ -204,11 +244,30 @@ def load_captioned(
     device: torch.device | str = "cpu",
     by_content: bool = True,
 ) -> tuple[Examples, Examples, Encoders]:
-    """Training and validation examples, and the encoders fitted to the first.
+    """Load captioned images or latents, split them by content, and encode them for training.
 
-    `data` is a folder of images, precomputed latents, `"synthetic"`, or `None` for drawn shapes.
-    No validation picture is trained on. `by_content=False` is the split of release 0.1.0, which its
-    runs keep.
+    Args:
+        data: A folder of images, precomputed latents, `"synthetic"` for generated latents, or None
+            for drawn shapes.
+        val_data: Separate validation data. By default it is a held-out folder beside `train/`, or
+            else 5% of `data`. No copy of a validation picture is trained on.
+        encoders: How pictures and captions become tensors. `Encoders()` fits them to the data.
+        num_samples: The number of latents that `"synthetic"` generates.
+        num_workers: The number of processes that read images, as for `load_images`.
+        device: Where pretrained encoders run.
+        by_content: False gives the split of release 0.1.0, which the runs of that release keep.
+
+    Returns:
+        The training examples, the validation examples, and the encoders with every setting filled
+            in.
+
+    Raises:
+        ValueError: If the data cannot be read, or nothing is left to train on.
+
+    Example:
+        >>> train, val, encoders = load_captioned("synthetic", None, Encoders(), num_samples=40)
+        >>> len(train), len(val), train.batch(np.arange(8))["x"].shape
+        (38, 2, torch.Size([8, 4, 16, 16]))
     """
     source: ImageSet | LatentSet
     if data is None:
@@ -217,7 +276,9 @@ def load_captioned(
         source = synthetic_latents(num_samples, 0)
     else:
         folder, held_out = find_splits(data) if Path(data).is_dir() else (Path(data), None)
-        source, val_data = encoders.read(folder, num_workers), val_data or held_out  # type: ignore[assignment]
+        source = encoders.read(folder, num_workers)
+        if held_out and not val_data:
+            val_data = str(held_out)
     val = encoders.read(val_data, num_workers, like=source) if val_data else None
     if by_content:
         # Generated examples were never compressed: two that look alike are separate draws.
@@ -246,7 +307,23 @@ def load_examples(
     num_workers: int | None = None,
     device: torch.device | str = "cpu",
 ) -> Examples:
-    """All of a set, in a fixed random order so that its first few are a fair sample."""
+    """Load and encode a whole set with a run's encoders, in order to score the run on it.
+
+    Args:
+        data: A folder of images, or precomputed latents.
+        encoders: The encoders that `load_captioned` returned for the training data.
+        num_workers: The number of processes that read images, as for `load_images`.
+        device: Where pretrained encoders run.
+
+    Returns:
+        All of the examples, in a fixed random order, so that the first few are a fair sample.
+
+    Raises:
+        ValueError: If the data cannot be read.
+
+    Example:
+        >>> test = load_examples("photos/test", encoders)  # doctest: +SKIP
+    """
     return _shuffled_examples(encoders.read(data, num_workers), encoders, device)
 
 

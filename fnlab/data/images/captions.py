@@ -9,21 +9,35 @@ from pathlib import Path
 from fnlab.data.folders import top_files, walk
 from fnlab.data.images.metadata import read_metadata, read_text
 
-# HEIC and JPEG XL need a Pillow plugin. They are listed so that they are named, not passed over.
+# HEIC and JPEG XL need a Pillow plugin. They are listed so that they fail rather than vanish.
 IMAGE_SUFFIXES = (
-    *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"),
-    *(".ppm", ".pgm", ".pbm", ".tga", ".jp2", ".heic", ".heif", ".jxl"),
-)
+    ".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif",
+    ".ppm", ".pgm", ".pbm", ".tga", ".jp2", ".heic", ".heif", ".jxl",
+)  # fmt: skip
 CAPTION_SUFFIXES = (".caption", ".txt")
 METADATA = ("metadata.jsonl", "metadata.csv")
 HELD_OUT_SPLITS = ("val", "valid", "validation", "test")
 
-Listing = dict[Path, list[str]]
+type Listing = dict[Path, list[str]]  # The names of the files in each folder.
 
 
 def find_splits(folder: Path | str) -> tuple[Path, Path | None]:
-    """The training folder and the held-out one, or `(folder, None)` if there is no `train/`."""
-    folder = _existing(folder)
+    """Find the training folder and the held-out folder of an image data set.
+
+    Args:
+        folder: It may hold `train/` beside `val/`, `valid/`, `validation/` or `test/`. The first of
+            those that exists is the held-out folder.
+
+    Returns:
+        The two folders. The second may be None. With no `train/`, the result is `(folder, None)`.
+
+    Raises:
+        ValueError: If `folder` is not a folder.
+
+    Example:
+        >>> train_folder, held_out_folder = find_splits("photos")  # doctest: +SKIP
+    """
+    folder = _require_folder(folder)
     listing = {parent: names for parent, names in walk(folder) if names and parent != folder}
     # Only folders with files count, so that one which holds nothing but runs changes nothing.
     tops = [parent.relative_to(folder).parts[0] for parent in listing]
@@ -33,7 +47,7 @@ def find_splits(folder: Path | str) -> tuple[Path, Path | None]:
     if train is None:
         return folder, None
     if held_out is None and len(inside) > 1:
-        # Bare images in `train/`, beside `car/` and `plane/`, are a class.
+        # Beside `car/` and `plane/`, a `train/` that holds only images is a class, not a split.
         names = [name.lower() for name in listing.get(train, [])]
         is_flat = tops.count(train.name) == 1 and train in listing
         if is_flat and all(name.endswith((*IMAGE_SUFFIXES, ".db", ".ini")) for name in names):
@@ -47,34 +61,38 @@ def find_images(folder: Path | str) -> list[tuple[Path, str]]:
     Captions come from metadata files and text files beside the images. Where there are none, they
     come from folder names. An image with several captions appears once for each.
     """
-    folder = _existing(folder)
+    folder = _require_folder(folder)
     listing = dict(walk(folder))
     images = _select(listing, IMAGE_SUFFIXES)
     if not images:
         raise ValueError(f"{folder} holds no images")
     listed = _listed_captions(folder, listing, images)
-    beside = _captions_beside(listing, images)
-    if not listed and not beside:
+    sidecars = _sidecar_captions(listing, images)
+    if not listed and not sidecars:
         return _class_captions(folder, images)
-    captions = beside | listed
+    captions = sidecars | listed
     paths = [parent / name for parent, names in images.items() for name in names]
     _require_captions([path for path in paths if path not in captions])
-    return [(path, text) for path in paths for text in dict.fromkeys(map(_tidy, captions[path]))]
+    return [
+        (path, text)
+        for path in paths
+        for text in dict.fromkeys(map(_clean_caption, captions[path]))
+    ]
 
 
-def _existing(folder: Path | str) -> Path:
+def _require_folder(folder: Path | str) -> Path:
     if not Path(folder).is_dir():
         raise ValueError(f"{folder} is not a folder")
     return Path(folder)
 
 
-def _tidy(caption: str) -> str:
+def _clean_caption(caption: str) -> str:
     # Half a surrogate pair, left where an export cut an emoji, can be neither printed nor saved.
     spaced = re.sub(r"[\s\x00-\x1f\ud800-\udfff]+", " ", caption)
     return unicodedata.normalize("NFC", spaced.strip())
 
 
-def _loosely(path: Path | str) -> str:
+def _path_key(path: Path | str) -> str:
     """A path as Windows and macOS compare it, since metadata written there relies on that."""
     return unicodedata.normalize("NFC", os.path.normpath(path)).casefold()
 
@@ -92,13 +110,13 @@ def _listed_captions(folder: Path, listing: Listing, images: Listing) -> dict[Pa
     if not tables:
         return {}
     paths = [parent / name for parent, names in images.items() for name in names]
-    exact, loose = set(paths), {_loosely(path.absolute()): path for path in paths}
+    exact, loose = set(paths), {_path_key(path.absolute()): path for path in paths}
     captions: dict[Path, list[str]] = {}
     for table in tables:
         for line, name, caption in read_metadata(table):
             path = table.parent / name
             if path not in exact:
-                path = loose.get(_loosely(path.absolute()), path)
+                path = loose.get(_path_key(path.absolute()), path)
             if path not in exact:
                 if table.parent not in listing and not path.is_relative_to(folder):
                     continue  # Another split's row.
@@ -109,13 +127,13 @@ def _listed_captions(folder: Path, listing: Listing, images: Listing) -> dict[Pa
     return captions
 
 
-def _captions_beside(listing: Listing, images: Listing) -> dict[Path, list[str]]:
+def _sidecar_captions(listing: Listing, images: Listing) -> dict[Path, list[str]]:
     captions = {}
     for parent, names in _select(listing, CAPTION_SUFFIXES).items():
-        exact, loose = set(names), {_loosely(name): name for name in names}
+        exact, loose = set(names), {_path_key(name): name for name in names}
         for image in images.get(parent, []):
             wanted = [a + b for a in (image, Path(image).stem) for b in CAPTION_SUFFIXES]
-            found = (name if name in exact else loose.get(_loosely(name)) for name in wanted)
+            found = (name if name in exact else loose.get(_path_key(name)) for name in wanted)
             if name := next(filter(None, found), None):
                 if not (text := read_text(parent / name).strip()):
                     raise ValueError(f"{parent / name} is empty, so {image} has no caption")
@@ -133,7 +151,7 @@ def _class_captions(folder: Path, images: Listing) -> list[tuple[Path, str]]:
         parts = parent.relative_to(top).parts
         if len(parts) > 1 and parts[0].lower() in ("train", *HELD_OUT_SPLITS):
             parts = parts[1:] if has_splits() else parts
-        caption = _tidy(" ".join(parts).replace("_", " "))
+        caption = _clean_caption(" ".join(parts).replace("_", " "))
         pairs += ((parent / name, caption) for name in names)
     return pairs
 

@@ -1,4 +1,4 @@
-"""Between 8-bit pixels and the space in which a model generates."""
+"""Converting between 8-bit pixels and the space in which a model generates."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,20 +14,27 @@ from fnlab.data.cache import save_rows
 from fnlab.data.images.image_set import ImageSet
 from fnlab.data.images.pretrained import full_name, loading, model_key, require_weights
 
-PIXELS_A_BATCH = 2**17  # An autoencoder's activations take a few kilobytes a pixel.
+PIXELS_PER_BATCH = 2**17  # An autoencoder's activations take a few kilobytes a pixel.
 
 
 @dataclass(frozen=True)
 class Codec:
-    """Pixels scaled to [-1, 1], then passed through the autoencoder if there is one."""
+    """Scales pixels to [-1, 1], and then passes them through an autoencoder if there is one.
+
+    Attributes:
+        name: `"pixels"`, or the autoencoder's name or folder.
+        factor: An image's side divided by its latent's.
+        vae: A diffusers `AutoencoderKL`, or None.
+        legacy: Whether to ignore `latents_mean` and `latents_std`, as release 0.1.0 did.
+    """
 
     name: str = "pixels"
-    factor: int = 1  # An image's side over its latent's.
+    factor: int = 1
     vae: Any = None
-    legacy: bool = False  # Ignore `latents_mean` and `latents_std`, as runs of release 0.1.0 did.
+    legacy: bool = False
 
     def encode(self, pixels: Tensor) -> Tensor:
-        """uint8 [B, C, H, W] to float32, on the autoencoder's device if there is one."""
+        """Encode uint8 `[B, C, H, W]` as float32, on the autoencoder's device if there is one."""
         x = pixels.float() / 127.5 - 1
         if self.vae is None:
             return x
@@ -78,7 +85,25 @@ class Codec:
 
 
 def load_codec(name: Path | str, device: torch.device | str = "cpu", legacy: bool = False) -> Codec:
-    """The lossless codec `"pixels"`, or a diffusers `AutoencoderKL` by hub name or folder."""
+    """Load a codec, which converts between pixels and what a model generates.
+
+    Args:
+        name: `"pixels"` for the lossless codec, or the Hugging Face name or folder of a diffusers
+            `AutoencoderKL`, or of a pipeline that has one.
+        device: Where the autoencoder runs.
+        legacy: Ignore `latents_mean` and `latents_std`, for runs of release 0.1.0.
+
+    Returns:
+        A codec with `encode` and `decode`. An autoencoder's latent is its posterior mean, shifted
+            and scaled as in diffusers' pipelines.
+
+    Raises:
+        ValueError: If the autoencoder cannot be loaded.
+
+    Example:
+        >>> load_codec("pixels").encode(torch.tensor([[[[0, 255]]]], dtype=torch.uint8))
+        tensor([[[[-1.,  1.]]]])
+    """
     if name == "pixels":
         return Codec()
     name, diffusers = full_name(name), require("diffusers")
@@ -107,7 +132,7 @@ def encode_images(images: ImageSet, codec: Codec) -> np.ndarray:
         return images.pixels
 
     def build(entry: Path) -> None:
-        rows = max(1, PIXELS_A_BATCH // images.pixels[0, 0].size)
+        rows = max(1, PIXELS_PER_BATCH // images.pixels[0, 0].size)
         parts = (torch.tensor(images.pixels[i : i + rows]) for i in range(0, len(images), rows))
         latents = (codec.encode(part).cpu().numpy() for part in parts)
         save_rows(entry / "latents.npy", len(images), latents)
@@ -118,4 +143,4 @@ def encode_images(images: ImageSet, codec: Codec) -> np.ndarray:
 
 
 def _batches(x: Tensor, factor: int) -> tuple[Tensor, ...]:
-    return x.split(max(1, PIXELS_A_BATCH // (x.shape[-2] * x.shape[-1] * factor**2)))
+    return x.split(max(1, PIXELS_PER_BATCH // (x.shape[-2] * x.shape[-1] * factor**2)))

@@ -1,4 +1,4 @@
-"""One image file to a square of 8-bit pixels."""
+"""Reading an image file as a square of 8-bit pixels."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ def short_side(path: Path) -> int:
 
 
 def read_image(path: Path, size: int, grey: bool = False) -> np.ndarray:
-    """The upright centre square, on white, as uint8 [1 or 3, size, size]."""
+    """Read uint8 `[1 or 3, size, size]`: the centre square, turned upright and laid on white."""
     with _opened(path) as image:
         image.draft(None, (2 * size, 2 * size))  # A JPEG decodes at down to 1/8 scale.
         ImageOps.exif_transpose(image, in_place=True)
@@ -49,7 +49,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale deep greys, which Pillow's own conversion would clip at 255."""
+    """Scale 16-bit and float grey images, which Pillow's own conversion would clip at 255."""
     if image.mode[0] not in "IF":
         return image
     white = 1 if image.mode == "F" else 65535

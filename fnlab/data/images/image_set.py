@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fnlab.core.cache import cached
+from fnlab.core.ranges import require_at_least
 from fnlab.data.cache import digest, fingerprint, row_chunks, save_rows
 from fnlab.data.images.captions import find_images
 from fnlab.data.images.files import read_images, short_side
@@ -17,18 +18,25 @@ from fnlab.data.workers import parallel_map
 
 FORMAT = 1  # Part of the cache key: raise it when the same files give other pixels.
 LARGEST_DEFAULT_SIZE = 32
-SIZE_SAMPLE = 1000
-FEW_FILES, FEW_BYTES = 2000, 2**24
+SIZE_SAMPLE = 1000  # The default size is measured on at most this many images.
+FEW_FILES, FEW_BYTES = 2000, 2**24  # A set within both limits is read without workers.
 
 
 @dataclass(frozen=True, eq=False)
 class ImageSet:
-    """Square images, where image `i` has the caption `captions[caption_ids[i]]`."""
+    """Square images with captions. Image `i` has the caption `captions[caption_ids[i]]`.
 
-    pixels: np.ndarray  # uint8 [N, C, size, size]
-    caption_ids: np.ndarray  # int64 [N]
-    captions: list[str]  # Distinct and sorted.
-    digest: str  # Of the pixels and captions, wherever they came from.
+    Attributes:
+        pixels: uint8 `[N, C, size, size]`.
+        caption_ids: int64 `[N]`.
+        captions: The distinct captions, sorted.
+        digest: A hash of the pixels and the captions, which does not depend on the files' paths.
+    """
+
+    pixels: np.ndarray
+    caption_ids: np.ndarray
+    captions: list[str]
+    digest: str
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -49,27 +57,42 @@ def load_images(
     multiple: int = 4,
     num_workers: int | None = None,
 ) -> ImageSet:
-    """Read a folder in any layout that `find_images` knows, through the cache.
+    """Read every image under a folder with its caption, or load them from the cache.
+
+    Captions come from `metadata.jsonl` or `metadata.csv`, from text files beside the images, or
+    else from the names of the folders. An image with several captions appears once for each.
 
     Args:
-        size: The side of the square. By default the images' median short side, at most 32,
-            rounded up to `multiple`.
-        channels: 1 or 3. By default 1 if every image is grey.
+        folder: The folder, which is searched recursively.
+        size: The side of the square that each image is cropped and resized to. By default it is the
+            images' median short side, at most 32, rounded up to `multiple`.
+        channels: 1 or 3. By default it is 1 if every image is grey.
         multiple: What the side must be divisible by, such as the model's patch size.
-        num_workers: 0 reads in this process. By default one for each core, or 0 for a small set.
+        num_workers: The number of processes that read files, where 0 reads in this process. By
+            default there is one for each core, or none for a small set.
+
+    Returns:
+        The images, with `pixels` as memory-mapped uint8 `[N, channels, size, size]`.
+
+    Raises:
+        ValueError: If an image cannot be read or has no caption. The message names the file.
+
+    Example:
+        >>> images = load_images("photos", size=32)  # doctest: +SKIP
+        >>> images.captions[images.caption_ids[0]]  # doctest: +SKIP
+        'red fox'
     """
     if multiple < 1 or (size is not None and (size < 1 or size % multiple)):
         raise ValueError(f"the image size must be a positive multiple of {multiple}, got {size}")
     if channels not in (None, 1, 3):
         raise ValueError(f"channels must be 1 or 3, got {channels}")
-    if num_workers is not None and num_workers < 0:
-        raise ValueError(f"num_workers must be at least 0, got {num_workers}")
+    require_at_least(0, num_workers=num_workers)
     pairs = find_images(folder)
     paths, captions = [path for path, _ in pairs], [caption for _, caption in pairs]
 
     def build(entry: Path) -> None:
         file = entry / "pixels.npy"
-        _write_pixels(file, paths, size or _own_size(paths, multiple), channels, num_workers)
+        _write_pixels(file, paths, size or _default_size(paths, multiple), channels, num_workers)
         (entry / "digest").write_text(digest(np.load(file, mmap_mode="r"), *captions))
 
     settings = {"size": size, "channels": channels, "multiple": multiple, "format": FORMAT}
@@ -82,7 +105,7 @@ def load_images(
     return image_set(pixels, captions, (entry / "digest").read_text())
 
 
-def _own_size(paths: list[Path], multiple: int) -> int:
+def _default_size(paths: list[Path], multiple: int) -> int:
     # Opening a small file costs as much as decoding it, so a large set is sampled.
     sample = paths[:: math.ceil(len(paths) / SIZE_SAMPLE)]
     side = min(statistics.median_high(map(short_side, sample)), LARGEST_DEFAULT_SIZE)

@@ -10,23 +10,31 @@ import torch
 from safetensors.torch import load_file
 
 from fnlab.core.cache import cached
+from fnlab.core.ranges import require_at_least
 from fnlab.data.cache import digest, fingerprint, row_chunks, save_rows
 from fnlab.data.torch_files import load_tensors
 
 FORMAT = 1  # Part of the cache key: raise it when the same source gives other arrays.
 DTYPES = {"latents": np.float32, "embeddings": np.float32, "mask": np.bool_}
 ARCHIVES = (".npz", ".safetensors", ".pt", ".pth")
-TOPICS = 8
+NUM_FACTORS = 8
 
 
 @dataclass(frozen=True, eq=False)
 class LatentSet:
-    """Memory-mapped training pairs."""
+    """Latents with the text embeddings of their captions, memory-mapped.
 
-    latents: np.ndarray  # float32 [N, C, H, W]
-    embeddings: np.ndarray  # float32 [N, L, D]
-    mask: np.ndarray  # bool [N, L], true at real tokens.
-    digest: str  # Of the values, whatever file held them.
+    Attributes:
+        latents: float32 `[N, C, H, W]`.
+        embeddings: float32 `[N, L, D]`.
+        mask: bool `[N, L]`, which is true at real tokens.
+        digest: A hash of the values, which does not depend on the file's format.
+    """
+
+    latents: np.ndarray
+    embeddings: np.ndarray
+    mask: np.ndarray
+    digest: str
 
     def __len__(self) -> int:
         return len(self.latents)
@@ -41,9 +49,26 @@ def is_latents(path: Path | str) -> bool:
 
 
 def load_latents(path: Path | str) -> LatentSet:
-    """Read `latents`, `embeddings` and optionally `mask`.
+    """Read precomputed latents and text embeddings.
 
-    They are `.npy` files in a folder, or the keys of a `.npz`, `.safetensors` or `.pt` file.
+    The arrays are `latents`, `[N, C, H, W]`, and `embeddings`, `[N, L, D]` or `[N, D]`. An optional
+    `mask`, `[N, L]`, is 1 at real tokens and 0 at padding.
+
+    Args:
+        path: A folder with a `.npy` file for each array, or a `.npz`, `.safetensors` or `.pt` file
+            with those keys.
+
+    Returns:
+        The arrays, memory-mapped. Any that is not a float32 `.npy` file is converted into the
+            cache.
+
+    Raises:
+        ValueError: If an array is missing, has the wrong shape, or holds a value that is not
+            finite.
+
+    Example:
+        >>> load_latents("pairs.safetensors").latents.shape  # doctest: +SKIP
+        (50000, 4, 16, 16)
     """
     path = Path(path)
     if not (path.exists() and is_latents(path)):
@@ -54,11 +79,11 @@ def load_latents(path: Path | str) -> LatentSet:
         for name, array in arrays.items():
             chunks = _checked_chunks(array, name, path)
             if isinstance(array, np.memmap) and array.dtype == DTYPES[name]:
-                for _ in chunks:  # Checked, and then used where it lies.
+                for _ in chunks:  # Only check it, since the file can be mapped as it is.
                     pass
             else:
                 save_rows(entry / f"{name}.npy", len(array), chunks)
-        _finish(entry, path)
+        _write_digest(entry, path)
 
     files = list(_npy_files(path).values()) if path.is_dir() else [path]
     return _open(cached("latents", fingerprint(files, format=FORMAT), build), path)
@@ -73,27 +98,44 @@ def synthetic_latents(
     tokens: int = 32,
     dim: int = 64,
 ) -> LatentSet:
-    """Seeded pairs of about unit variance, in which the text explains 90% of the latent.
+    """Generate latents and text embeddings in which the text explains 90% of a latent's variance.
 
-    Each sample has a few hidden factors. Its tokens are noisy linear views of them, and its latent
-    is their mix of smooth patterns, plus noise. The views and patterns are the same for every
-    seed, so another seed gives validation data.
+    Each sample has a few hidden factors. Its tokens are noisy linear functions of them, and its
+    latent is their mix of smooth patterns, plus noise. Both have a variance of about 1. The
+    functions and patterns are the same for every seed, so another seed gives validation data.
+
+    Args:
+        num_samples: The number of pairs.
+        seed: Chooses the factors and the noise.
+        channels: The number of channels in a latent.
+        size: The side of a latent.
+        tokens: The number of tokens in an embedding.
+        dim: The size of each token.
+
+    Returns:
+        The pairs, cached and memory-mapped.
+
+    Raises:
+        ValueError: If a size is below 1.
+
+    Example:
+        >>> pairs = synthetic_latents(10, seed=0)
+        >>> pairs.latents.shape, pairs.embeddings.shape
+        ((10, 4, 16, 16), (10, 32, 64))
     """
     shape = {"channels": channels, "size": size, "tokens": tokens, "dim": dim}
-    for name, value in {"num_samples": num_samples, **shape}.items():
-        if value < 1:
-            raise ValueError(f"{name} must be at least 1, got {value}")
+    require_at_least(1, num_samples=num_samples, **shape)
 
     def build(entry: Path) -> None:
         fixed, rng = np.random.default_rng(0), np.random.default_rng([1, seed % 2**64])
         waves = np.cos(np.pi * np.arange(4)[:, None] * (np.arange(size) + 0.5) / size)
-        patterns = waves.T @ fixed.standard_normal((TOPICS, channels, 4, 4)) @ waves
-        shared = fixed.standard_normal((TOPICS, 1, dim))
-        views = shared + fixed.standard_normal((TOPICS, tokens, dim))
-        factors = rng.standard_normal((num_samples, TOPICS), dtype=np.float32)
+        patterns = waves.T @ fixed.standard_normal((NUM_FACTORS, channels, 4, 4)) @ waves
+        shared = fixed.standard_normal((NUM_FACTORS, 1, dim))
+        views = shared + fixed.standard_normal((NUM_FACTORS, tokens, dim))
+        factors = rng.standard_normal((num_samples, NUM_FACTORS), dtype=np.float32)
 
         def mixes(basis: np.ndarray) -> Iterator[np.ndarray]:
-            basis = (basis * np.sqrt(0.9 / TOPICS / np.mean(basis**2))).astype(np.float32)
+            basis = (basis * np.sqrt(0.9 / NUM_FACTORS / np.mean(basis**2))).astype(np.float32)
             for start in range(0, num_samples, 1024):
                 # Unlike BLAS, einsum gives the same bits on any number of threads.
                 signal = np.einsum("nk,k...->n...", factors[start : start + 1024], basis)
@@ -101,7 +143,7 @@ def synthetic_latents(
 
         save_rows(entry / "latents.npy", num_samples, mixes(patterns))
         save_rows(entry / "embeddings.npy", num_samples, mixes(views))
-        _finish(entry, entry)
+        _write_digest(entry, entry)
 
     key = fingerprint([], num_samples=num_samples, seed=seed, format=FORMAT, **shape)
     entry = cached("latents", key, build)
@@ -120,7 +162,7 @@ def _mapped(entry: Path, source: Path) -> list[np.ndarray]:
     return [latents, embeddings, mask[0] if mask else np.ones(embeddings.shape[:2], dtype=bool)]
 
 
-def _finish(entry: Path, source: Path) -> None:
+def _write_digest(entry: Path, source: Path) -> None:
     (entry / "digest").write_text(digest(*_mapped(entry, source)))
 
 
@@ -149,7 +191,7 @@ def _load_arrays(path: Path) -> dict[str, Any]:
             return load_file(path)
         with np.load(path) as archive:
             return {name: archive[name] for name in DTYPES if name in archive}
-    except Exception as error:  # Each format has its own.
+    except Exception as error:  # Each format raises its own kinds of exception.
         cause = getattr(error, "strerror", None) or "it is damaged, or holds more than arrays"
         raise ValueError(f"cannot read {path}: {cause}") from error
 

@@ -12,7 +12,7 @@ FILE_COLUMNS = ("filename", "imagefilename", "filepath", "imagepath", "file", "p
 TEXT_COLUMNS = ("text", "caption", "captions", "prompt", "description", "label", "class")
 NO_COLUMNS = "expected the columns file_name and text (or caption, prompt, description, label)"
 
-Rows = Iterator[tuple[int, dict[str, Any]]]
+type Rows = Iterator[tuple[int, dict[str, Any]]]  # Each row with its line number.
 
 
 def read_text(path: Path) -> str:
@@ -62,7 +62,7 @@ def _jsonl_rows(path: Path) -> Rows:
 
 
 def _header(path: Path, lines: list[str]) -> tuple[int, str]:
-    """The first line that names both columns, and its separator. A title above is passed over."""
+    """The first line that names both columns, and its separator. A title above it is skipped."""
     for index, text in enumerate(lines):
         for separator in ",;\t|":
             if _columns(text.split(separator)):
@@ -79,7 +79,7 @@ def _csv_rows(path: Path) -> Rows:
         # Strict, or an unclosed quote would swallow the rows after it.
         reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
         header = next(reader)
-        while not header[-1].strip():  # Or a caption's unquoted tail would pass for a column.
+        while not header[-1].strip():  # An unnamed column would hide a caption's unquoted end.
             header.pop()
         line += 1
         for cells in reader:

@@ -1,4 +1,4 @@
-"""What autoencoders and text encoders share: a model given by hub name or by folder."""
+"""Loading a pretrained autoencoder or text encoder, which is given by hub name or by folder."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ def full_name(name: Path | str) -> str:
 
 
 def model_key(name: str, **settings: object) -> str:
-    """A cache key for what a model computes, which follows the files of a model in a folder."""
+    """A cache key for a model's outputs. For a model in a folder, it changes with the files."""
     files = list_files(Path(name)) if Path(name).is_dir() else []
     return fingerprint(files, name=name, **settings)
 
@@ -31,7 +31,7 @@ def loading(library: ModuleType, what: str, name: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except Exception as error:  # The hub, the configs and the weight formats each have their own.
+    except Exception as error:  # The hub, the configs and the weight formats raise many kinds.
         cause = str(error).strip().partition("\n")[0][:200]
         if isinstance(error, OSError) and not Path(name).is_dir():
             cause = "no such folder, and no such model that can be fetched from Hugging Face"

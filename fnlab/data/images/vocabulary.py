@@ -14,7 +14,17 @@ UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYAN
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The words of the training captions. `words[i]` has the id `i + 1`, and 0 is padding."""
+    """Maps captions to word ids, for a text encoder that the model learns.
+
+    Attributes:
+        words: The known words. `words[i]` has the id `i + 1`, and 0 is padding.
+        length: The number of ids in an encoded caption.
+
+    Example:
+        >>> vocabulary = Vocabulary.build(["red fox", "red hen"])
+        >>> vocabulary.encode(["Red hen", "a fox"]).tolist()
+        [[1, 3], [2, 0]]
+    """
 
     words: Sequence[str]
     length: int
@@ -24,7 +34,19 @@ class Vocabulary:
 
     @classmethod
     def build(cls, captions: Iterable[str], *, max_words: int = 8192, max_length: int = 32) -> Self:
-        """Keep the commonest words, and room for the longest caption."""
+        """Make the vocabulary of some captions.
+
+        Args:
+            captions: The training captions.
+            max_words: Only this many of the commonest words are kept.
+            max_length: `length` is that of the longest caption, up to this.
+
+        Returns:
+            The vocabulary, with its commonest words first.
+
+        Raises:
+            ValueError: If the captions have no words.
+        """
         split = [split_words(caption) for caption in captions]
         counts = Counter(word for words in split for word in words)
         kept = sorted(counts, key=lambda word: (-counts[word], word))[:max_words]
@@ -37,7 +59,7 @@ class Vocabulary:
         return len(self.words) + 1
 
     def encode(self, captions: Sequence[str]) -> np.ndarray:
-        """int64 [n, length]: the first known words of each caption, then zeros."""
+        """Encode each caption's known words, padded with zeros, as int64 `[n, length]`."""
         tokens = np.zeros((len(captions), self.length), dtype=np.int64)
         for row, caption in zip(tokens, captions, strict=True):
             ids = [self._ids[word] for word in split_words(caption) if word in self._ids]

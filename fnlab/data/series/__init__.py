@@ -1,4 +1,4 @@
-"""Time series: files -> grids of steps -> windows."""
+"""Time series: reading tables, aligning them to regular steps, and cutting them into windows."""
 
 from fnlab.data.series.clock import Clock
 from fnlab.data.series.demand import demand

@@ -1,7 +1,7 @@
-"""How far apart a data set's steps are, and on which clock."""
+"""The step between a data set's rows, and the time zone in which its days are counted."""
 
 from dataclasses import dataclass
-from typing import Any
+from datetime import tzinfo
 
 import numpy as np
 import pandas as pd
@@ -11,68 +11,85 @@ from fnlab.data.series.times import ZONES
 SECOND = 10**6
 HOUR, DAY, MONTH = 3600 * SECOND, 86_400 * SECOND, 2_629_746 * SECOND
 ONE_MONTH = np.timedelta64(1, "M")
-ROUND = SECOND * np.array(
+ROUND_STEPS = SECOND * np.array(
     [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 86_400, 604_800]
 )
-SLACK = 0.3  # How far from its step a time may lie, in steps.
+STEP_TOLERANCE = 0.3  # A time may be this fraction of a step early or late.
+
+type Zone = tzinfo | str | None  # The zone of a table's times, or None if they have no offset.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Clock:
-    """Times are int64: microseconds since 1970, in UTC or on the wall's clock, or plain steps."""
+    """The step and the time zone of a data set. A run saves its clock, to read later data alike.
+
+    A time is an int64. For dated data it counts microseconds since 1970, either in UTC or in local
+    ("wall") time. Otherwise it is a step number.
+
+    Attributes:
+        dated: Whether the times are dates, and not step numbers.
+        step: The time between rows. A multiple of `MONTH` stands for calendar months.
+        zone: The zone of local time. With None, local time is the time as it is written.
+        written: The zone of times that are written with no offset.
+        week: The opening hours of all series together, as `Week.spans`. A series that is too short
+            to show its own uses these.
+
+    Example:
+        >>> str(Clock(step=2 * HOUR))
+        '2 hours'
+    """
 
     dated: bool = True
     step: int = 1
-    """A multiple of `MONTH` stands for calendar months."""
     zone: str | None = None
-    """Of the wall's clock. Without it, times count as they are written."""
     written: str = "UTC"
-    """The zone of times that have no offset."""
     week: tuple[int, ...] = (0, 0)
-    """`Week.spans` of all series together, for those too short to show their own."""
 
     @property
     def per_day(self) -> int:
-        """Steps in a day, or 0 if they do not fit it."""
+        """The number of steps in a day, or 0 if a day is not a whole number of steps."""
         return DAY // self.step if self.dated and self.step >= SECOND and not DAY % self.step else 0
 
     @property
     def months(self) -> int:
+        """The number of calendar months in a step, or 0 if a step is not counted in months."""
         return self.step // MONTH if self.dated and not self.step % MONTH else 0
 
     def __str__(self) -> str:
         units = {"month": MONTH, "day": DAY, "hour": HOUR, "minute": 60 * SECOND, "second": SECOND}
         fitting = (pair for pair in units.items() if not self.step % pair[1])
         name, size = next(fitting, ("microsecond", 1)) if self.dated else ("step", 1)
-        return f"{self.step // size} {name}{'s' * (self.step > size)}"
+        return f"{self.step // size} {name}{'s' if self.step > size else ''}"
 
-    def read(self, times: pd.Index, summer: Any = True) -> tuple[np.ndarray, np.ndarray]:
-        """In UTC, and on the wall's clock. `summer` says which of a repeated hour a time is in."""
+    def read(
+        self, times: pd.Index, is_dst: bool | np.ndarray = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Convert to UTC and to local time. `is_dst` resolves an hour that comes twice."""
         if isinstance(times, pd.DatetimeIndex) != self.dated:
             raise ValueError(f"expected {'dates' if self.dated else 'steps'}, got {times[0]}")
         if not isinstance(times, pd.DatetimeIndex):
             return times.to_numpy(), times.to_numpy()
-        aware = times if times.tz else _localized(times, self.written, summer)
+        aware = times if times.tz else _localized(times, self.written, is_dst)
         wall = aware.tz_convert(self.zone) if self.zone else aware
-        return _counts(aware.tz_convert(None)), _counts(wall.tz_localize(None))
+        return _microseconds(aware.tz_convert(None)), _microseconds(wall.tz_localize(None))
 
-    def from_wall(self, wall: np.ndarray, tz: Any) -> np.ndarray:
-        """In UTC, for data whose times are in `tz`."""
+    def from_wall(self, wall: np.ndarray, tz: Zone) -> np.ndarray:
+        """Convert local times to UTC, for data whose times are in `tz`."""
         aware = _localized(pd.DatetimeIndex(wall.astype("M8[us]")), self.zone or tz or self.written)
-        return _counts(aware.tz_convert(None))
+        return _microseconds(aware.tz_convert(None))
 
-    def write(self, utc: np.ndarray, tz: Any) -> pd.Index:
-        """As the data spells its times: in `tz`, or with no offset."""
+    def write(self, utc: np.ndarray, tz: Zone) -> pd.Index:
+        """Convert UTC to times as the data writes them: in `tz`, or with no offset."""
         if not self.dated:
             return pd.Index(utc)
         times = pd.DatetimeIndex(utc.astype("M8[us]"), tz="UTC").tz_convert(tz or self.written)
         return times if tz else times.tz_localize(None)
 
     def ticks(self, times: np.ndarray) -> tuple[np.ndarray, int]:
-        """The step of each of a series' times, and the phase that `times` needs to undo that."""
+        """Round a series' times to step numbers. Also return its phase: its offset in a step."""
         if self.months:
             month = times.astype("M8[us]").astype("M8[M]")
-            since, until = times - _counts(month), times - _counts(month + ONE_MONTH)
+            since, until = times - _microseconds(month), times - _microseconds(month + ONE_MONTH)
             at_end = bool((until >= -4 * DAY).all() and len(set(since // DAY)) > 1)
             at_end |= bool((until >= -DAY).all())
             within = -DAY + _mode(since % DAY) if at_end else _mode(since)
@@ -82,12 +99,13 @@ class Clock:
         return (times - phase + self.step // 2) // self.step, phase
 
     def times(self, ticks: np.ndarray, phase: int) -> np.ndarray:
+        """Convert step numbers back to times. This is the inverse of `ticks`."""
         if not self.months:
             return ticks * self.step + phase
         shift = (phase + DAY) // (64 * DAY)
         within, month = phase - shift * 64 * DAY, (ticks * self.months + shift).astype("M8[M]")
-        last_day = _counts(month + ONE_MONTH) - DAY + within % DAY
-        return last_day if within < 0 else np.minimum(_counts(month) + within, last_day)
+        last_day = _microseconds(month + ONE_MONTH) - DAY + within % DAY
+        return last_day if within < 0 else np.minimum(_microseconds(month) + within, last_day)
 
 
 def find_step(gaps: np.ndarray, dated: bool) -> int:
@@ -99,10 +117,10 @@ def find_step(gaps: np.ndarray, dated: bool) -> int:
         months = round(step / MONTH)
         if abs(step - months * MONTH) < 4 * DAY and np.mean(gaps == step) < 0.95:
             return months * MONTH
-    if dated and (near := ROUND[abs(ROUND - step) < 0.03 * step]).size:
+    if dated and (near := ROUND_STEPS[abs(ROUND_STEPS - step) < 0.03 * step]).size:
         step = int(near[0])
     common = int(np.gcd.reduce(gaps))  # Mondays, Wednesdays and Fridays have steps of a day.
-    uneven = np.mean(abs(gaps / step - (gaps / step).round().clip(1)) > SLACK) > 0.1
+    uneven = np.mean(abs(gaps / step - (gaps / step).round().clip(1)) > STEP_TOLERANCE) > 0.1
     return common if uneven and 8 * common >= step else step
 
 
@@ -111,14 +129,15 @@ def find_session_zone(utc: np.ndarray, wall: np.ndarray, step: int) -> str | Non
     chosen = np.random.default_rng(0).integers(len(utc), size=50_000)
     instants = pd.DatetimeIndex(utc[chosen].astype("M8[us]"), tz="UTC")
 
-    def sharpness(local: np.ndarray) -> float:
+    def concentration(local: np.ndarray) -> float:
         return float(np.square(np.bincount(local % DAY // max(step, HOUR // 4))).sum())
 
     scores = {
-        zone: sharpness(_counts(instants.tz_convert(zone).tz_localize(None))) for zone in ZONES
+        zone: concentration(_microseconds(instants.tz_convert(zone).tz_localize(None)))
+        for zone in ZONES
     }
     best = next(zone for zone in ZONES if scores[zone] == max(scores.values()))
-    return best if scores[best] > 1.005 * sharpness(wall[chosen]) else None
+    return best if scores[best] > 1.005 * concentration(wall[chosen]) else None
 
 
 def find_written_zone(times: pd.DatetimeIndex, repeated: np.ndarray) -> str | None:
@@ -131,12 +150,14 @@ def find_written_zone(times: pd.DatetimeIndex, repeated: np.ndarray) -> str | No
     return None
 
 
-def _localized(times: pd.DatetimeIndex, zone: Any, summer: Any = True) -> pd.DatetimeIndex:
-    summer = np.broadcast_to(summer, len(times)).copy()
-    return times.tz_localize(zone, ambiguous=summer, nonexistent="shift_forward")
+def _localized(
+    times: pd.DatetimeIndex, zone: tzinfo | str, is_dst: bool | np.ndarray = True
+) -> pd.DatetimeIndex:
+    is_dst = np.broadcast_to(is_dst, len(times)).copy()
+    return times.tz_localize(zone, ambiguous=is_dst, nonexistent="shift_forward")
 
 
-def _counts(times: Any) -> np.ndarray:
+def _microseconds(times: np.ndarray | pd.Index) -> np.ndarray:
     return np.asarray(times).astype("M8[us]").astype(np.int64)
 
 

@@ -1,4 +1,4 @@
-"""Dates that a parser would have to guess at, rewritten so that it need not."""
+"""Rewriting ambiguous dates, such as 01/02/24, so that a parser need not guess."""
 
 from typing import Any
 
@@ -13,11 +13,14 @@ YEAR_WEEK = r"^((?:1[7-9]|2[01])\d\d)(?:[-/ ]?[wW]|[-/]|(?=\d\d$))([0-4]?\d|5[0-
 DAY_AND_MONTH = rf"(?:[a-z]+,? )?(?:\d\d?[-./ ]*{MONTH}|{MONTH}[-/ ]*\d\d?(?=[-,/ ]))"
 SHORT_YEAR = rf"(?i)^({DAY_AND_MONTH})[-,/ ]*(\d\d)([ ,].*|)$"
 NAMED_MONTH = rf"(?i)^({MONTH})[-/ ']*(\d\d)$"
-LAST_YEAR = 2049  # The latest that two digits stand for.
+LAST_YEAR = 2049  # The latest year that two digits can stand for.
 
 
 def spell_out(text: pd.Series, order: str | None) -> tuple[pd.Series, str | None]:
-    """Distinct dates with whole years, and their order: `order`, unless the cells show it."""
+    """Rewrite distinct dates with full years, and return the order of day, month and year too.
+
+    That order is the one that the cells show, or else the given `order`.
+    """
     if text.str.match(MONTH_YEAR).all():
         month, year = _parts(text, MONTH_YEAR)
         return (year + "-" + month.str.zfill(2)).where(month.astype(int) <= 12, ""), order
@@ -28,7 +31,8 @@ def spell_out(text: pd.Series, order: str | None) -> tuple[pd.Series, str | None
     if (short := text.str.match(SHORT_YEAR)).any():
         date, year, rest = _parts(text[short], SHORT_YEAR)
         text = text.mask(
-            short, date.str.replace(r"[-./]", " ", regex=True) + " " + _whole(year) + rest
+            short,
+            date.str.replace(r"[-./]", " ", regex=True) + " " + _four_digit_years(year) + rest,
         )
     if (chosen := text.str.match(THREE_PARTS)).any():
         rewritten, order = _three_parts(text[chosen], order)
@@ -39,10 +43,10 @@ def spell_out(text: pd.Series, order: str | None) -> tuple[pd.Series, str | None
 def _weeks(text: pd.Series) -> pd.Series:
     """ISO weeks as their Mondays. 202002 is a month, unless its column shows otherwise."""
     year, number = _parts(text, YEAR_WEEK)
-    late = number.astype(int) > 12
+    past_december = number.astype(int) > 12
     named = any(word in plain(str(text.name)) for word in ("week", "wk", "woche"))
-    if not (named or late.mean() > 0.25 or text.str.contains("[wW]").any()):
-        return (year + "-" + number.str.zfill(2)).mask(late, "")
+    if not (named or past_december.mean() > 0.25 or text.str.contains("[wW]").any()):
+        return (year + "-" + number.str.zfill(2)).mask(past_december, "")
     weeks = year + " " + number.str.zfill(2)
     mondays = pd.to_datetime(weeks + " 1", format="%G %V %u", errors="coerce")
     if (wrong := mondays.dt.strftime("%G %V").fillna("") != weeks).any():
@@ -54,7 +58,7 @@ def _weeks(text: pd.Series) -> pd.Series:
 def _named_months(text: pd.Series) -> pd.Series:
     """Jan-10 is in 2010, unless the rows then lie years apart, as days with no year would."""
     month, year = _parts(text, NAMED_MONTH)
-    spelled = month.str[:3] + " " + _whole(year)
+    spelled = month.str[:3] + " " + _four_digit_years(year)
     gaps = pd.to_datetime(spelled, format="%b %Y").diff().abs().dt.days
     if gaps.median() > 200 and year.astype(int).between(1, 31).all():
         raise ValueError(
@@ -88,22 +92,22 @@ def _three_parts(text: pd.Series, order: str | None) -> tuple[pd.Series, str]:
 
 
 def _year_leads(text: pd.Series, parts: list[pd.Series]) -> bool:
-    """Whether 23-01-31 is in 2023, by which reading puts the rows in order and leaves no holes."""
-    leading, *others = (
+    """Whether 23-01-31 is in 2023: that reading must sort the rows, and leave smaller gaps."""
+    year_first, *others = (
         pd.to_datetime(_iso(parts, order).drop_duplicates(), format="%Y-%m-%d", errors="coerce")
         for order in ("ymd", "dmy", "mdy")
     )
-    if leading.isna().mean() > 0.01:
+    if year_first.isna().mean() > 0.01:
         return False
     others = [dates.dropna() for dates in others if dates.notna().mean() > 0.9]
     if not others:
         return True
-    leading = leading.dropna()
-    ours, theirs = _in_order(leading), any(map(_in_order, others))
-    holes = _widest_gap(leading) / min(map(_widest_gap, others))
-    if ours and not theirs and holes < 2 / 3:
+    year_first = year_first.dropna()
+    year_first_sorted, others_sorted = _in_order(year_first), any(map(_in_order, others))
+    gap_ratio = _widest_gap(year_first) / min(map(_widest_gap, others))
+    if year_first_sorted and not others_sorted and gap_ratio < 2 / 3:
         return True
-    if not ours and (theirs or holes > 3 / 2):
+    if not year_first_sorted and (others_sorted or gap_ratio > 3 / 2):
         return False
     raise ValueError(
         f"line {text.index[0]}: {text.iloc[0]!r} may have the year first or last: "
@@ -116,18 +120,18 @@ def _in_order(dates: pd.Series) -> bool:
 
 
 def _widest_gap(dates: pd.Series) -> float:
-    """As a multiple of the usual one."""
+    """The widest gap between the dates, as a multiple of the median gap."""
     gaps = dates.sort_values().diff().dt.days
     return float(gaps.max() / gaps.median())
 
 
 def _iso(parts: list[pd.Series], order: str) -> pd.Series:
     year, month, day = (parts[order.index(letter)] for letter in "ymd")
-    return _whole(year) + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
+    return _four_digit_years(year) + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
 
 
-def _whole(years: pd.Series) -> pd.Series:
-    """Years of two digits in the centuries that keep them closest together."""
+def _four_digit_years(years: pd.Series) -> pd.Series:
+    """Give two-digit years the centuries that keep them closest together."""
     numbers = years.astype(int)
     seen = np.unique(numbers % 100)
     last = seen[np.diff(seen, append=seen[0] + 100).argmax()]

@@ -7,7 +7,19 @@ SITES = ("airport", "bakery", "campus", "depot", "harbour", "market")
 
 
 def demand(hours: int = 24 * 7 * 30, seed: int = 0) -> pd.DataFrame:
-    """A wide table by time. About one value in a hundred is missing."""
+    """Generate the built-in data: hourly demand at six sites, with about 1% of the values missing.
+
+    Args:
+        hours: The number of rows.
+        seed: Chooses each site's cycles and noise.
+
+    Returns:
+        A table with a column for each site, indexed by time.
+
+    Example:
+        >>> demand(hours=48).shape
+        (48, 6)
+    """
     rng, times = np.random.default_rng(seed), pd.date_range("2024-01-01", periods=hours, freq="h")
     hour, weekend = times.hour.to_numpy(), times.day_of_week.to_numpy() >= 5
 

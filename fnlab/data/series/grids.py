@@ -1,85 +1,95 @@
-"""One series on its grid of steps, with the steps to come."""
+"""Placing one series on a regular grid of steps, which extends over the steps to predict."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from fnlab.data.series.clock import DAY, SLACK, Clock
+from fnlab.data.series.clock import DAY, STEP_TOLERANCE, Clock, Zone
 from fnlab.data.series.layout import Layout
 from fnlab.data.series.records import Records, read_records
-from fnlab.data.series.sessions import ALWAYS, ENOUGH, MAX_GAP, Week, find_week
+from fnlab.data.series.sessions import ALWAYS_OPEN, MAX_GAP, MIN_EVIDENCE, Week, find_week
 from fnlab.data.series.timeline import order_records
 
-Rows = tuple[np.ndarray, np.ndarray, np.ndarray]  # Times in UTC, on the wall's clock, and values.
-MAX_HOLIDAYS = 3  # Open days in a row that the times to come may skip, where those are no steps.
+type Rows = tuple[np.ndarray, np.ndarray, np.ndarray]  # Times in UTC, local times, and values.
+MAX_HOLIDAYS = 3  # The most open days in a row that future times may skip as holidays.
 
 
-class UnreachedError(ValueError):
-    """The times to come hold none that a series' forecast reaches."""
+class OutOfHorizonError(ValueError):
+    """None of the future times lies within a series' horizon."""
 
 
 class Future:
-    """A file of times to come. Rows that name no series serve them all."""
+    """A file of future times and covariates. Rows that name no series apply to every series."""
 
     def __init__(self, path: Path | None, records: Records, clock: Clock) -> None:
-        self.path, self.alone = path, len(set(records.groups)) == 1
+        self.path, self.has_one_group = path, len(set(records.groups)) == 1
         if path:
             found = read_records(path, records.layout, ahead=True)
-            self.values, self.line = found.values, order_records(found, clock)
+            self.values, self.timeline = found.values, order_records(found, clock)
 
     def after(self, name: str, group: str, history: Rows) -> Rows:
+        """The future rows of one series that lie after the end of its `history`."""
         if not self.path:
             return history[0][:0], history[1][:0], history[2][:0]
-        groups = self.line.rows
-        shared = len(groups) == 1 and ("" in groups or (self.alone and not group))
+        groups = self.timeline.rows
+        shared = len(groups) == 1 and ("" in groups or (self.has_one_group and not group))
         key = next(iter(groups)) if shared else name if name in groups else group
         rows = groups.get(key, np.zeros(0, int))
-        rows = rows[self.line.utc[rows] > history[0][-1]]
+        rows = rows[self.timeline.utc[rows] > history[0][-1]]
         if not len(rows):
-            raise UnreachedError(f"{self.path} has no time for it after the data's end")
+            raise OutOfHorizonError(f"{self.path} has no time for it after the data's end")
         values = np.full((len(rows), history[2].shape[1]), np.nan)
         values[:, values.shape[1] - self.values.shape[1] :] = self.values[rows]
-        return self.line.utc[rows], self.line.wall[rows], values
+        return self.timeline.utc[rows], self.timeline.wall[rows], values
 
 
 def to_grid(
-    clock: Clock, tz: Any, layout: Layout, history: Rows, future: Rows, ahead: int
-) -> dict[str, Any]:
-    """A series' part of each array of a panel.
+    clock: Clock, tz: Zone, layout: Layout, history: Rows, future: Rows, ahead: int
+) -> dict[str, np.ndarray]:
+    """Build one series' part of each array of a `Panel`, with `ahead` steps after its end.
 
-    A step that no row lists has its time on one clock only: the wall's where `on_wall`, else UTC.
+    A step that no row lists has a valid time on one clock only: local time where `on_wall` is true,
+    and otherwise UTC. The caller converts it to the other.
     """
     utc, wall, values = (np.concatenate(pair) for pair in zip(history, future, strict=True))
     past, seen = len(history[0]), np.isfinite(values[:, 0])
-    zeros = layout.missing == "zero"  # Its rows then show when a series sold, not when it was open.
-    week = _week(clock, wall[seen], shared=zeros)
+    fills_zeros = layout.missing == "zero"
+    # If zeros are left out, a series' rows show when it sold something, not when it was open.
+    week = _week(clock, wall[seen], shared=fills_zeros)
     # A daily series keeps a step for a holiday, so that a lag of a week stays on its weekday.
-    holidays = not (week.open.all() or zeros) and (clock.step < DAY or bool(layout.prices))
-    # Round the clock, an hour that comes twice is two steps. A day is a day however long it is.
-    steady = clock.step < DAY and week.open.all() and _misfit(clock, utc) <= _misfit(clock, wall)
-    times = utc if steady else wall
+    skips_holidays = not (week.open.all() or fills_zeros) and (
+        clock.step < DAY or bool(layout.prices)
+    )
+    # Data that never closes steps in UTC, so a repeated hour is two steps. Days use local time.
+    steps_in_utc = (
+        clock.step < DAY
+        and week.open.all()
+        and _count_irregular_gaps(clock, utc) <= _count_irregular_gaps(clock, wall)
+    )
+    times = utc if steps_in_utc else wall
     ticks, phase = clock.ticks(times)
-    astray = abs(times - clock.times(ticks, phase)) > SLACK * clock.step
-    astray[1:] |= np.diff(ticks) < 1
-    if astray.any():
-        time = clock.write(utc[astray][:1], tz)[0]
-        raise ValueError(f"{time} does not fit steps of {clock}: mend it, or resample the data")
+    off_grid = abs(times - clock.times(ticks, phase)) > STEP_TOLERANCE * clock.step
+    off_grid[1:] |= np.diff(ticks) < 1
+    if off_grid.any():
+        time = clock.write(utc[off_grid][:1], tz)[0]
+        raise ValueError(f"{time} does not fit steps of {clock}: correct it, or resample the data")
 
     kept = seen | week.is_open(ticks) | (np.arange(len(ticks)) >= past)
-    end, grid = ticks[past - 1], week.grid(ticks[kept], holidays)
+    end, grid = ticks[past - 1], week.grid(ticks[kept], skips_holidays)
     grid = np.concatenate([grid, week.after(int(grid[-1]), ahead)])
     grid = grid[: np.searchsorted(grid, end, "right") + ahead]
     kept &= ticks <= grid[-1]
     if len(ticks) > past and not kept[past]:
         time = clock.write(utc[past:][:1], tz)[0]
-        raise UnreachedError(f"{time} is more than the horizon, {ahead:,} steps, after its end")
+        raise OutOfHorizonError(f"{time} is more than the horizon, {ahead:,} steps, after its end")
     asked = ticks[past - 1 : past + kept[past:].sum()]
-    skipped = week.skipped_days(asked) if holidays else week.skipped(asked)
-    if (far := np.flatnonzero(skipped > (MAX_HOLIDAYS if holidays else MAX_GAP))).size:
+    skipped = week.skipped_days(asked) if skips_holidays else week.skipped(asked)
+    if (far := np.flatnonzero(skipped > (MAX_HOLIDAYS if skips_holidays else MAX_GAP))).size:
         time = clock.write(utc[past + far[:1]], tz)[0]
-        raise (ValueError if far[0] else UnreachedError)(
-            f"--future skips {skipped[far[0]]:,} {'open days' if holidays else 'steps'} before "
+        error = ValueError if far[0] else OutOfHorizonError
+        unit = "open days" if skips_holidays else "steps"
+        raise error(
+            f"--future skips {skipped[far[0]]:,} {unit} before "
             f"{time}, too many for a holiday: list the times between"
         )
     at = np.searchsorted(grid, ticks[kept])
@@ -96,22 +106,25 @@ def to_grid(
     return arrays | {
         "opens": opens,
         "coming": grid > end,
-        "on_wall": np.full(len(grid), not steady),
+        "on_wall": np.full(len(grid), not steps_in_utc),
     }
 
 
 def _week(clock: Clock, wall: np.ndarray, shared: bool) -> Week:
     """The series' own pattern if it has the rows to show one, and else that of all series."""
     if not clock.per_day:
-        return ALWAYS
+        return ALWAYS_OPEN
     ticks = clock.ticks(wall)[0]
-    few = len(ticks) < 5 * ENOUGH * max(1, clock.per_day // 24) or np.ptp(wall) < 7 * ENOUGH * DAY
+    few = (
+        len(ticks) < 5 * MIN_EVIDENCE * max(1, clock.per_day // 24)
+        or np.ptp(wall) < 7 * MIN_EVIDENCE * DAY
+    )
     if few or shared:
         return Week.from_spans(clock.week, clock.per_day)
     return find_week(ticks, clock.per_day)
 
 
-def _misfit(clock: Clock, times: np.ndarray) -> int:
+def _count_irregular_gaps(clock: Clock, times: np.ndarray) -> int:
     return int(
         np.count_nonzero(((np.diff(times) + clock.step // 8) % clock.step) > clock.step // 4)
     )

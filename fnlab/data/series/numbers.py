@@ -4,14 +4,14 @@ import numpy as np
 import pandas as pd
 
 MISSING = [
-    *("", "na", "n/a", "n.a.", "n.a", "n.d.", "k.a.", "<na>", "nan", "null", "none", "missing"),
-    *("#n/a", "#na", "#nv", "#value!", "#div/0!", "#ref!", "#num!"),
-    *("-", "--", "---", "\u2013", "\u2014", ".", "..", "...", "\u2026", ":", "?"),
-]
+    "", "na", "n/a", "n.a.", "n.a", "n.d.", "k.a.", "<na>", "nan", "null", "none", "missing",
+    "#n/a", "#na", "#nv", "#value!", "#div/0!", "#ref!", "#num!",
+    "-", "--", "---", "\u2013", "\u2014", ".", "..", "...", "\u2026", ":", "?",
+]  # fmt: skip
 FLAGS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 UNIT = r"^([-+]?)[$€£¥]|[$€£¥%]$"
-CODES = "(?:usd|eur|gbp|chf|jpy|cny|inr|cad|aud|nzd|sek|nok|dkk|pln|czk|brl|mxn|zar)"
-CODE = rf"^{CODES}\s(?=[-+\d.,'\s]+$)|\s{CODES}$"
+CURRENCY_CODES = "(?:usd|eur|gbp|chf|jpy|cny|inr|cad|aud|nzd|sek|nok|dkk|pln|czk|brl|mxn|zar)"
+CURRENCY_CODE = rf"^{CURRENCY_CODES}\s(?=[-+\d.,'\s]+$)|\s{CURRENCY_CODES}$"
 SPELLINGS = {
     mark: rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)"
     r"(?:e[-+]?\d+)?"
@@ -30,13 +30,18 @@ def is_numeric(cells: pd.Series) -> bool:
     if cells.dtype.kind != "O":
         return cells.dtype.kind in "iuf" and bool(cells.notna().any())
     cells = cells.str.lower()
-    filled = cells[~cells.isin(MISSING)].str.replace(CODE, "", regex=True)
+    filled = cells[~cells.isin(MISSING)].str.replace(CURRENCY_CODE, "", regex=True)
     return len(filled) > 0 and filled.str.match("[-+\u2212($€£¥ ]*[.,]?\\d").mean() >= 0.5
 
 
 def read_numbers(table: pd.DataFrame, decimal: str | None) -> tuple[pd.DataFrame, str | None]:
-    """Floats, NaN where missing, and the decimal mark: `decimal`, unless the cells show it."""
-    texts = {name: _tidy(table[name]) for name in table if table[name].dtype.kind == "O"}
+    """Parse a table as floats, with NaN for a missing value. Also return its decimal mark.
+
+    That is the mark that the cells show, or else the given `decimal`.
+    """
+    texts = {
+        name: _strip_formatting(table[name]) for name in table if table[name].dtype.kind == "O"
+    }
     fits: dict[str, list[str]] = {}
     for name, cells in texts.items():
         good = {mark: cells.str.fullmatch(spelling) for mark, spelling in SPELLINGS.items()}
@@ -51,35 +56,41 @@ def read_numbers(table: pd.DataFrame, decimal: str | None) -> tuple[pd.DataFrame
         column = table[name]
         if name in texts:
             cells, marks = texts[name], fits[str(name)]
-            mark = marks[0] if len(marks) == 1 else decimal or _only_point(cells, table.attrs)
+            mark = (
+                marks[0]
+                if len(marks) == 1
+                else decimal or _default_decimal_mark(cells, table.attrs)
+            )
             column = cells.str.replace("." if mark == "," else ",", "").str.replace(",", ".")
         numbers[name] = column.astype("float64").reindex(table.index)
-        if (endless := numbers[name].abs() == np.inf).any():
-            raise ValueError(f"line {endless.idxmax()}: the value under {name} is infinite")
+        if (infinite := numbers[name].abs() == np.inf).any():
+            raise ValueError(f"line {infinite.idxmax()}: the value under {name} is infinite")
     return pd.DataFrame(numbers, index=table.index), decimal
 
 
-def _tidy(cells: pd.Series) -> pd.Series:
+def _strip_formatting(cells: pd.Series) -> pd.Series:
     """The cells that are not missing, without currency signs or spaces between thousands."""
     cells = cells.str.lower()
     cells = cells[~cells.isin(MISSING)]
     if cells.str.fullmatch(r"[-+.,e\d]+").all():
         return cells
-    cells = cells.replace(FLAGS).str.replace("\u2212", "-").str.replace(CODE, "", regex=True)
+    cells = (
+        cells.replace(FLAGS).str.replace("\u2212", "-").str.replace(CURRENCY_CODE, "", regex=True)
+    )
     cells = cells.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
     cells = cells.str.replace(UNIT, r"\1", regex=True).str.strip()
     return cells.str.replace("[ '\u00a0\u202f](\\d{3})", r"\1", regex=True)
 
 
-def _only_point(cells: pd.Series, attrs: dict) -> str:
-    """The mark of cells that both marks fit.
+def _default_decimal_mark(cells: pd.Series, attrs: dict) -> str:
+    """Choose the point for cells that fit both decimal marks, or refuse if that is a guess.
 
-    A point may part thousands in a file with semicolons, or where 934 stands beside 1.225.
+    A point may separate thousands in a file with semicolons, or where 934 stands beside 1.225.
     """
     grouped = attrs.get("separator") == ";" or cells.str.fullmatch(r"[-+]?\d+").any()
-    doubtful = cells.str.contains("[.,]" if grouped else ",")
-    if doubtful.any():
-        line = doubtful.index[doubtful][0]
+    ambiguous = cells.str.contains("[.,]" if grouped else ",")
+    if ambiguous.any():
+        line = ambiguous.index[ambiguous][0]
         raise ValueError(
             f"line {line}: {cells[line]!r} under {cells.name} may have decimals or thousands: "
             "give --decimal . or --decimal ,"

@@ -1,4 +1,4 @@
-"""The order in which origins are drawn."""
+"""The order in which forecast origins are drawn."""
 
 import math
 from collections.abc import Callable
@@ -15,8 +15,8 @@ GOLDEN = (math.sqrt(5) - 1) / 2
 def spread_out(count: int, size: int, seed: int) -> Callable[[int], np.ndarray]:
     """A function from the step to `size` numbers below `count`. Each pass has each number once.
 
-    Neighbouring windows are nearly the same example. So a pass starts at random and strides by
-    the golden ratio of `count`, which spreads each batch evenly, for less work than a shuffle.
+    Neighbouring windows are nearly the same example. So a pass starts at random and strides by the
+    golden ratio of `count`, which spreads each batch evenly, for less work than a shuffle.
     """
     require_batch(size, count)
     stride = next(n for n in count_from(round(GOLDEN * count)) if math.gcd(n, count) == 1)
@@ -37,7 +37,19 @@ def spread_out(count: int, size: int, seed: int) -> Callable[[int], np.ndarray]:
 
 
 def sample(origins: np.ndarray, most: int) -> np.ndarray:
-    """A fixed choice of at most `most` origins. An even stride would meet one time of day only."""
+    """Choose a fixed random subset of origins. An even stride could hit only one time of day.
+
+    Args:
+        origins: The result of `Windows.origins`, `[n, 2]`.
+        most: The largest number to keep.
+
+    Returns:
+        At most `most` of the rows, in their original order.
+
+    Example:
+        >>> sample(np.zeros((100, 2)), most=8).shape
+        (8, 2)
+    """
     if len(origins) <= most:
         return origins
     return origins[np.sort(shuffled(len(origins), most, 0)(0)[0])]

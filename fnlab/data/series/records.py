@@ -1,4 +1,4 @@
-"""A file or a folder of files, as rows of a group, a time and numbers."""
+"""Reading a file or a folder of files as records, each with a group, a time and numbers."""
 
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -24,23 +24,32 @@ from fnlab.data.series.times import read_times
 
 @dataclass(frozen=True)
 class Records:
-    """Rows in the file's order. A group is a long table's key, a folder's file, or ""."""
+    """A table's rows, parsed but still in the file's order.
+
+    Attributes:
+        groups: Each row's group, which is a long table's key, the name of a folder's file, or `""`.
+        times: Each row's time.
+        values: `[rows, targets + covariates]`.
+        targets: The columns to forecast.
+        layout: The layout that was given, with the date order, the decimal mark and the key columns
+            that were inferred.
+        ignored: The columns that were not read.
+    """
 
     groups: np.ndarray
     times: pd.Index
     values: np.ndarray
-    """`[rows, targets + covariates]`."""
     targets: tuple[str, ...]
     layout: Layout
-    """With what the cells showed of their spelling, and the columns that name the series."""
     ignored: tuple[str, ...] = ()
-    """The columns that were not read."""
 
     def name(self, group: str, target: str) -> str:
+        """The name of the series that one group has in one target column."""
         return f"{group}/{target}" if group and len(self.targets) > 1 else group or target
 
 
 def data_files(path: Path) -> list[Path]:
+    """The file itself, or the tables that lie directly in a folder."""
     if not path.exists():
         raise ValueError(f"{path} does not exist")
     if not path.is_dir():
@@ -54,8 +63,23 @@ def data_files(path: Path) -> list[Path]:
 
 
 def read_records(path: Path | None, layout: Layout, ahead: bool = False) -> Records:
-    """With no path, the built-in data. With `ahead`, the rows are times to come, and hold the
-    known-future covariates alone."""
+    """Parse the times, the series' names and the numbers of a table, or of a folder of tables.
+
+    Args:
+        path: A CSV or Parquet file, or a folder of them. None gives the built-in data.
+        layout: Which columns to read.
+        ahead: Whether the rows are future times, which have only the future covariates.
+
+    Returns:
+        The rows, for `to_panel`.
+
+    Raises:
+        ValueError: If a table is malformed or ambiguous. The message names the file.
+
+    Example:
+        >>> read_records(None, Layout(targets=("depot",))).values.shape
+        (5040, 1)
+    """
     if path is None:
         return _records(demand().reset_index(), layout, "", False, ahead)
     files = data_files(path)
@@ -71,18 +95,20 @@ def read_records(path: Path | None, layout: Layout, ahead: bool = False) -> Reco
         layout = parts[-1].layout
     first, times = parts[0], []
     for file, part in zip(files, parts, strict=True):
-        ours, theirs = ([plain(name) for name in each.targets] for each in (part, first))
-        if ours != theirs and max(len(ours), len(theirs)) > 1:
+        its_targets, first_targets = (
+            [plain(name) for name in each.targets] for each in (part, first)
+        )
+        if its_targets != first_targets and max(len(its_targets), len(first_targets)) > 1:
             raise ValueError(f"{file} has other columns than {files[0].name}: name the --targets")
-        times.append(_like(part.times, first.times, file))
+        times.append(_in_zone_of(part.times, first.times, file))
     groups = np.concatenate([part.groups for part in parts])
     values = np.concatenate([part.values for part in parts])
     ignored = tuple(dict.fromkeys(name for part in parts for name in part.ignored))
     return Records(groups, times[0].append(times[1:]), values, first.targets, layout, ignored)
 
 
-def _like(times: pd.Index, others: pd.Index, source: Path) -> pd.Index:
-    """`times` in the zone of `others`, if they are of one kind."""
+def _in_zone_of(times: pd.Index, others: pd.Index, source: Path) -> pd.Index:
+    """Convert `times` to the zone of `others`. Refuse them if they are of another kind."""
     zones = [getattr(each, "tz", None) for each in (times, others)]
     if times.dtype.kind != others.dtype.kind or (zones[0] is None) != (zones[1] is None):
         raise ValueError(f"{source} has times like {times[0]}, and the rest like {others[0]}")

@@ -1,24 +1,30 @@
-"""When in the week a series is open, and which steps it therefore has.
+"""Opening hours: when in the week a series is open, and which steps it therefore has.
 
-A tick is a count of steps since 1970 on the local clock, and `per_day` of them make a day.
+A *tick* is a number of steps since 1970 in local time, and `per_day` ticks make a day.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-RARE = 0.1  # A weekday or time of day is closed with fewer rows than this share of the usual.
-ENOUGH = 8  # The rows that the usual weekday must have before an empty one means anything.
-MAX_GAP = 1024  # Missing steps that are kept of a longer gap.
-MAX_FILL = 100  # Steps of a grid for each row of data.
+CLOSED_SHARE = 0.1  # A weekday or time of day is closed below this share of the usual rows.
+MIN_EVIDENCE = 8  # An empty weekday counts as closed only if a usual one has this many rows.
+MAX_GAP = 1024  # A longer gap is shortened to this many missing steps.
+MAX_STEPS_PER_ROW = 100  # Data is refused if its grid has more steps than this for each row.
 
 
 @dataclass(frozen=True)
 class Week:
+    """The weekly pattern of open and closed times.
+
+    Attributes:
+        open: bool `[7, per_day]`. The first index is the number of days since 1970, modulo 7.
+        cut: The tick of the day at which the days of `open` begin, chosen so that no session is
+            divided.
+    """
+
     open: np.ndarray
-    """`[7, per_day]`, by days since 1970 modulo 7."""
     cut: int = 0
-    """The tick of the day at which `open`'s days begin, so that none divides a session."""
 
     @property
     def has_sessions(self) -> bool:
@@ -42,9 +48,9 @@ class Week:
         return Week(np.max(self.open, axis=1, keepdims=True)).skipped(self.day(ticks))
 
     def grid(self, ticks: np.ndarray, holidays: bool) -> np.ndarray:
-        """`ticks`, and the steps between them that are missing.
+        """Return `ticks` together with the open ticks that are missing between them.
 
-        With `holidays`, a day with no tick has no steps, nor has the rest of one that closes early.
+        With `holidays`, no ticks are added on a day that has none, or after an early close.
         """
         if not holidays:
             counts = self.skipped(ticks).clip(max=MAX_GAP)
@@ -64,7 +70,7 @@ class Week:
         return np.union1d(grid[(grid > ticks[0]) & (grid < ticks[-1])], ticks)
 
     def spans(self) -> tuple[int, ...]:
-        """The cut, and then the slots of the week at which it opens and closes in turn."""
+        """A compact form: `cut`, and then the ticks of the week at which it opens and closes."""
         return (self.cut, *np.flatnonzero(np.diff(self.open.ravel(), prepend=False)).tolist())
 
     @classmethod
@@ -83,41 +89,41 @@ class Week:
         return index // len(slots) * self.open.size + slots[index % len(slots)] + self.cut
 
 
-ALWAYS = Week(np.ones((7, 1), bool))
+ALWAYS_OPEN = Week(np.ones((7, 1), bool))
 
 
 def find_week(ticks: np.ndarray, per_day: int) -> Week:
-    """The pattern of the ticks that have a value. A weekday that they do not span is a guess."""
+    """Infer the opening hours from the ticks that have a value. Short data may need a guess."""
     slots = np.bincount(ticks % per_day, minlength=per_day)
     usual = np.quantile(slots, 0.95)
-    hours = slots >= RARE * usual if usual >= 2 else np.ones(per_day, bool)
+    hours = slots >= CLOSED_SHARE * usual if usual >= 2 else np.ones(per_day, bool)
     # Among few rows a slot is empty by chance, so only a long stretch counts as closed.
     starts = np.flatnonzero(~hours & np.roll(hours, 1))
     ends = np.flatnonzero(hours & ~np.roll(hours, 1))
     ends = np.roll(ends, -1) if len(ends) and ends[0] < starts[0] else ends
     lengths = (ends - starts) % per_day
-    sure = lengths * slots[hours].mean() >= ENOUGH + np.log(per_day)
-    for start, length in zip(starts[~sure], lengths[~sure], strict=True):
+    is_significant = lengths * slots[hours].mean() >= MIN_EVIDENCE + np.log(per_day)
+    for start, length in zip(starts[~is_significant], lengths[~is_significant], strict=True):
         hours[(start + np.arange(length)) % per_day] = True
-    cut = int((starts + lengths // 2)[lengths.argmax()] % per_day) if sure.any() else 0
+    cut = int((starts + lengths // 2)[lengths.argmax()] % per_day) if is_significant.any() else 0
     hours = np.roll(hours, -cut)
 
     counts = np.bincount((ticks - cut) % (7 * per_day), minlength=7 * per_day).reshape(7, -1)
     days = np.unique((ticks - cut) // per_day)
     seen = np.bincount(days % 7, minlength=7)
-    weekdays = seen >= RARE * seen.max()
-    if seen.max() < ENOUGH:
+    weekdays = seen >= CLOSED_SHARE * seen.max()
+    if seen.max() < MIN_EVIDENCE:
         noon = (np.arange(7) * per_day + cut + int(np.flatnonzero(hours).mean())) // per_day
         weekend = np.isin(noon % 7, (2, 3))  # 1970 began on a Thursday.
-        skipped = not seen[weekend].any() and (sure.any() or len(days) > 5)
+        skipped = not seen[weekend].any() and (is_significant.any() or len(days) > 5)
         weekdays = ~weekend if skipped else np.ones(7, bool)
     expected = seen[:, None] * counts.sum(0) / len(days)
-    shorter = (counts == 0) & (expected >= ENOUGH)  # Such as a Saturday afternoon.
+    shorter = (counts == 0) & (expected >= MIN_EVIDENCE)  # Such as a Saturday afternoon.
     return Week(weekdays[:, None] & hours & ~shorter, cut)
 
 
 def _require_dense(steps: int, rows: int) -> None:
-    if steps > MAX_FILL * rows + 10 * MAX_GAP:
+    if steps > MAX_STEPS_PER_ROW * rows + 10 * MAX_GAP:
         raise ValueError(
             f"its {rows:,} rows spread over {steps:,} steps: resample it more coarsely"
         )

@@ -13,7 +13,7 @@ from fnlab.data.cache import digest
 
 
 def stored(key: str, build: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
-    """What `build` gave for this key: arrays, and values that JSON holds."""
+    """Return what `build` returns, through the cache. It may hold arrays and JSON values."""
 
     def write(folder: Path) -> None:
         rest = {}
@@ -36,5 +36,5 @@ def restored[T](kind: Callable[..., T], fields: Mapping[str, Any]) -> T:
 
 @cache
 def _source() -> str:
-    """What another version of this package prepared is not reused."""
+    """A hash of this package's code, so that what another version prepared is not reused."""
     return digest(*(file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))))

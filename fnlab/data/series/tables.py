@@ -1,4 +1,4 @@
-"""A CSV or Parquet file as a table, whatever its separator and whatever stands above its header."""
+"""Reading a CSV or Parquet file as a table, with any separator and any title above its header."""
 
 import csv
 import re
@@ -13,13 +13,13 @@ from fnlab.core.extras import require
 
 PARQUET = (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET)
-HEAD = 200  # Lines in which the header is looked for.
+HEADER_SEARCH_LINES = 200
 SEPARATORS = "\t;|,"  # The comma is last, since decimal commas split rows evenly too.
 TIME_NAMES = {
-    *("date", "time", "datetime", "timestamp", "ds", "dt", "ts", "t", "period", "step", "epoch"),
-    *("day", "week", "month", "quarter", "year", "datum", "zeit", "fecha", "opentime", "index"),
-    *("monat", "woche", "yearweek", "yearmonth"),
-}
+    "date", "time", "datetime", "timestamp", "ds", "dt", "ts", "t", "period", "step", "epoch",
+    "day", "week", "month", "quarter", "year", "datum", "zeit", "fecha", "opentime", "index",
+    "monat", "woche", "yearweek", "yearmonth",
+}  # fmt: skip
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 DATE = re.compile(
     rf"\d{{4}}[-/]\d|\d{{1,4}}[-/.]\d\d?[-/.]\d\d?(?:\d\d)?(?!\d)|\d\d?/\d{{4}}|\d{{4}}[- ]?q[1-4]"
@@ -78,9 +78,9 @@ def _parquet(path: Path) -> pd.DataFrame:
 
 def _csv(path: Path) -> pd.DataFrame:
     with path.open(encoding="utf-8-sig") as file:
-        lines = list(islice(file, HEAD))
+        lines = list(islice(file, HEADER_SEARCH_LINES))
     splits = {separator: _rows(lines, separator) for separator in SEPARATORS}
-    separator = max(splits, key=lambda each: _evenness(splits[each]))
+    separator = max(splits, key=lambda each: _count_split_rows(splits[each]))
     rows = splits[separator]
     header, first = _header(rows)
     width = max(len(row) for line, row in rows.items() if line >= first)
@@ -99,11 +99,13 @@ def _csv(path: Path) -> pd.DataFrame:
     table = table.fillna("").apply(lambda cells: cells.str.strip())
     table.index += first + 1
     # Only a row whose first cell has no digit can be empty, a rule, a total or the header again.
-    odd = table[~table.iloc[:, 0].str.contains(r"\d") | table.iloc[:, 0].str.startswith("#")]
-    rules = odd.apply(lambda cells: cells.str.strip("-=_ ")).eq("").all(axis=1)
-    again = (odd.iloc[:, : len(header)] == header).all(axis=1)
-    remarks = odd.iloc[:, 0].str.startswith("#") & (odd.iloc[:, 1:] == "").all(axis=1)
-    table = table.drop(odd.index[rules | again | remarks])
+    candidates = table[~table.iloc[:, 0].str.contains(r"\d") | table.iloc[:, 0].str.startswith("#")]
+    rules = candidates.apply(lambda cells: cells.str.strip("-=_ ")).eq("").all(axis=1)
+    repeated_headers = (candidates.iloc[:, : len(header)] == header).all(axis=1)
+    comments = candidates.iloc[:, 0].str.startswith("#") & (candidates.iloc[:, 1:] == "").all(
+        axis=1
+    )
+    table = table.drop(candidates.index[rules | repeated_headers | comments])
     used = (table != "").any().to_numpy()
     if used[len(header) :].any():
         line = (table.iloc[:, len(header) :] != "").any(axis=1).idxmax()
@@ -120,7 +122,7 @@ def _rows(lines: list[str], separator: str) -> dict[int, list[str]]:
     return {i: [cell.strip() for cell in row] for i, row in records if "".join(row).strip()}
 
 
-def _evenness(rows: dict[int, list[str]]) -> int:
+def _count_split_rows(rows: dict[int, list[str]]) -> int:
     """How many of the later rows, which lie below any title, were split."""
     return sum(len(row) > 1 for row in list(rows.values())[len(rows) // 2 :])
 

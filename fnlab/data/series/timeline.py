@@ -1,4 +1,4 @@
-"""Records in order of time, group by group, and the clock that they follow."""
+"""Sorting each group's records by time, and inferring the clock that they follow."""
 
 from dataclasses import dataclass, replace
 
@@ -13,6 +13,8 @@ from fnlab.data.series.times import require_zone
 
 @dataclass(frozen=True)
 class Timeline:
+    """The times of a set of records in UTC and in local time, and their order in each group."""
+
     clock: Clock
     utc: np.ndarray
     wall: np.ndarray
@@ -27,18 +29,18 @@ def order_records(records: Records, clock: Clock) -> Timeline:
     """Sort by time, and refuse a time that comes twice, unless a clock change explains it."""
     times, codes = records.times, pd.factorize(records.groups, sort=True)
     pairs = pd.MultiIndex.from_arrays([codes[0], times])
-    summer = ~pairs.duplicated("last" if times[0] > times[-1] else "first")
+    is_dst = ~pairs.duplicated("last" if times[0] > times[-1] else "first")
     local = isinstance(times, pd.DatetimeIndex) and times.tz is None
-    if local and not summer.all() and clock.written == "UTC" and clock.zone is None:
-        zone = find_written_zone(pd.DatetimeIndex(times), ~summer)
+    if local and not is_dst.all() and clock.written == "UTC" and clock.zone is None:
+        zone = find_written_zone(pd.DatetimeIndex(times), ~is_dst)
         clock = replace(clock, written=zone or "UTC")
-    utc, wall = clock.read(times, summer)
+    utc, wall = clock.read(times, is_dst)
     order = np.lexsort((utc, codes[0]))
     parts = np.split(order, np.flatnonzero(np.diff(codes[0][order])) + 1)
     for group, rows in zip(codes[1], parts, strict=True):
         # Only the file's order tells which of a repeated hour's rows came first.
-        shuffled = not summer[rows].all() and len(set(np.sign(np.diff(rows)))) > 1
-        twice = ~summer[rows[1:]] if shuffled else np.diff(utc[rows]) == 0
+        shuffled = not is_dst[rows].all() and len(set(np.sign(np.diff(rows)))) > 1
+        twice = ~is_dst[rows[1:]] if shuffled else np.diff(utc[rows]) == 0
         if twice.any():
             where = f" in {group}" if group else ""
             raise ValueError(
@@ -54,16 +56,16 @@ def find_clock(records: Records) -> Clock:
     if zone:
         require_zone(zone)
     dated, zone = isinstance(records.times, pd.DatetimeIndex), zone or (str(tz) if tz else None)
-    line = order_records(records, Clock(dated=dated, zone=zone, written=zone or "UTC"))
-    if not len(gaps := line.gaps()):
+    timeline = order_records(records, Clock(dated=dated, zone=zone, written=zone or "UTC"))
+    if not len(gaps := timeline.gaps()):
         raise ValueError("no series has more than one row")
-    clock, wall = replace(line.clock, step=find_step(gaps, dated)), line.wall
+    clock, wall = replace(timeline.clock, step=find_step(gaps, dated)), timeline.wall
     if not clock.per_day:
         return clock
     seen = np.isfinite(records.values[:, : len(records.targets)]).any(1)
     seen |= not seen.any()
     week = find_week(clock.ticks(wall[seen])[0], clock.per_day)
     if clock.step < DAY and week.has_sessions and not records.layout.timezone:
-        clock = replace(clock, zone=find_session_zone(line.utc, wall, clock.step) or clock.zone)
+        clock = replace(clock, zone=find_session_zone(timeline.utc, wall, clock.step) or clock.zone)
         week = find_week(clock.ticks(clock.read(records.times)[1][seen])[0], clock.per_day)
     return replace(clock, week=week.spans())

@@ -10,11 +10,11 @@ import pandas as pd
 from fnlab.data.series.dates import MONTH_YEAR, YEAR_WEEK, spell_out
 from fnlab.data.series.tables import MONTH, plain
 
-# Tried first, and between them they have the common rules for clock changes.
+# These zones are tried first. Together they cover the common rules for daylight saving time.
 ZONES = (
-    *("America/New_York", "Europe/Berlin", "Europe/London", "Europe/Athens", "Australia/Sydney"),
-    *("America/Chicago", "America/Denver", "America/Los_Angeles", "Pacific/Auckland"),
-)
+    "America/New_York", "Europe/Berlin", "Europe/London", "Europe/Athens", "Australia/Sydney",
+    "America/Chicago", "America/Denver", "America/Los_Angeles", "Pacific/Auckland",
+)  # fmt: skip
 TIME = r"\d:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?"
 OFFSET = rf"{TIME} ?(?:Z|[-+]\d\d(?::?\d\d)?)$"
 LOOSE_OFFSET = rf"({TIME}) ?\(?(?:UTC|GMT)? ?([-+])(\d\d?)(?::?(\d\d))?\)?(?: \(.*\))?$"
@@ -50,9 +50,10 @@ EPOCHS: dict[Any, float] = {"ns": 1e17, "us": 1e14, "ms": 1e11, "s": 1e8}
 
 
 def read_times(cells: pd.Series, order: str | None) -> tuple[pd.Series, str | None]:
-    """Datetimes or whole steps, and the order of day and month: `order`, unless the cells show it.
+    """Parse cells as datetimes or step numbers. Also return the order of day, month and year.
 
-    Times with offsets come in a zone that has those offsets.
+    That order is the one that the cells show, or else the given `order`. Times with offsets are
+    returned in a zone that has those offsets.
     """
     blank = cells.isna() | (cells == "" if cells.dtype.kind == "O" else False)
     if blank.any():
@@ -63,13 +64,13 @@ def read_times(cells: pd.Series, order: str | None) -> tuple[pd.Series, str | No
     text = distinct.astype("string")
     counts = cells.dtype.kind != "O" or text.str.fullmatch(r"-?\d+(?:\.\d+)?").all()
     if counts and not (text.str.match(MONTH_YEAR).all() or text.str.match(YEAR_WEEK).all()):
-        return _counted(pd.to_numeric(cells)), order
+        return _from_numbers(pd.to_numeric(cells)), order
     text, order = spell_out(_iso_offsets(_named_offsets(text)), order)
     zoned = text.str.contains(OFFSET)
     # The slow parser would shift by what only looks like an offset, as in 09:00 - 10:00.
-    stray = text.str.contains(rf"{TIME} *[A-Za-z]* *[-+] *\d") & ~zoned
-    stray |= text.str.contains(rf"{TIME} ?-(?:1[3-9]|2\d):00$")
-    times = _parsed(text.where(text.str.contains(HAS_YEAR) & ~stray))
+    false_offset = text.str.contains(rf"{TIME} *[A-Za-z]* *[-+] *\d") & ~zoned
+    false_offset |= text.str.contains(rf"{TIME} ?-(?:1[3-9]|2\d):00$")
+    times = _parsed(text.where(text.str.contains(HAS_YEAR) & ~false_offset))
     if times.isna().any():
         line = times.index[times.isna()][0]
         raise ValueError(f"line {line}: {cells[line]!r} is not a date such as 2024-01-31 09:30")
@@ -103,7 +104,7 @@ def _parsed(text: pd.Series) -> pd.Series:
 
 
 def _named_offsets(text: pd.Series) -> pd.Series:
-    """09:30 CET as 09:30 +01:00. An offset that stands before the name counts instead."""
+    """Rewrite 09:30 CET as 09:30 +01:00. An offset before the name takes precedence."""
     if not text.str.contains(r"[A-Za-z]{2}").any():
         return text
     parts = text.str.extract(NAMED_ZONE)
@@ -111,8 +112,8 @@ def _named_offsets(text: pd.Series) -> pd.Series:
     # CST is also China's time, which has no CDT.
     known = ABBREVIATIONS | ({"CST": "-06:00"} if names.eq("CDT").any() else {})
     offsets = parts[1].str.strip().fillna(names.map(known).astype("string"))
-    if (unsure := names.notna() & offsets.isna()).any():
-        line: Any = unsure.idxmax()
+    if (unknown := names.notna() & offsets.isna()).any():
+        line: Any = unknown.idxmax()
         raise ValueError(
             f"line {line}: {parts[2][line]!r} does not name one time zone: write an offset such "
             "as +05:30 in its place, or remove it and give --timezone"
@@ -131,7 +132,8 @@ def _iso_offsets(text: pd.Series) -> pd.Series:
     )
 
 
-def _counted(numbers: pd.Series) -> pd.Series:
+def _from_numbers(numbers: pd.Series) -> pd.Series:
+    """Read numbers as dates like 20240131, epoch times, spreadsheet days, or else as steps."""
     name, whole = plain(str(numbers.name)), bool((numbers % 1 == 0).all())
     spelled = {"%Y%m%d%H%M%S": 1e10, "%Y%m%d%H%M": 1e8, "%Y%m%d": 1e4, "%Y": 1}
     for spelling, unit in spelled.items():
@@ -153,6 +155,7 @@ def _counted(numbers: pd.Series) -> pd.Series:
 
 
 def _zone_of(times: pd.Series, offsets: pd.Series) -> tzinfo:
+    """A zone that has these offsets at these times, or UTC if there is none."""
     if offsets.nunique() == 1:
         return timezone(timedelta(seconds=offsets.iloc[0].total_seconds()))
     ordered = offsets.set_axis(pd.DatetimeIndex(times)).sort_index()

@@ -1,7 +1,6 @@
-"""Scaled grids, an index of forecast origins, and whole batches by one gather an array."""
+"""Scaling a panel, listing its forecast origins, and gathering batches of windows."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,14 +19,29 @@ Batch = dict[str, Tensor]
 
 
 class Windows:
-    """Windows over a panel, in z-scores of each series' training rows.
+    """Cuts a panel into windows, in z-scores of each series' training rows.
 
-    An origin is a pair: the place of its first target, and the number of steps before its session,
-    split or series ends. Without `cuts`, every row trains and nothing is cached.
+    A window is identified by its *origin*, which is a pair of integers. The first is the position
+    of its first target. The second is its number of targets, which is below the horizon if its
+    session, split or series ends sooner.
+
+    Args:
+        panel: The series.
+        framing: The result of `fit_framing`.
+        cuts: The result of `split_times`. Without it, every row counts for the scaling, and nothing
+            is cached.
+        spreads: Standard deviations by the series' name, to use in place of the measured ones.
 
     Attributes:
-        scalers: `[series, 3]`: the mean, the spread, and the seasonal naive error that MASE uses.
-            The last is NaN for a series with no training rows.
+        scalers: `[series, 3]`: the mean, the standard deviation, and the seasonal naive error that
+            MASE divides by. The last is NaN for a series with no training rows.
+
+    Example:
+        >>> from fnlab.data.series import Layout, load_framed
+        >>> windows = Windows(*load_framed(None, Layout(), context=48, horizon=6))
+        >>> batch = windows.batches(windows.origins("train"), size=4)(0)
+        >>> batch["past"].shape, batch["target"].shape
+        (torch.Size([4, 48, 1]), torch.Size([4, 6]))
     """
 
     def __init__(
@@ -41,36 +55,43 @@ class Windows:
         self.pad = max(framing.context, framing.horizon)  # Missing rows around each series.
         self.starts = panel.starts[:-1] + self.pad * np.arange(1, len(panel.starts))
         self.key = repr((panel.digest, vars(framing), cuts, self.spreads))
-        arrays = stored(self.key, self._scaled) if cuts else self._scaled()
+        arrays = stored(self.key, self._scale) if cuts else self._scale()
         self.values, self.known, self.scalers = (arrays[n] for n in ("values", "known", "scalers"))
         self._past = _windows(self.values, framing.context)
         self._future = _windows(self.known, framing.horizon)
         self._target = sliding_window_view(self.values[:, 0], framing.horizon)
 
     def batch(self, origins: np.ndarray) -> Batch:
-        """`past` `[n, context, 1 + covariates]`, `future` `[n, horizon, 3 + known]` and `target`.
+        """Gather the windows of some origins.
 
-        Missing values are NaN, as is all beyond an origin's reach. `future` begins with the phases
-        of the day, the week and the year.
+        Args:
+            origins: `[n, 2]`.
+
+        Returns:
+            `past` is `[n, context, 1 + covariates]`, and `target` is `[n, horizon]`. `future` is
+                `[n, horizon, 3 + future covariates]`, and begins with the phases of the day, the
+                week and the year. A value is NaN if it is missing, or beyond the origin's number of
+                targets.
         """
-        places, reach = origins[:, 0], origins[:, 1]
+        places, length = origins[:, 0], origins[:, 1]
         context, horizon = self.framing.context, self.framing.horizon
         past, future, target = (
             self._past[places - context],
             self._future[places],
             self._target[places],
         )
-        for i in np.flatnonzero(reach < horizon).tolist():
-            future[i, reach[i] :] = target[i, reach[i] :] = np.nan
+        for i in np.flatnonzero(length < horizon).tolist():
+            future[i, length[i] :] = target[i, length[i] :] = np.nan
         as_tensor = torch.from_numpy
         return {"past": as_tensor(past), "future": as_tensor(future), "target": as_tensor(target)}
 
     def batches(self, origins: np.ndarray, size: int, seed: int = 0) -> Callable[[int], Batch]:
-        """A function from the step to a batch. Each pass visits each origin once."""
+        """Make a function from the step to a batch. Each epoch visits each origin once."""
         draw = spread_out(len(origins), size, seed)
         return lambda step: self.batch(origins.take(draw(step), 0))
 
     def series(self, origins: np.ndarray) -> np.ndarray:
+        """The index of each origin's series."""
         return np.searchsorted(self.starts, origins[:, 0], "right") - 1
 
     def rows(self, origins: np.ndarray) -> np.ndarray:
@@ -78,13 +99,13 @@ class Windows:
         return origins[:, 0] - self.pad * (self.series(origins) + 1)
 
     def unscaled(self, series: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """Z-scores `[len(series), ...]` in the data's units."""
+        """Convert z-scores `[len(series), ...]` to the data's units."""
         mean, spread, _ = self.scalers[series].T
         values = (scores.T * spread + mean).T
         return np.exp(values) if self.framing.returns else values
 
     def delivered(self, series: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """Forecasts in the data's units. Those of a series that rests on 0 do not go below it."""
+        """Like `unscaled`, but a series whose minimum is exactly 0 is never forecast below 0."""
         spans = (self.panel.rows(i) for i in range(series.max() + 1))
         floors = np.array(
             [0 if np.nanmin(self.panel.values[s, 0]) == 0 else -np.inf for s in spans]
@@ -101,10 +122,22 @@ class Windows:
         start: int | None = None,
         end: int | None = None,
     ) -> np.ndarray:
-        """`[n, 2]`, for `train`, `validation` or `test`, between two times in microseconds of UTC.
+        """List the origins of one part of the split.
 
-        Training takes targets that are cut short too. The others do only if no target is whole.
-        Data without sessions counts days for `max_per_session`.
+        Training includes windows that have fewer targets than the horizon. The other parts do so
+        only if they have no full window.
+
+        Args:
+            part: `"train"`, `"validation"` or `"test"`.
+            stride: Keep one origin in this many.
+            max_per_session: Keep at most this many random origins in each session, or in each day
+                if the data has no sessions.
+            seed: Chooses those origins.
+            start: The earliest time of a first target, as in `panel.utc`.
+            end: The latest time of a first target.
+
+        Returns:
+            int64 `[n, 2]`, ordered by series and then by time.
         """
 
         def build() -> dict[str, np.ndarray]:
@@ -114,7 +147,7 @@ class Windows:
             times = self.panel.utc[self.rows(found)]
             low, high = -np.inf if start is None else start, np.inf if end is None else end
             found = found[(times >= low) & (times <= high)][::stride]
-            return {"origins": self._thinned(found, max_per_session, seed)}
+            return {"origins": self._limit_per_session(found, max_per_session, seed)}
 
         key = repr((self.key, part, stride, max_per_session, max_per_session and seed, start, end))
         return stored(key, build)["origins"]
@@ -127,12 +160,12 @@ class Windows:
             first = lengths[part - 1] if part else min(context, max(2, lengths[0] // 3))
             at = np.arange(first, lengths[part] if lengths[0] > 1 else 0)
             ends = np.append(np.flatnonzero(panel.opens[spans[part]]), lengths[part])
-            reach = np.minimum(ends[np.searchsorted(ends, at, "right")] - at, horizon)
+            length = np.minimum(ends[np.searchsorted(ends, at, "right")] - at, horizon)
             seen = np.append(0, np.isfinite(panel.values[spans[part], 0]).cumsum())
-            usable = (seen[at + reach] > seen[at]) & (seen[at] > seen[(at - context).clip(0)] + 1)
-            yield np.stack([at + self.starts[i], reach], 1)[usable]
+            usable = (seen[at + length] > seen[at]) & (seen[at] > seen[(at - context).clip(0)] + 1)
+            yield np.stack([at + self.starts[i], length], 1)[usable]
 
-    def _thinned(self, origins: np.ndarray, most: int | None, seed: int) -> np.ndarray:
+    def _limit_per_session(self, origins: np.ndarray, most: int | None, seed: int) -> np.ndarray:
         if most is None:
             return origins
         panel, rows = self.panel, self.rows(origins)
@@ -144,7 +177,7 @@ class Windows:
         rank = np.arange(len(rows)) - np.searchsorted(session, session)
         return origins[np.sort(order[rank < most])]
 
-    def _scaled(self) -> dict[str, Any]:
+    def _scale(self) -> dict[str, np.ndarray]:
         panel, framing = self.panel, self.framing
         size = len(panel.utc) + self.pad * len(panel.starts)
         columns = panel.values.shape[1]
@@ -154,20 +187,20 @@ class Windows:
         for i, training in enumerate(rows_until(panel, last)):
             rows = panel.rows(i)
             places = slice(self.starts[i], self.starts[i] + rows.stop - rows.start)
-            values[places, 0], scaler = self._scores(i, training.stop - training.start)
+            values[places, 0], scaler = self._z_scores(i, training.stop - training.start)
             scalers.append(scaler)
             values[places, 1:columns] = (panel.values[rows, 1:] - framing.means) / framing.spreads
-            marks = (
+            extra_covariate = (
                 np.take(framing.profile, day_bins(panel, rows))
                 if framing.returns
                 else panel.opens[rows]
             )
-            values[places, columns:] = marks[:, None]
+            values[places, columns:] = extra_covariate[:, None]
             phases[places] = panel.wall[rows, None] % CYCLES / CYCLES * framing.cycles
         known = np.hstack([phases, values[:, 1 + len(panel.layout.past_covariates) :]])
         return {"values": values, "known": known, "scalers": np.array(scalers)}
 
-    def _scores(self, series: int, trained: int) -> tuple[np.ndarray, tuple[float, float, float]]:
+    def _z_scores(self, series: int, trained: int) -> tuple[np.ndarray, tuple[float, float, float]]:
         name, rows = self.panel.names[series], self.panel.rows(series)
         values, season = self.panel.values[rows, 0], self.framing.season
         if self.framing.returns:

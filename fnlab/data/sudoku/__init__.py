@@ -1,4 +1,4 @@
-"""Sudoku: files to checked puzzles to batches. Grids are uint8 [n, 81], with 0 for a blank."""
+"""Reading, solving, splitting and batching Sudoku. A grid is 81 uint8 cells, 0 for a blank."""
 
 from fnlab.data.sudoku.batches import puzzle_batches, reveal
 from fnlab.data.sudoku.loading import load_puzzles

@@ -6,12 +6,13 @@ from functools import lru_cache
 import numpy as np
 import torch
 
+from fnlab.core.ranges import require_probability, require_that
 from fnlab.data.batching import shuffled
 from fnlab.data.sudoku.puzzles import Puzzles
 from fnlab.data.sudoku.rules import as_grids
 from fnlab.data.sudoku.symmetries import transform
 
-PREPARED = 512  # Examples made at once, which spreads numpy's overhead over several steps.
+EXAMPLES_PER_BLOCK = 512  # Examples are made in blocks, to spread numpy's overhead.
 
 
 def reveal(
@@ -20,9 +21,25 @@ def reveal(
     clues: int | np.ndarray,
     seed: int | np.random.Generator = 0,
 ) -> np.ndarray:
-    """Copies of the grids with random cells of the solutions added, until each has `clues`.
+    """Make puzzles easier by filling in random cells from their solutions.
 
-    A grid that has as many already stays as it is. For one seed, more clues include the fewer.
+    Args:
+        grids: The puzzles, `[n, 81]`.
+        solutions: Their full solutions, `[n, 81]`.
+        clues: How many clues each puzzle should end with: one number, or `[n]`. A puzzle that has
+            that many already stays as it is.
+        seed: Chooses the cells. With the same seed, a larger `clues` only adds cells.
+
+    Returns:
+        New grids, uint8 `[n, 81]`.
+
+    Raises:
+        ValueError: If a solution is incomplete, or `clues` is not from 0 to 81.
+
+    Example:
+        >>> blank, full = np.zeros((1, 81), np.uint8), np.ones((1, 81), np.uint8)
+        >>> int(np.count_nonzero(reveal(blank, full, clues=30)))
+        30
     """
     grids, solutions, clues = as_grids(grids), as_grids(solutions), np.asarray(clues)
     if solutions.shape != grids.shape or not solutions.all():
@@ -32,7 +49,7 @@ def reveal(
     for outside in clues[(clues < 0) | (clues > 81)]:
         raise ValueError(f"clues must be 0 to 81, got {outside}")
     rng = seed if isinstance(seed, np.random.Generator) else _generator(seed)
-    # Cells show in the order of their keys: clues first. The low bits break ties.
+    # Cells are revealed in the order of random keys, with clues first. The low bits break ties.
     keys = rng.integers(1, 1 << 24, grids.shape, np.int32) << 7 | np.arange(81, dtype=np.int32)
     keys *= grids == 0
     last = np.sort(keys)[np.arange(len(grids)), np.maximum(clues, 1) - 1] * (clues > 0)
@@ -48,29 +65,46 @@ def puzzle_batches(
     given_share: float,
     augment: bool = True,
 ) -> Callable[[int], dict[str, torch.Tensor]]:
-    """A pure function from the step to `inputs` (0 to 9) and `targets` (1 to 9), int64 [batch, 81].
+    """Make a function from the step to a training batch. Each epoch visits each puzzle once.
 
-    An example keeps its own clues with probability `given_share`, and is otherwise revealed to a
-    count that is uniform from its own to `most_clues`. `augment` applies a random symmetry.
+    Args:
+        puzzles: The puzzles, with all of their solutions.
+        batch_size: The number of puzzles in a batch.
+        seed: Chooses the order, the extra clues and the symmetries.
+        most_clues: A puzzle that is made easier gets a number of clues that is drawn uniformly
+            between its own number and this.
+        given_share: The probability that a puzzle is not made easier.
+        augment: Whether to apply a random symmetry to each puzzle.
+
+    Returns:
+        A function from the step to `inputs`, from 0 to 9, and `targets`, from 1 to 9. Both are
+            int64 `[batch_size, 81]`.
+
+    Raises:
+        ValueError: If an argument is out of range, or there are fewer puzzles than `batch_size`.
+
+    Example:
+        >>> from fnlab.data.sudoku.generator import generate
+        >>> batch = puzzle_batches(generate(4, 70, 70, seed=0), 2, most_clues=75, given_share=0.5)
+        >>> batch(0)["inputs"].shape
+        torch.Size([2, 81])
     """
-    if not 0 <= most_clues <= 81:
-        raise ValueError(f"most_clues must be 0 to 81, got {most_clues}")
-    if not 0 <= given_share <= 1:
-        raise ValueError(f"given_share must be 0 to 1, got {given_share}")
+    require_that(lambda clues: 0 <= clues <= 81, "from 0 to 81", {"most_clues": most_clues})
+    require_probability(given_share=given_share)
     if not (count := len(puzzles)):
         raise ValueError("there are no puzzles to make batches of")
     solutions = puzzles.all_solutions()
     draw = shuffled(count, batch_size, seed)
-    steps = max(1, PREPARED // batch_size)
+    steps = max(1, EXAMPLES_PER_BLOCK // batch_size)
 
     @lru_cache(maxsize=2)
     def prepare(block: int) -> np.ndarray:
         rng = _generator(seed, block)
         rows = np.concatenate([draw(block * steps + i)[0] for i in range(steps)])
         inputs, targets = puzzles.grids[rows], solutions[rows]
-        own = np.count_nonzero(inputs, axis=1)
-        clues = rng.integers(own, np.maximum(own, most_clues), endpoint=True)
-        clues = np.where(rng.random(len(rows)) < given_share, own, clues)
+        own_clues = np.count_nonzero(inputs, axis=1)
+        clues = rng.integers(own_clues, np.maximum(own_clues, most_clues), endpoint=True)
+        clues = np.where(rng.random(len(rows)) < given_share, own_clues, clues)
         inputs = reveal(inputs, targets, clues, rng)
         pair = transform(rng, inputs, targets) if augment else [inputs, targets]
         return np.reshape(pair, (2, steps, batch_size, 81))

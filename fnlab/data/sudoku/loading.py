@@ -12,13 +12,13 @@ from fnlab.data.cache import fingerprint
 from fnlab.data.sudoku.generator import generate
 from fnlab.data.sudoku.puzzles import Puzzles
 from fnlab.data.sudoku.reader import checked_file, line_error, read_puzzles
-from fnlab.data.sudoku.rules import CHUNK, breaks_rules, fault
+from fnlab.data.sudoku.rules import CHUNK, breaks_rules, describe_violation
 from fnlab.data.sudoku.solver import MAX_GUESSES, UNSETTLED, solve
 
 VERSION = 1  # Raise it when the same source would give other arrays.
 BUILT_IN = {"count": 2000, "fewest_clues": 28, "most_clues": 45, "seed": 0}
 ARRAYS = ("grids", "solutions", "lines")
-VERDICTS = {
+ERRORS_BY_SOLUTION_COUNT = {
     0: "the puzzle has no solution",
     2: "the puzzle has more than one solution",
     UNSETTLED: f"the puzzle is still unsettled after the limit of {MAX_GUESSES:,} guesses",
@@ -26,10 +26,22 @@ VERDICTS = {
 
 
 def load_puzzles(path: str | os.PathLike[str] | None = None) -> Puzzles:
-    """A file's puzzles, or the built-in ones, with all their solutions.
+    """Read puzzles and solve them, or load the result from the cache.
 
-    Raises `ValueError`, naming the line, for a puzzle that has no solution or several, or whose
-    given solution is wrong.
+    Args:
+        path: A file with one puzzle on each line. None gives 2,000 generated puzzles, with 28 to 45
+            clues each.
+
+    Returns:
+        The puzzles in the file's order, with all of their solutions.
+
+    Raises:
+        ValueError: If a line is damaged, a puzzle has no solution or several, or a given solution
+            is wrong. The message names the line.
+
+    Example:
+        >>> load_puzzles().solutions.shape
+        (2000, 81)
     """
     if path is None:
         key, make = fingerprint([], version=VERSION, **BUILT_IN), partial(generate, **BUILT_IN)
@@ -53,8 +65,10 @@ def _read_and_solve(path: Path) -> Puzzles:
     for rows in in_order(len(grids), CHUNK):
         given = rows[solutions[rows].any(1)]
         for row in given[breaks_rules(grids[given], solutions[given])]:
-            raise line_error(path, lines[row], f"the solution {fault(grids[row], solutions[row])}")
+            raise line_error(
+                path, lines[row], f"the solution {describe_violation(grids[row], solutions[row])}"
+            )
         solutions[rows], counts = solve(grids[rows])
         for row in np.flatnonzero(counts != 1):
-            raise line_error(path, lines[rows[row]], VERDICTS[counts[row]])
+            raise line_error(path, lines[rows[row]], ERRORS_BY_SOLUTION_COUNT[counts[row]])
     return Puzzles(grids, solutions, lines)

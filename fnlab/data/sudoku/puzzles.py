@@ -10,14 +10,18 @@ from fnlab.data.cache import digest
 
 @dataclass(frozen=True, eq=False)
 class Puzzles:
-    """Puzzles in rows. Index with a slice, a mask or row numbers to get some of them."""
+    """A set of puzzles. Index it with a slice, a mask or row numbers to get a subset.
+
+    Attributes:
+        grids: uint8 `[n, 81]`, row by row, with 0 for a blank.
+        solutions: Like `grids`, with zeros where a solution is unknown. It is None if none is
+            known.
+        lines: The line of the file that each puzzle is on, counted from 1.
+    """
 
     grids: np.ndarray
-    """uint8 [n, 81], row by row, with 0 for a blank."""
     solutions: np.ndarray | None
-    """Like `grids`, with zeros where a solution is absent. None if all are."""
     lines: np.ndarray
-    """The line of the file that each puzzle is on, counted from 1."""
 
     def __len__(self) -> int:
         return len(self.grids)
@@ -32,7 +36,7 @@ class Puzzles:
         return digest(self.grids, "" if self.solutions is None else self.solutions)
 
     def all_solutions(self) -> np.ndarray:
-        """`solutions`, for code that needs every one."""
+        """Return `solutions`, or raise `ValueError` if any of them is unknown."""
         if self.solutions is None or not self.solutions.all():
             raise ValueError("some puzzles have no solution given; load_puzzles computes them")
         return self.solutions

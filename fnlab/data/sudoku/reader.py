@@ -1,4 +1,4 @@
-"""Puzzle files. A grid is known by its shape, so columns may have any names and order."""
+"""Reading puzzle files. A grid is known by its form, so columns may have any names or order."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fnlab.data.sudoku.puzzles import Puzzles
-from fnlab.data.sudoku.rules import fault, repeats
+from fnlab.data.sudoku.rules import describe_violation, repeats
 
 MAX_BYTES = 1 << 31
 MAX_LINES = 10_000_000
@@ -28,9 +28,21 @@ GROUPED = re.compile(r"(\d{3}[,\s']){20}")
 
 
 def read_puzzles(path: str | os.PathLike[str]) -> Puzzles:
-    """A file's puzzles in order, with any solutions that it gives. Nothing is solved.
+    """Read a file's puzzles, with any solutions that it gives. Nothing is solved.
 
-    Raises `ValueError`, naming the line, for a damaged puzzle or one whose clues clash.
+    Args:
+        path: UTF-8 text with one puzzle on each line: 81 cells in a row, with `0` or `.` for a
+            blank. A second, full grid on the line is the solution, and other columns are ignored.
+
+    Returns:
+        The puzzles in the file's order, including any duplicates.
+
+    Raises:
+        ValueError: If a puzzle is damaged, or its clues clash. The message names the line.
+
+    Example:
+        >>> read_puzzles("puzzles.txt").grids.shape  # doctest: +SKIP
+        (20000, 81)
     """
     path = checked_file(path)
     cells, answers, numbers, answered = bytearray(), bytearray(), array("q"), array("q")
@@ -50,7 +62,9 @@ def read_puzzles(path: str | os.PathLike[str]) -> Puzzles:
 
     grids, lines = np.frombuffer(cells, np.uint8).reshape(-1, 81), np.array(numbers)
     for row in np.flatnonzero(repeats(grids).any(1)):
-        raise line_error(path, lines[row], f"the puzzle {fault(grids[row], grids[row])}")
+        raise line_error(
+            path, lines[row], f"the puzzle {describe_violation(grids[row], grids[row])}"
+        )
     if not answered:
         return Puzzles(grids, None, lines)
     solutions = np.zeros_like(grids)
@@ -61,7 +75,18 @@ def read_puzzles(path: str | os.PathLike[str]) -> Puzzles:
 
 
 def holds_puzzles(path: str | os.PathLike[str]) -> bool:
-    """Whether most of the first lines of a file have a grid."""
+    """Tell a file of puzzles from a file of text.
+
+    Args:
+        path: Any path. It need not exist.
+
+    Returns:
+        Whether it is a file in which most of the first lines that have a digit have a grid.
+
+    Example:
+        >>> holds_puzzles(__file__)
+        False
+    """
     if not Path(path).is_file():
         return False
     with Path(path).open(encoding="utf-8", errors="replace") as file:
@@ -133,11 +158,11 @@ def _refuse_damaged(field: str) -> None:
     """Raise if a long field was meant as a grid. A hash or an address has many other letters."""
     if AS_NUMBER.fullmatch(field):
         raise ValueError("a spreadsheet formatted a grid as a number; import the original as text")
-    strays = set(field).difference(CELLS)
-    if not strays:
-        lost = len(field) < 81 and field.isdigit() and field[0] != "0"
-        hint = " (a spreadsheet may have dropped leading zeros)" if lost else ""
+    foreign_chars = set(field).difference(CELLS)
+    if not foreign_chars:
+        lost_zeros = len(field) < 81 and field.isdigit() and field[0] != "0"
+        hint = " (a spreadsheet may have dropped leading zeros)" if lost_zeros else ""
         raise ValueError(f"a grid has {len(field)} cells{hint}; {EXPECTED}")
-    if len(field) > 70 and len(strays) <= 3 and sum(map(str.isdigit, field)) >= 9:
-        cell = min(map(field.index, strays))
+    if len(field) > 70 and len(foreign_chars) <= 3 and sum(map(str.isdigit, field)) >= 9:
+        cell = min(map(field.index, foreign_chars))
         raise ValueError(f"a grid has {field[cell]!r} in cell {cell + 1}; {EXPECTED}")

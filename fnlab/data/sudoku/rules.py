@@ -1,4 +1,4 @@
-"""The board and its rules."""
+"""The Sudoku board and its rules. A *unit* is a row, a column or a box."""
 
 import numpy as np
 
@@ -15,12 +15,16 @@ def repeats(grids: np.ndarray) -> np.ndarray:
     """Whether each unit of each grid has a digit twice, as [n, 27]."""
     found = np.empty((len(grids), 27), bool)
     for rows in in_order(len(grids), CHUNK):
-        found[rows] = seen(BITS[grids[rows].T][UNITS], 2)[1].T > 0
+        found[rows] = digits_seen(BITS[grids[rows].T][UNITS], 2)[1].T > 0
     return found
 
 
-def seen(units: np.ndarray, times: int) -> list[np.ndarray]:
-    """From sets of digits [27, 9, n], those in at least 1, 2, ... `times` cells of each unit."""
+def digits_seen(units: np.ndarray, times: int) -> list[np.ndarray]:
+    """For k from 1 to `times`, the digits that occur in at least k cells of each unit.
+
+    A set of digits is nine bits. `units` has a set for each cell, `[27, 9, n]`, and each result has
+    one for each unit, `[27, n]`.
+    """
     levels = [np.zeros_like(units[:, 0]) for _ in range(times)]
     for digits in units.swapaxes(0, 1):
         for level in range(times - 1, 0, -1):
@@ -29,8 +33,8 @@ def seen(units: np.ndarray, times: int) -> list[np.ndarray]:
     return levels
 
 
-def fault(grid: np.ndarray, answer: np.ndarray) -> str:
-    """In words, the first clue that one answer changes, or else the first digit it repeats."""
+def describe_violation(grid: np.ndarray, answer: np.ndarray) -> str:
+    """Describe the first clue that an answer changes, or else the first digit that it repeats."""
     for cell in np.flatnonzero((grid > 0) & (answer != grid)):
         place = f"row {cell // 9 + 1}, column {cell % 9 + 1}"
         return f"has {answer[cell]} at {place}, where the clue is {grid[cell]}"
@@ -40,10 +44,22 @@ def fault(grid: np.ndarray, answer: np.ndarray) -> str:
 
 
 def breaks_rules(grids: np.ndarray, answers: np.ndarray) -> np.ndarray:
-    """Whether each answer leaves a blank, changes a clue or repeats a digit in a unit.
+    """Check answers against their puzzles.
 
-    >>> breaks_rules(np.zeros((1, 81), np.uint8), np.ones((1, 81), np.uint8))
-    array([ True])
+    Args:
+        grids: The puzzles, `[n, 81]`.
+        answers: The answers, `[n, 81]`.
+
+    Returns:
+        bool `[n]`: whether each answer leaves a blank, changes a clue, or repeats a digit in a row,
+            column or box.
+
+    Raises:
+        ValueError: If the arrays are not grids, or differ in length.
+
+    Example:
+        >>> breaks_rules(np.zeros((1, 81), np.uint8), np.ones((1, 81), np.uint8))
+        array([ True])
     """
     grids, answers = as_grids(grids), as_grids(answers)
     if len(grids) != len(answers):
@@ -53,13 +69,24 @@ def breaks_rules(grids: np.ndarray, answers: np.ndarray) -> np.ndarray:
 
 
 def to_lines(grids: np.ndarray) -> str:
-    """One line of 81 digits for each grid, each ending in a newline."""
+    """Write grids as text that `read_puzzles` reads.
+
+    Args:
+        grids: Integers from 0 to 9, `[n, 81]`.
+
+    Returns:
+        A line of 81 digits for each grid. Every line ends in a newline.
+
+    Example:
+        >>> to_lines(np.arange(81).reshape(1, 81) % 10)[:12]
+        '012345678901'
+    """
     text = np.pad(as_grids(grids) + ord("0"), ((0, 0), (0, 1)), constant_values=ord("\n"))
     return text.tobytes().decode()
 
 
 def as_grids(grids: np.ndarray) -> np.ndarray:
-    """Any integer array or CPU tensor of grids as uint8, checked."""
+    """Check an integer array or CPU tensor of grids, and convert it to uint8."""
     grids = np.asarray(grids)
     if grids.shape[1:] != (81,) or grids.dtype.kind not in "iu":
         raise ValueError(f"grids must be integers of shape [n, 81], got {grids.dtype}{grids.shape}")

@@ -16,15 +16,27 @@ HELD_OUT = 1000
 def split(
     puzzles: Puzzles, val: Puzzles | None = None, *, by_content: bool = True
 ) -> tuple[Puzzles, Puzzles]:
-    """Puzzles to train on, and 1,000 to validate on, or a tenth if that is fewer.
+    """Hold out 1,000 puzzles for validation, or a tenth of them if that is fewer.
 
     Puzzles whose solutions are equal up to a symmetry stay on one side. A hash of the solution
-    picks the side and orders the held-out ones, so their first few are a fair sample.
+    chooses the side and orders the held-out puzzles, so their first few are a fair sample.
 
     Args:
+        puzzles: The puzzles, with all of their solutions.
         val: Validate on these instead, and leave their copies out of training.
-        by_content: False is the split of release 0.1.0, which its runs keep. It knows only copies
-            with renamed digits, and does not look at `val`.
+        by_content: False gives the split of release 0.1.0, which the runs of that release keep. It
+            recognises only copies with renamed digits, and does not look at `val`.
+
+    Returns:
+        The training puzzles and the validation puzzles.
+
+    Raises:
+        ValueError: If no puzzle would be left for one of the two sides.
+
+    Example:
+        >>> from fnlab.data.sudoku.generator import generate
+        >>> [len(part) for part in split(generate(20, 70, 70, seed=0))]
+        [18, 2]
     """
     if val is not None:
         return _without_copies(puzzles, val) if by_content else puzzles, val

@@ -1,4 +1,4 @@
-"""The changes that turn a Sudoku into another with as many solutions."""
+"""The symmetries of Sudoku: changes that turn a puzzle into another with as many solutions."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ def transform(rng: np.random.Generator, *arrays: np.ndarray) -> list[np.ndarray]
     It permutes digits, bands, rows in a band, stacks and columns in a stack, and may transpose.
     """
     count = len(arrays[0])
-    lines = 3 * orders(rng, 2, count, 3)[..., None] + orders(rng, 2, count, 3, 3)
+    lines = 3 * permutations(rng, 2, count, 3)[..., None] + permutations(rng, 2, count, 3, 3)
     rows, columns = lines.reshape(2, count, 9)
     flip = rng.random((count, 1)) < 0.5
     each = np.arange(count)[:, None]
@@ -20,16 +20,16 @@ def transform(rng: np.random.Generator, *arrays: np.ndarray) -> list[np.ndarray]
     rows, columns = rows * np.where(flip, 1, 9) + 81 * each, columns * np.where(flip, 9, 1)
     cells = (rows[:, :, None] + columns[:, None, :]).reshape(count, 81)
     digits = np.zeros((count, 10), np.uint8)
-    digits[:, 1:] = orders(rng, count, 9) + 1
+    digits[:, 1:] = permutations(rng, count, 9) + 1
     return [digits.take(grids.take(cells) + 10 * each) for grids in arrays]
 
 
 def invariant(grids: np.ndarray) -> np.ndarray:
     """A uint64 hash of each grid that no symmetry changes. Unrelated grids rarely share one.
 
-    A segment is the three cells that a row or a column has in one box. How many digits two
-    segments share does not depend on the digits' names. Those counts are hashed and summed over
-    lines, then bands, then the two directions, and a sum does not depend on the order of its terms.
+    A segment is the three cells that a row or a column has in one box. How many digits two segments
+    share does not depend on the digits' names. Those counts are hashed and summed over lines, then
+    bands, then the two directions, and a sum does not depend on the order of its terms.
     """
     hashes = np.empty(len(grids), np.uint64)
     for rows in in_order(len(grids), CHUNK // 8):
@@ -49,6 +49,6 @@ def invariant(grids: np.ndarray) -> np.ndarray:
     return hashes
 
 
-def orders(rng: np.random.Generator, *shape: int) -> np.ndarray:
+def permutations(rng: np.random.Generator, *shape: int) -> np.ndarray:
     """Random permutations along the last axis."""
     return rng.permuted(np.broadcast_to(np.arange(shape[-1]), shape), axis=-1)

@@ -1,4 +1,4 @@
-"""A corpus: text or token ids on disk, tokenized once into the cache and mapped from there."""
+"""Loading text or token ids: they are tokenized once into the cache, and mapped from there."""
 
 import json
 import logging
@@ -23,25 +23,47 @@ BATCH = 1 << 18  # Characters tokenized at once.
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Corpus:
-    """Token ids, with the tokenizer's separator between documents."""
+    """A tokenized text, as `load_text` returns it.
+
+    Attributes:
+        name: The path that was read, for messages.
+        tokens: All of the token ids, with the tokenizer's separator between documents. The array
+            has one axis, is read-only and memory-mapped, and has the smallest dtype that the ids
+            fit.
+        tokenizer: The tokenizer that made the ids.
+        documents: The number of documents.
+        digest: A hash of the tokens and the tokenizer. Moving or touching the files does not change
+            it.
+        val_start: The first token of the last 10% of the bytes, which is the same place in the text
+            under any tokenizer.
+    """
 
     name: str
     tokens: np.ndarray = field(repr=False)
-    """One dimension, read-only and memory-mapped, of the smallest dtype for the vocabulary."""
     tokenizer: Tokenizer
     documents: int
     digest: str
-    """Of the tokens and the tokenizer, so that moving or touching the files leaves it alone."""
     val_start: int
-    """The first token of the last 10% of the bytes: the same place under any tokenizer."""
 
     def split(
         self, context: int, val: Corpus | None = None, *, by_content: bool = True
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Training and validation tokens. The last 10% validates, unless `val` is given.
+        """Split the tokens into a training part and a validation part.
 
-        No document or long passage of another document is on both sides. `by_content=False` skips
-        that check: it is the split of release 0.1.0, which its runs keep.
+        The last 10% of the text validates, unless `val` is given. Any document or long passage that
+        validation has is removed from training.
+
+        Args:
+            context: The model's context length. Each part needs at least `context + 1` tokens.
+            val: A separate corpus to validate on, loaded with this one's tokenizer.
+            by_content: False leaves the copies in training. It is the split of release 0.1.0, which
+                the runs of that release keep.
+
+        Returns:
+            The training tokens and the validation tokens, as memory-mapped arrays with one axis.
+
+        Raises:
+            ValueError: If a part is too short, or `val` has another tokenizer or all of this text.
         """
         window = context + 1
         if val is None:
@@ -88,13 +110,28 @@ def load_text(
     text_field: str | None = None,
     token_dtype: str | None = None,
 ) -> Corpus:
-    """Load a text file, a folder, JSON Lines or a token array; None is Python's own manual.
+    """Read and tokenize a text, or load it from the cache if the files have not changed.
 
-    `tokenizer` is "bytes", "bpe", a Hugging Face name, a path or a `Tokenizer`. `vocab_size` is
-    the size of a BPE to train, or of the vocabulary of a token array that has no tokenizer.
-    `text_field` names the text in JSON Lines, and `token_dtype` the integers in a `.bin`.
+    Args:
+        path: A text file, a folder, a JSON Lines file, or an array of token ids. None gives the
+            built-in text, which is the topics of Python's `help()`.
+        tokenizer: `"bytes"`, `"bpe"` to train one, a Hugging Face name, a path, or a `Tokenizer`.
+        vocab_size: The size of the BPE to train, or of the vocabulary of a token array that has no
+            tokenizer.
+        text_field: The field that holds the text in JSON Lines. By default it is `text`.
+        token_dtype: The integer type of a raw `.bin` file. By default it is uint16.
 
-    >>> train, val = load_text().split(context=64)
+    Returns:
+        The tokens with their tokenizer.
+
+    Raises:
+        ValueError: If the data cannot be read. The message names the file, and the line if it can.
+
+    Example:
+        >>> corpus = load_text()
+        >>> train, val = corpus.split(context=64)
+        >>> corpus.tokenizer.vocab_size, train.dtype.name
+        (256, 'uint8')
     """
     source = None if path is None else Path(path).expanduser()
     if source and not (source.is_file() or source.is_dir()):
@@ -111,9 +148,9 @@ def load_text(
             pieces, skipped = text_files.open_text(source, files, text_field)
             chosen = _text_tokenizer(pieces, tokenizer, vocab_size)
             chunks = map(chosen.encode_pieces, _batches(pieces()))
-        facts = _write_tokens(folder / "tokens.bin", chunks, chosen)
+        fields = _write_tokens(folder / "tokens.bin", chunks, chosen)
         (folder / "tokenizer.json").write_text(chosen.to_json())
-        (folder / "corpus.json").write_text(json.dumps({**facts, "skipped": skipped}))
+        (folder / "corpus.json").write_text(json.dumps({**fields, "skipped": skipped}))
 
     name = str(source or "the built-in text")
     try:
@@ -129,11 +166,11 @@ def load_text(
         raise ValueError(f"cannot prepare {name}: {error}") from error
     if isinstance(tokenizer, str):
         tokenizer = Tokenizer.from_json((folder / "tokenizer.json").read_text())
-    facts = json.loads((folder / "corpus.json").read_text())
-    if skipped := facts.pop("skipped"):
+    fields = json.loads((folder / "corpus.json").read_text())
+    if skipped := fields.pop("skipped"):
         logging.getLogger(__name__).warning("%s: skipped %s", name, text_files.not_text(skipped))
     tokens = map_tokens(folder / "tokens.bin", _dtype(tokenizer))
-    return Corpus(name=name, tokens=tokens, tokenizer=tokenizer, **facts)
+    return Corpus(name=name, tokens=tokens, tokenizer=tokenizer, **fields)
 
 
 def _text_tokenizer(pieces: Pieces, choice: str | Tokenizer, vocab_size: int | None) -> Tokenizer:
@@ -154,7 +191,8 @@ def _array_tokenizer(
         raise ValueError(f"{path} holds token ids, and a BPE is trained on text")
     largest = token_arrays.largest_id(path, token_dtype)
     if isinstance(choice, str):
-        is_text = vocab_size is None and largest < ByteTokenizer.separator  # Which is not scored.
+        # An id of 255 would be taken for the bytes' separator, which is never scored.
+        is_text = vocab_size is None and largest < ByteTokenizer.separator
         choice = ByteTokenizer() if is_text else IdTokenizer(vocab_size or largest + 1)
     if largest >= choice.vocab_size:
         raise ValueError(
@@ -179,13 +217,15 @@ def _dtype(tokenizer: Tokenizer) -> np.dtype:
     return np.min_scalar_type(tokenizer.vocab_size - 1)
 
 
-def _write_tokens(path: Path, chunks: Iterable[np.ndarray], tokenizer: Tokenizer) -> dict:
+def _write_tokens(
+    path: Path, chunks: Iterable[np.ndarray], tokenizer: Tokenizer
+) -> dict[str, int | str]:
     """Stream ids into a file, and return the fields of `Corpus` that take a pass over them."""
     dtype, weights = _dtype(tokenizer), np.maximum(tokenizer.token_bytes, 1)
     uniform = weights.max() == 1
     hasher = xxhash.xxh3_128()
-    counts, sizes = [0], [0]  # Tokens and bytes before each chunk.
-    documents, between = 0, True
+    counts, sizes = [0], [0]  # The numbers of tokens and of bytes before each chunk.
+    documents, is_between_documents = 0, True
     with path.open("wb") as file:
         for chunk in filter(len, chunks):
             chunk = chunk.astype(dtype, copy=False)
@@ -196,9 +236,9 @@ def _write_tokens(path: Path, chunks: Iterable[np.ndarray], tokenizer: Tokenizer
             if tokenizer.separator is None:
                 documents = 1
                 continue
-            gaps = np.concatenate([[between], chunk == tokenizer.separator])
-            documents += int(np.count_nonzero(gaps[:-1] > gaps[1:]))
-            between = gaps[-1]
+            is_separator = np.concatenate([[is_between_documents], chunk == tokenizer.separator])
+            documents += int(np.count_nonzero(is_separator[:-1] > is_separator[1:]))
+            is_between_documents = is_separator[-1]
     target, val_start = int(sizes[-1] * TRAIN_FRACTION), 0
     if target:
         at = int(np.searchsorted(sizes, target)) - 1

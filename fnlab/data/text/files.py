@@ -9,25 +9,27 @@ from typing import TextIO
 
 from fnlab.data.text.token_arrays import ARRAY_SUFFIXES
 
-PIECE = 1 << 15  # Characters.
+PIECE = 1 << 15  # The number of characters that are read at once.
 JSON_LINES = (".jsonl", ".ndjson")
 # An exported model can begin with its tokenizer, which is a long text with no NUL.
 BINARY_SUFFIXES = (*ARRAY_SUFFIXES, ".msgpack")
 LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 
-Document = Iterable[str]
-Pieces = Callable[[], Iterator[str | None]]
+type Document = Iterable[str]  # Its text, in consecutive pieces.
+type Pieces = Callable[[], Iterator[str | None]]  # Reads a corpus, with None between documents.
 
 
 def builtin_documents() -> list[str]:
     """The topics of `help()`. Many quote each other, so a paragraph is kept only once."""
     from pydoc_data.topics import topics
 
-    homes: dict[str, str] = {}
+    first_topic: dict[str, str] = {}
     documents = []
     for name in sorted(topics):
         paragraphs = topics[name].split("\n\n")
-        documents.append("\n\n".join(p for p in paragraphs if homes.setdefault(p, name) == name))
+        documents.append(
+            "\n\n".join(p for p in paragraphs if first_topic.setdefault(p, name) == name)
+        )
     return documents
 
 
@@ -55,6 +57,7 @@ def open_text(source: Path | None, files: list[Path], key: str | None) -> tuple[
 
 
 def not_text(names: list[str]) -> str:
+    """Name the first few skipped files, for a message."""
     more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
     return f"what is not UTF-8 text: {', '.join(names[:3])}{more}"
 
@@ -73,7 +76,7 @@ def _read_documents(path: Path, field: str | None, *, json_lines: bool) -> Itera
 
 
 def _slices(text: str) -> Document:
-    """A text in memory as a document."""
+    """Cut a text that is in memory into pieces."""
     return [text[start : start + PIECE] for start in range(0, len(text), PIECE)]
 
 
@@ -81,14 +84,14 @@ def _join(documents: Iterable[Document]) -> Iterator[str | None]:
     """Pieces of text, with None between documents. Empty documents are left out."""
     started = False
     for document in documents:
-        for index, piece in enumerate(_recut(document)):
+        for index, piece in enumerate(_cut_at_words(document)):
             if started and not index:
                 yield None
             started = True
             yield piece
 
 
-def _recut(document: Document) -> Iterator[str]:
+def _cut_at_words(document: Document) -> Iterator[str]:
     """Move each cut back to the end of a word, where a subword tokenizer would cut anyway."""
     text = ""
     for block in document:
@@ -105,7 +108,7 @@ def _blocks(path: Path) -> Document:
     with _open(path) as file:
         line = 1
         for block in iter(partial(file.read, PIECE), ""):
-            _check(block, path, line)
+            _require_utf8(block, path, line)
             line += block.count("\n")
             yield block
 
@@ -113,7 +116,7 @@ def _blocks(path: Path) -> Document:
 def _rows(path: Path, field: str) -> Iterator[str]:
     with _open(path) as file:
         for line, source in enumerate(file, 1):
-            _check(source, path, line)
+            _require_utf8(source, path, line)
             # Files joined by `cat` keep their byte-order marks.
             if not (source := source.removeprefix("\ufeff").strip()):
                 continue
@@ -152,11 +155,11 @@ def _text_of(row: object, field: str) -> str:
 
 
 def _open(path: Path) -> TextIO:
-    # Bad bytes arrive as surrogates, so that `_check` can name their line.
+    # Bad bytes arrive as surrogates, so that `_require_utf8` can name their line.
     return path.open(encoding="utf-8-sig", errors="surrogateescape")
 
 
-def _check(text: str, path: Path, line: int) -> None:
+def _require_utf8(text: str, path: Path, line: int) -> None:
     bad = text.find("\0")
     try:
         text.encode()

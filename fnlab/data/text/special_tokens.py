@@ -1,4 +1,4 @@
-"""A backend of the tokenizers package for which a special token's spelling is ordinary text."""
+"""Loading a tokenizer so that the spelling of a special token, such as `</s>`, is ordinary text."""
 
 import json
 from typing import Any

@@ -38,7 +38,7 @@ def split_tokens(corpus: Corpus, val: Corpus | None) -> tuple[np.ndarray, np.nda
         if val is None:
             repeats = np.delete(spans, np.unique(hashes, return_index=True)[1], axis=0)
             repeats[:, 0] -= 1  # Include the separator before each.
-            cut = _cut(corpus, repeats) if len(repeats) else corpus.val_start
+            cut = _distinct_cut(corpus, repeats) if len(repeats) else corpus.val_start
             held = _write_without(entry / "val.bin", tokens[cut:], repeats - cut)
             dropped = _shared_passages(corpus, cut, held)
             size = _validation_size(corpus, cut, held, dropped)
@@ -47,28 +47,28 @@ def split_tokens(corpus: Corpus, val: Corpus | None) -> tuple[np.ndarray, np.nda
                 dropped = _shared_passages(corpus, searched, held)
             elif size < len(held):
                 dropped = _shared_passages(corpus, cut, held[-size:])
-            facts = {"cut": cut, "val_size": size or len(held), "leaks": size is None}
+            layout = {"cut": cut, "val_size": size or len(held), "leaks": size is None}
         else:
             copies = spans[np.isin(hashes, _documents(val)[1])]
             copies[:, 1] += 1  # Include the separator after each.
             dropped = np.concatenate([copies, _shared_passages(corpus, len(tokens), val.tokens)])
-            facts = {"cut": len(tokens)}
-        _write_without(entry / "train.bin", tokens[: facts["cut"]], dropped)
-        (entry / "split.json").write_text(json.dumps(facts))
+            layout = {"cut": len(tokens)}
+        _write_without(entry / "train.bin", tokens[: layout["cut"]], dropped)
+        (entry / "split.json").write_text(json.dumps(layout))
 
     key = fingerprint([], corpus=corpus.digest, val=val and val.digest, format=FORMAT)
     entry = cached("text_splits", key, build)
-    facts = json.loads((entry / "split.json").read_text())
-    train = _read(entry / "train.bin", tokens[: facts["cut"]])
+    layout = json.loads((entry / "split.json").read_text())
+    train = _read(entry / "train.bin", tokens[: layout["cut"]])
     if val is not None:
         return train, val.tokens
-    if facts["leaks"]:
+    if layout["leaks"]:
         logging.getLogger(__name__).warning(
             "%s repeats itself throughout, so no part of it can be held out: the validation loss "
             "is measured on text that is also trained on",
             corpus.name,
         )
-    return train, _read(entry / "val.bin", tokens[facts["cut"] :])[-facts["val_size"] :]
+    return train, _read(entry / "val.bin", tokens[layout["cut"] :])[-layout["val_size"] :]
 
 
 def map_tokens(path: Path, dtype: np.dtype) -> np.ndarray:
@@ -129,12 +129,12 @@ def _documents(corpus: Corpus) -> tuple[Spans, np.ndarray]:
     return spans, np.fromiter(hashes, np.uint64, len(spans))
 
 
-def _cut(corpus: Corpus, repeats: Spans) -> int:
-    """The first token of the last 10% of the bytes, where `repeats` count for nothing."""
+def _distinct_cut(corpus: Corpus, repeats: Spans) -> int:
+    """The first token of the last 10% of the bytes, not counting the documents in `repeats`."""
     weights = np.maximum(corpus.tokenizer.token_bytes, 1)
 
     def sizes() -> Iterator[np.ndarray]:
-        return (weights[chunk] * kept for chunk, kept in _chunks(corpus.tokens, repeats))
+        return (weights[chunk] * kept for chunk, kept in _masked_chunks(corpus.tokens, repeats))
 
     left, position = int(sum(int(size.sum()) for size in sizes()) * TRAIN_FRACTION), 0
     for size in sizes():
@@ -144,7 +144,7 @@ def _cut(corpus: Corpus, repeats: Spans) -> int:
     return position
 
 
-def _chunks(tokens: np.ndarray, spans: Spans) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _masked_chunks(tokens: np.ndarray, spans: Spans) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The tokens in pieces, each with a mask that is true outside all of `spans`."""
     starts, stops = np.sort(spans, axis=0).T.copy()
     for first in range(0, len(tokens), CHUNK):
@@ -157,7 +157,7 @@ def _write_without(path: Path, tokens: np.ndarray, spans: Spans) -> np.ndarray:
     """The tokens outside `spans`. They are written to `path` only if that leaves any out."""
     if ((spans[:, 1] > 0) & (spans[:, 0] < len(tokens))).any():
         with path.open("wb") as file:
-            file.writelines(chunk[kept].data for chunk, kept in _chunks(tokens, spans))
+            file.writelines(chunk[kept].data for chunk, kept in _masked_chunks(tokens, spans))
     return _read(path, tokens)
 
 
@@ -190,7 +190,7 @@ def _shared_passages(corpus: Corpus, stop: int, held: np.ndarray) -> Spans:
 def _passages(
     tokens: np.ndarray, length: int, separator: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """In pieces, the start and a hash of each run of `length` tokens within a document."""
+    """Yield, a chunk at a time, the start and hash of every `length` tokens within a document."""
     size = min(len(tokens), CHUNK + length)
     powers, inverses = (
         np.full(size, base, np.uint64).cumprod() for base in (BASE, pow(BASE, -1, 2**64))

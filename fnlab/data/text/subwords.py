@@ -57,7 +57,7 @@ def load_tokenizer(name: str) -> Tokenizer:
         else:
             spec = tokenizers.Tokenizer.from_pretrained(name).to_str()
         fields = json.loads(spec)
-        if fields.get("kind") == "subwords":  # Whichever release saved it, it starts a new run.
+        if fields.get("kind") == "subwords":  # A new run reads special tokens as text.
             return SubwordTokenizer(json.dumps(fields["spec"]), fields["separator"])
         if "kind" in fields:
             return Tokenizer.from_json(spec)
@@ -75,7 +75,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def _sample(pieces: Iterable[str | None], size: int) -> Iterator[str]:
-    """Pieces spread evenly over the first `size` bytes, where a separator counts as one."""
+    """Yield pieces spread evenly over the first `size` bytes. A separator counts as one byte."""
     seen = taken = 0
     for piece in pieces:
         if seen >= size:

@@ -10,9 +10,10 @@ from fnlab.data.torch_files import load_tensors
 
 ARRAY_SUFFIXES = (".npy", ".pt", ".pth", ".bin")
 BIN_DTYPES = ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64")
-CHUNK = 1 << 21  # Tokens.
+CHUNK = 1 << 21  # The number of tokens that are read at once.
 MAX_VOCAB_SIZE = 1 << 20
-LLM_C_MAGIC = {20240520: "uint16", 20240801: "uint32"}  # First in a header of 1,024 bytes.
+# A file of llm.c has a header of 1,024 bytes, whose first number gives the dtype.
+LLM_C_MAGIC = {20240520: "uint16", 20240801: "uint32"}
 
 
 def read_chunks(path: Path, token_dtype: str | None) -> Iterator[np.ndarray]:
@@ -20,7 +21,7 @@ def read_chunks(path: Path, token_dtype: str | None) -> Iterator[np.ndarray]:
     array, mapped = _open(path, token_dtype)
     rows = max(1, CHUNK // max(1, array[:1].size))
     for start in range(0, len(array) if array.size else 0, rows):
-        if start and mapped:  # A fresh map lets go of the pages that were read.
+        if start and mapped:  # Mapping the file again frees the pages that were read.
             array, _ = _open(path, token_dtype)
         yield array[start : start + rows].ravel()
 
@@ -90,7 +91,7 @@ def _open_bin(path: Path, token_dtype: str | None) -> np.ndarray:
 
 
 def _other_dtype(head: bytes) -> str | None:
-    """What a file holds, if its start would be odd as uint16."""
+    """Guess the dtype of a raw file from its first bytes, if they do not look like uint16."""
     words = np.frombuffer(head, "<u2")
     if len(words) < 16 or not words.any():
         return None

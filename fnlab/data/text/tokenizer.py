@@ -14,13 +14,22 @@ import numpy as np
 from fnlab.core.extras import require
 from fnlab.data.text.special_tokens import plain_text_backend
 
-DOCUMENT_BREAK = "\n\n"  # How a separator reads, and what stands in where there is none.
+DOCUMENT_BREAK = "\n\n"  # A separator's text. It joins documents if there is no separator.
 
 
 class Tokenizer(ABC):
-    """A vocabulary in which each id stands for some bytes.
+    """Converts between text and token ids. Each id stands for some bytes.
 
-    `separator` is the id between documents, or None. `encode` never produces it.
+    Get one from `load_text(...).tokenizer`, or from `Tokenizer.from_json`.
+
+    Attributes:
+        vocab_size: The number of ids.
+        separator: The id between documents, or None. `encode` never produces it.
+
+    Example:
+        >>> tokenizer = Tokenizer.from_json('{"kind": "bytes"}')
+        >>> tokenizer.encode("hi"), tokenizer.decode([104, 105])
+        ([104, 105], 'hi')
     """
 
     vocab_size: int
@@ -31,21 +40,21 @@ class Tokenizer(ABC):
         """The ids of a text, with no special token added."""
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Valid text for any ids. A broken character is U+FFFD, and a separator a blank line."""
+        """The text of any ids. A broken character becomes U+FFFD, and a separator a blank line."""
         stream = self.stream()
         return "".join(map(stream, ids)) + stream.flush()
 
     def opening(self) -> list[int]:
-        """What a model reads in place of an empty prompt."""
+        """The ids that a model is given in place of an empty prompt."""
         return self.encode("\n") or [0]
 
     def stream(self) -> TextStream:
         """A decoder to call with one id at a time."""
-        return TextStream(self._spell)
+        return TextStream(self._bytes_of)
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
-        """How many bytes each id stands for, to give a loss in nats a byte. Int64 [vocab]."""
+        """The number of bytes in each id, int64 `[vocab_size]`, for a loss in nats per byte."""
         return np.array([len(piece) for piece in self._pieces], np.int64)
 
     def encode_pieces(self, pieces: Sequence[str | None]) -> np.ndarray:
@@ -54,7 +63,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def to_json(self) -> str:
-        """All that `from_json` needs, with no reference to a file or a hub."""
+        """Serialise the whole tokenizer, with no reference to a file or a hub."""
 
     @staticmethod
     def from_json(text: str) -> Tokenizer:
@@ -72,23 +81,24 @@ class Tokenizer(ABC):
     def _pieces(self) -> Sequence[bytes]:
         raise NotImplementedError
 
-    def _spell(self, token: int) -> bytes:
+    def _bytes_of(self, token: int) -> bytes:
         if not 0 <= token < self.vocab_size:
             raise ValueError(f"id {token} is outside the vocabulary of {self.vocab_size:,}")
         return DOCUMENT_BREAK.encode() if token == self.separator else self._pieces[token]
 
 
 class TextStream:
-    """Called with an id, returns the text that it completes. `flush` returns what is left."""
+    """An incremental decoder. Called with an id, it returns the characters that it completes."""
 
-    def __init__(self, spell: Callable[[int], bytes]) -> None:
-        self._spell = spell
+    def __init__(self, bytes_of: Callable[[int], bytes]) -> None:
+        self._bytes_of = bytes_of
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def __call__(self, token: int) -> str:
-        return self._decoder.decode(self._spell(int(token)))
+        return self._decoder.decode(self._bytes_of(int(token)))
 
     def flush(self) -> str:
+        """Return what is left at the end: U+FFFD if a character is incomplete."""
         return self._decoder.decode(b"", final=True)
 
 

@@ -7,6 +7,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
+from fnlab.core.ranges import require_at_least
 from fnlab.data.batching import shuffled
 
 PADDING = -1
@@ -15,12 +16,29 @@ PADDING = -1
 def random_windows(
     tokens: np.ndarray, context: int, batch_size: int, seed: int
 ) -> Callable[[int], Tensor]:
-    """A pure function from a step to an int64 batch [batch_size, context + 1].
+    """Make a function from the step to a batch of training windows.
 
-    Each epoch cuts the tokens at a fresh offset into windows whose targets do not overlap, and
-    visits each once in a fresh order. The order is computed, so it takes no memory.
+    Each epoch cuts the tokens at a new random offset into windows whose targets do not overlap, and
+    visits each window once in a new order. A batch depends only on the seed and the step.
+
+    Args:
+        tokens: Token ids with one axis, such as the first result of `Corpus.split`.
+        context: The number of inputs in a window.
+        batch_size: The number of windows in a batch.
+        seed: Chooses the offsets and the order.
+
+    Returns:
+        A function from the step to int64 `[batch_size, context + 1]`. The inputs are `rows[:,
+            :-1]`, and the targets are `rows[:, 1:]`.
+
+    Raises:
+        ValueError: If the tokens cannot fill a batch.
+
+    Example:
+        >>> random_windows(np.arange(100), context=8, batch_size=2, seed=0)(0).shape
+        torch.Size([2, 9])
     """
-    _check(tokens, context + 1, context=context, batch_size=batch_size)
+    _require_sizes(tokens, context + 1, context=context, batch_size=batch_size)
     windows = sliding_window_view(np.asarray(tokens), context + 1)
     count = max(1, len(tokens) // context - 1)  # One fewer than would fit leaves room to shift.
     offsets = len(tokens) - count * context
@@ -41,14 +59,28 @@ def scoring_windows(
     max_tokens: int | None = None,
     spread: bool = False,
 ) -> Iterator[Tensor]:
-    """Int64 batches [batch_size, context + 1] with each token after the first as a target once.
+    """Cut tokens into windows in which every token after the first is a target exactly once.
 
-    The last batch is padded with -1, in inputs as in targets. `max_tokens` caps the targets: to
-    the first ones, or with `spread` to windows spaced evenly over all the tokens.
+    Args:
+        tokens: Token ids with one axis, such as the second result of `Corpus.split`.
+        context: The number of inputs in a window.
+        batch_size: The number of windows in a batch.
+        max_tokens: The most targets to score. By default these are the first ones.
+        spread: Take the `max_tokens` targets from windows spaced evenly over all of the tokens.
+
+    Returns:
+        An iterator of int64 `[batch_size, context + 1]`. The last batch is padded with -1.
+
+    Raises:
+        ValueError: If there are fewer than 2 tokens, or a size is below 1.
+
+    Example:
+        >>> next(scoring_windows(np.arange(5), context=3, batch_size=2)).tolist()
+        [[0, 1, 2, 3], [3, 4, -1, -1]]
     """
     targets = len(tokens) - 1
     cap = targets if max_tokens is None else min(targets, max_tokens)
-    _check(tokens, 2, context=context, batch_size=batch_size, max_tokens=cap)
+    _require_sizes(tokens, 2, context=context, batch_size=batch_size, max_tokens=cap)
     count = -(-cap // context)
     span = -(-targets // context) if spread else count
 
@@ -63,11 +95,9 @@ def scoring_windows(
     return map(batch, range(0, count, batch_size))
 
 
-def _check(tokens: np.ndarray, needed: int, **sizes: int) -> None:
+def _require_sizes(tokens: np.ndarray, needed: int, **sizes: int) -> None:
     if len(tokens) < needed:
         raise ValueError(
             f"a window needs at least {needed:,} tokens, but there are {len(tokens):,}"
         )
-    for name, size in sizes.items():
-        if size < 1:
-            raise ValueError(f"{name} must be at least 1, not {size}")
+    require_at_least(1, **sizes)

@@ -162,7 +162,7 @@ def _priors(model: Linear) -> list[Tensor]:
 
 
 def _fit_effect(model: Linear, train: Prepared) -> None:
-    """Set `model.effect` by least squares. The errors are linear in it, so unit vectors probe it."""
+    """Set `model.effect` by least squares. The errors are linear in the effect."""
     part, errors = train[:4], []
     for effect in torch.cat([torch.zeros(1, len(model.effect)), torch.eye(len(model.effect))]):
         model.effect.copy_(effect)

@@ -25,6 +25,9 @@ def save_encoder(kind, weights, words=None):
         }
         model = hf.BartModel(hf.BartConfig(vocab_size=8, d_model=8, **halves))
         encoder = model.encoder
+    elif kind == "xlnet":
+        config = hf.XLNetConfig(vocab_size=8, d_model=8, n_layer=1, n_head=2, d_inner=8)
+        model = encoder = hf.XLNetModel(config)
     elif kind == "gpt2":
         model = encoder = hf.GPT2Model(hf.GPT2Config(**SIZES))
     elif kind in ("Siglip", "Siglip2", "CLIP", "ChineseCLIP"):
@@ -44,12 +47,15 @@ def save_encoder(kind, weights, words=None):
 @pytest.mark.parametrize(
     ("kind", "weights", "words"),
     [
-        *((kind, "", "") for kind in ("bert", "t5", "bart", "gpt2", "CLIP", "ChineseCLIP")),
+        *(
+            (kind, "", "")
+            for kind in ("bert", "t5", "bart", "gpt2", "xlnet", "CLIP", "ChineseCLIP")
+        ),
         ("clip", "text_encoder", "tokenizer"),
     ],
 )
 def test_embeddings_match_each_caption_alone(tmp_path, monkeypatch, kind, weights, words):
-    monkeypatch.setattr(caption_embeddings, "CAPTIONS_A_BATCH", 2)
+    monkeypatch.setattr(caption_embeddings, "CAPTIONS_PER_BATCH", 2)
     encoder = save_encoder(kind, tmp_path / weights, tmp_path / words)
     embeddings, mask = embed_captions(tmp_path, ["red cat", "", "dog"])
     assert embeddings.shape == (3, 4, 8) and not embeddings[~mask].any()

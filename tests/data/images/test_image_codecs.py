@@ -33,7 +33,7 @@ def test_pixel_codec_is_lossless():
 
 @pytest.mark.parametrize("subfolder", ["", "vae"])
 def test_autoencoder_matches_diffusers(tmp_path, monkeypatch, subfolder):
-    monkeypatch.setattr(image_codecs, "PIXELS_A_BATCH", 2 * 16**2)
+    monkeypatch.setattr(image_codecs, "PIXELS_PER_BATCH", 2 * 16**2)
     vae, images = save_vae(tmp_path / subfolder), draw_shapes(3, 0, 16)
     codec = load_codec(tmp_path)
     latents = torch.tensor(encode_images(images, codec))
