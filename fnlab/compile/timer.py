@@ -18,11 +18,8 @@ class CompileTimer:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Count the compilations inside this context. Several timers may run at once."""
-        token = _running.set((*_running.get(), self))
-        try:
+        with _running.set((*_running.get(), self)):
             yield
-        finally:
-            _running.reset(token)
 
 
 @contextmanager

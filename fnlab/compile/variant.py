@@ -173,7 +173,7 @@ def build_variant(
         mutated=mutated,
         needs_zero_offset=needs_zero_offset,
         precisions=trace.precisions,
-        use_cuda_graph=capturable and ranks.stay_on_the_gpu(),
+        use_cuda_graph=capturable and ranks.collectives_are_capturable(),
     )
 
 

@@ -1,6 +1,7 @@
 """Several processes on `torch.distributed`, and the collectives that a compiled step can hold.
 
-No rank's number is traced into a graph, so all ranks run the same kernels in the same order.
+Outside `spread`, every function here acts as if there were one rank. No rank's number is traced
+into a graph, so all ranks run the same kernels in the same order.
 """
 
 import atexit
@@ -23,68 +24,88 @@ from fnlab.core import private, tree
 from fnlab.core.devices import find_device
 from fnlab.core.tree import Tree
 
-BUCKET = 2**23  # Elements that are reduced in one call.
-PATIENCE = datetime.timedelta(hours=6)  # The others wait while rank 0 validates.
+BUCKET_SIZE = 2**23  # About how many elements are reduced in one call.
+TIMEOUT = datetime.timedelta(hours=6)  # The other ranks wait while rank 0 validates.
 
-_spread = ContextVar("spread", default=False)
+_is_spread = ContextVar("is_spread", default=False)
 # The gloo group made beside a user's default group. torch keeps both alive until it destroys them.
 _cpu_groups = weakref.WeakKeyDictionary[Any, Any]()
 
 
-def join() -> None:
-    """Under `torchrun`, meet the other ranks, unless the program has done so."""
+@contextmanager
+def spread(on: bool = True) -> Iterator[None]:
+    """Inside this context, a step from `make_step` splits its batch among the ranks.
+
+    Every rank passes the same whole batch. Each computes the gradient of its share of the rows,
+    and all apply the same update. Under `torchrun` the process group is created on first use,
+    unless the program has made its own. In a single process nothing changes. `fit` and `sweep`
+    enter this context themselves, so only a training loop of your own needs it.
+
+    Args:
+        on: Pass false to let each rank work alone again, inside an outer `spread`.
+
+    Example:
+        >>> import fnlab
+        >>> init, step = fnlab.make_step(
+        ...     lambda params, x, key: ((x @ params).mean(), {}), fnlab.optim.sgd(0.5)
+        ... )
+        >>> params = torch.zeros(2)
+        >>> with spread():
+        ...     params, _, _ = step(params, init(params, fnlab.random.key(0)), torch.ones(4, 2))
+        >>> params
+        tensor([-0.5000, -0.5000])
+    """
+    if on:
+        _init_process_group()
+    with _is_spread.set(on and dist.is_available() and dist.is_initialized()):
+        yield
+
+
+def _init_process_group() -> None:
+    """Under `torchrun`, connect to the other ranks, unless the program has done so."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
         return
-    # Imported later, it would keep the group's threads alive, and they would abort the exit.
+    # If this were imported later, it would keep the group's threads alive, and abort the exit.
     importlib.import_module("torch.distributed.nn")
-    backend, local = "gloo", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    one_each = torch.accelerator.device_count() >= local
-    if one_each and (device := find_device()).type not in ("cpu", "mps"):
+    backend = "gloo"
+    ranks_on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    has_device_for_each = torch.accelerator.device_count() >= ranks_on_this_machine
+    if has_device_for_each and (device := find_device()).type not in ("cpu", "mps"):
         torch.accelerator.set_device_index(device)
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    store, rank, world = next(dist.rendezvous("env://", timeout=PATIENCE))
+    store, rank, world = next(dist.rendezvous("env://", timeout=TIMEOUT))
     # torchrun's store outlives a restart, and holds the addresses of the ranks that died.
     store = dist.PrefixStore(f"fnlab{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=PATIENCE)
-    atexit.register(_leave)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=TIMEOUT)
+    atexit.register(_destroy_process_group)
 
 
-def _leave() -> None:
+def _destroy_process_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-@contextmanager
-def spread(on: bool = True) -> Iterator[None]:
-    """Inside, a step from `make_step` shares its batch among the ranks, if there are several."""
-    if on:
-        join()
-    token = _spread.set(on and dist.is_available() and dist.is_initialized())
-    try:
-        yield
-    finally:
-        _spread.reset(token)
-
-
 def size() -> int:
-    return dist.get_world_size() if _spread.get() else 1
+    """Return the world size: the number of ranks."""
+    return dist.get_world_size() if _is_spread.get() else 1
 
 
 def index() -> int:
-    return dist.get_rank() if _spread.get() else 0
+    """Return this process's rank."""
+    return dist.get_rank() if _is_spread.get() else 0
 
 
-def stay_on_the_gpu() -> bool:
-    """Whether the collectives on CUDA tensors, if any, need nothing of the CPU."""
+def collectives_are_capturable() -> bool:
+    """Whether a CUDA graph can hold the collectives. gloo's would pass through the CPU."""
     return size() == 1 or "cuda:nccl" in dist.get_backend_config()
 
 
-def _cpu_group() -> Any:
-    """The group for Python values. A user's own NCCL group cannot carry tensors on the CPU."""
+def _cpu_group() -> dist.ProcessGroup | None:
+    """Return the group for Python values. A user's own NCCL group cannot carry CPU tensors."""
     if "cpu:" in dist.get_backend_config():
         return None
     if dist.group.WORLD not in _cpu_groups:
-        group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        group = dist.new_group(backend="gloo", timeout=TIMEOUT)
         _cpu_groups[dist.group.WORLD] = weakref.ref(group)
     return _cpu_groups[dist.group.WORLD]()
 
@@ -98,16 +119,16 @@ def on_any(condition: bool) -> bool:
     return bool(count)
 
 
-def from_first(value: Any) -> Any:
-    """Rank 0's Python value."""
-    held = [value]
+def broadcast_object[T](value: T) -> T:
+    """Return rank 0's Python value on every rank."""
+    values = [value]
     if size() > 1:
-        dist.broadcast_object_list(held, src=0, group=_cpu_group(), device=torch.device("cpu"))
-    return held[0]
+        dist.broadcast_object_list(values, src=0, group=_cpu_group(), device=torch.device("cpu"))
+    return values[0]
 
 
-def from_all(value: Any) -> list[Any]:
-    """Each rank's Python value."""
+def all_gather_object[T](value: T) -> list[T]:
+    """Return every rank's Python value, in the order of the ranks."""
     values = [value] * size()
     if size() > 1:
         dist.all_gather_object(values, value, group=_cpu_group())
@@ -115,60 +136,76 @@ def from_all(value: Any) -> list[Any]:
 
 
 def require_same(values: Tree, message: str) -> None:
-    """Refuse tensors whose sums differ between the ranks."""
-    if size() > 1:
-        sums = torch.tensor(
-            [x.detach().cpu().double().nansum() for x in tree.split_tensors(values)[0]]
-        )
-        if not all(torch.allclose(x, sums, 1e-4, 1e-6, True) for x in from_all(sums)):
+    """Raise a `ValueError` with this message if any tensor's sum differs between the ranks."""
+    if size() == 1:
+        return
+    tensors, _ = tree.split_tensors(values)
+    sums = torch.tensor([x.detach().cpu().double().nansum() for x in tensors])
+    for other in all_gather_object(sums):
+        if not torch.allclose(other, sums, rtol=1e-4, atol=1e-6, equal_nan=True):
             raise ValueError(message)
 
 
-def summed(values: Tree) -> Tree:
-    """The sum of a tree over the ranks, taken in buckets."""
+def all_reduce_tree(values: Tree) -> Tree:
+    """Sum a tree of tensors over the ranks. Leaves of one dtype are sent together, in buckets."""
     leaves, spec = tree.flatten(values)
     buckets: dict[tuple[torch.dtype, int], list[int]] = {}
-    filled = 0
+    offset = 0
     for i, x in enumerate(leaves):
-        buckets.setdefault((x.dtype, filled // BUCKET), []).append(i)
-        filled += x.numel()
+        buckets.setdefault((x.dtype, offset // BUCKET_SIZE), []).append(i)
+        offset += x.numel()
     for members in buckets.values():
-        total = SUM(torch.cat([leaves[i].flatten() for i in members]))
+        total = ALL_REDUCE(torch.cat([leaves[i].flatten() for i in members]))
         for i, x in zip(members, total.split([leaves[i].numel() for i in members]), strict=True):
             leaves[i] = x.reshape(leaves[i].shape)
     return tree.unflatten(spec, leaves)
 
 
-def joined(rows: Tensor) -> Tensor:
-    """All ranks' rows, in the order of the ranks."""
-    return rows if size() == 1 else WHOLE(rows.flatten(), [size() * len(rows), *rows.shape[1:]])
+def all_gather_rows(rows: Tensor) -> Tensor:
+    """Concatenate each rank's `(n, ...)` tensor into one of shape `(size() * n, ...)`."""
+    if size() == 1:
+        return rows
+    return ALL_GATHER(rows.flatten(), [size() * len(rows), *rows.shape[1:]])
 
 
-def _sum(x: Tensor) -> Tensor:
+def _all_reduce(x: Tensor) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total)
     return total
 
 
-def _length(x: Tensor) -> int:
-    return -(-x.numel() // dist.get_world_size())
+def _shard_length(x: Tensor) -> int:
+    return math.ceil(x.numel() / dist.get_world_size())
 
 
-def _own(x: Tensor) -> Tensor:
-    part = x.flatten()[dist.get_rank() * _length(x) :][: _length(x)]
-    return F.pad(part, (0, _length(x) - len(part)))
+def _local_shard(x: Tensor) -> Tensor:
+    length = _shard_length(x)
+    start = dist.get_rank() * length
+    shard = x.flatten()[start : start + length]
+    return F.pad(shard, (0, length - len(shard)))
 
 
-def _whole(part: Tensor, shape: list[int]) -> Tensor:
-    parts = part.new_empty(dist.get_world_size(), len(part))
-    dist.all_gather(list(parts.view(torch.uint8)), part.contiguous().view(torch.uint8))
-    return parts.flatten()[: math.prod(shape)].view(shape)
+def _all_gather(shard: Tensor, shape: list[int]) -> Tensor:
+    shards = shard.new_empty(dist.get_world_size(), len(shard))
+    # Every back end can send bytes, but not every dtype.
+    dist.all_gather(list(shards.view(torch.uint8)), shard.contiguous().view(torch.uint8))
+    return shards.flatten()[: math.prod(shape)].view(shape)
 
 
-SUM = private.define("ranks_sum(Tensor x) -> Tensor", _sum, lambda x: x.new_empty(x.shape))
-# A rank's equal part of the flattened tensor, padded with zeros; and the way back.
-OWN = private.define("ranks_own(Tensor x) -> Tensor", _own, lambda x: x.new_empty(_length(x)))
-WHOLE = private.define(
-    "ranks_whole(Tensor part, int[] shape) -> Tensor", _whole, lambda x, shape: x.new_empty(shape)
+# These are operators, so that a traced graph holds each as one node.
+
+# The sum of a tensor over the ranks.
+ALL_REDUCE = private.define(
+    "ranks_all_reduce(Tensor x) -> Tensor", _all_reduce, lambda x: x.new_empty(x.shape)
 )
-COLLECTIVES = (SUM, WHOLE)  # The operators that communicate.
+# This rank's equal part of the flattened tensor, padded with zeros. Nothing is communicated.
+LOCAL_SHARD = private.define(
+    "ranks_local_shard(Tensor x) -> Tensor", _local_shard, lambda x: x.new_empty(_shard_length(x))
+)
+# The inverse of `LOCAL_SHARD`: the full tensor of this shape, from every rank's shard.
+ALL_GATHER = private.define(
+    "ranks_all_gather(Tensor shard, int[] shape) -> Tensor",
+    _all_gather,
+    lambda shard, shape: shard.new_empty(shape),
+)
+COLLECTIVES = (ALL_REDUCE, ALL_GATHER)

@@ -1,11 +1,11 @@
-"""A step on a state of which each rank keeps a part, whatever its optimizer.
+"""Sharding a training state over the ranks, whatever its optimizer.
 
-The step is written for whole tensors, and is given them. While it is traced, each elementwise
-operator on such a tensor is moved onto the part, and the gathers that nothing reads are dropped.
-So Adam's moments are never gathered, and Muon's are, one at a time.
+A step is written for full tensors, and is given them. While it is traced, each elementwise operator
+on a gathered tensor is applied to the local shard instead, and the gathers that nothing reads are
+then dropped. So Adam's moments are never gathered, and Muon's are gathered one at a time.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -19,79 +19,94 @@ from fnlab.core.private import aten
 from fnlab.core.tree import Tree
 from fnlab.distributed import ranks
 
-SMALL = 256  # Elements under which every rank keeps the whole leaf.
+MIN_SHARDED_SIZE = 256  # Every rank keeps the whole of a leaf that has fewer elements.
 
-_replicated = ContextVar("replicated", default=True)
+_is_replicated = ContextVar("is_replicated", default=True)
 
 
 class Layout:
-    """The shapes of a state's whole leaves."""
+    """Converts between a full state and this rank's shards of it.
+
+    Args:
+        state: The full state. Only its shapes and dtypes are kept.
+    """
 
     def __init__(self, state: Tree) -> None:
-        self.like = tree.map(lambda x: x.to("meta"), state)
+        self.full_shapes = tree.map(lambda x: x.to("meta"), state)
 
     def split(self, state: Tree) -> Tree:
-        return tree.map(lambda x: x if x.numel() < SMALL else ranks.OWN(x), state)
+        """Return this rank's shard of each large leaf, and each small leaf as it is."""
+        return tree.map(lambda x: ranks.LOCAL_SHARD(x) if _is_sharded(x) else x, state)
 
-    def gather(self, parts: Tree, device: torch.device | str | None = None) -> Tree:
-        def whole(x: Tensor, like: Tensor) -> Tensor:
-            return (x if like.numel() < SMALL else ranks.WHOLE(x, like.shape)).to(device)
+    def gather(self, shards: Tree, device: torch.device | str | None = None) -> Tree:
+        """Undo `split`, moving each leaf to `device` as it arrives. Every rank must call this."""
 
-        return tree.map(whole, parts, self.like)
+        def gather_leaf(x: Tensor, full: Tensor) -> Tensor:
+            return (ranks.ALL_GATHER(x, full.shape) if _is_sharded(full) else x).to(device)
 
-    def on_parts(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """`step(*state, batch) -> (*state, metrics)`, from parts to parts."""
+        return tree.map(gather_leaf, shards, self.full_shapes)
 
-        def run(*args: Any) -> Any:
-            with private.intercepting(_Localizer()) if private.is_tracing() else nullcontext():
-                *state, metrics = step(*self.gather(args[:-1]), args[-1])
+    def shard_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """Make `step(*state, batch) -> (*state, metrics)` take and return a sharded state."""
+
+        def sharded_step(*args: Any) -> Any:
+            shards, batch = args[:-1], args[-1]
+            is_tracing = private.is_tracing()
+            with private.intercepting(_ShardPropagation()) if is_tracing else nullcontext():
+                *state, metrics = step(*self.gather(shards), batch)
                 return *self.split(state), metrics
 
-        return run
+        return sharded_step
+
+
+def _is_sharded(full: Tensor) -> bool:
+    return full.numel() >= MIN_SHARDED_SIZE
 
 
 @contextmanager
-def differing() -> Iterator[None]:
-    """Inside, values differ between the ranks, so none can be put together from their parts."""
-    token = _replicated.set(False)
-    try:
+def rank_local_values() -> Iterator[None]:
+    """Mark code whose values differ between the ranks, so that it is not computed on shards."""
+    with _is_replicated.set(False):
         yield
-    finally:
-        _replicated.reset(token)
 
 
-class _Localizer:
+class _ShardPropagation:
+    """Runs each operator on the local shards of its arguments, where that gives the same result."""
+
     def __init__(self) -> None:
-        self.parts = WeakIdKeyDictionary()  # Of gathered tensors, and of what was made from them.
+        self.shards = WeakIdKeyDictionary()  # The shard that each full tensor was gathered from.
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_replicated.get():
+            return op(*args, **kwargs)
+        if private.mutates(op):  # A full tensor may no longer agree with its shard.
+            self.shards.clear()
+        if op is ranks.ALL_GATHER:
+            return self._gather(*args)
         tensors = [x for x in args if isinstance(x, Tensor) and x.ndim]
-        if private.mutates(op) and _replicated.get():
-            self.parts.clear()
-        if op is ranks.WHOLE and _replicated.get():
-            return self._whole(*args)
-        if not (_replicated.get() and any(x in self.parts for x in tensors)):
+        if not any(x in self.shards for x in tensors):
             return op(*args, **kwargs)
         shape = tensors[0].shape
-        if op is ranks.OWN:
-            return self.parts[args[0]]
+        if op is ranks.LOCAL_SHARD:
+            return self.shards[args[0]]
         if op is aten.sum.default:
-            part = self.parts[args[0]]
-            if shape.numel() % ranks.size():
-                part = part.where(ranks.OWN(torch.ones_like(args[0], dtype=torch.bool)), 0)
-            return ranks.SUM(op(part, **kwargs))
+            shard = self.shards[args[0]]
+            if shape.numel() % ranks.size():  # The padding may no longer be zero.
+                is_element = ranks.LOCAL_SHARD(torch.ones_like(args[0], dtype=torch.bool))
+                shard = shard.where(is_element, 0)
+            return ranks.ALL_REDUCE(op(shard, **kwargs))
         elementwise = torch.Tag.pointwise in op.tags or op is aten._to_copy.default
         if elementwise and all(x.shape == shape for x in tensors):
-            result = op(*map(self._part, args), **kwargs)
-            return tree.map(lambda part: self._whole(part, shape), result)
+            result = op(*map(self._shard_of, args), **kwargs)
+            return tree.map(lambda shard: self._gather(shard, shape), result)
         return op(*args, **kwargs)
 
-    def _part(self, x: Any) -> Any:
+    def _shard_of(self, x: Any) -> Any:
         if not (isinstance(x, Tensor) and x.ndim):
             return x
-        return self.parts[x] if x in self.parts else ranks.OWN(x)
+        return self.shards[x] if x in self.shards else ranks.LOCAL_SHARD(x)
 
-    def _whole(self, part: Tensor, shape: Any) -> Tensor:
-        whole = ranks.WHOLE(part, shape)
-        self.parts[whole] = part
-        return whole
+    def _gather(self, shard: Tensor, shape: Sequence[int]) -> Tensor:
+        full = ranks.ALL_GATHER(shard, shape)
+        self.shards[full] = shard
+        return full

@@ -146,7 +146,7 @@ class FallbackStepper:
             problem, overflowed = expected.difference(self.state, metrics)
         except Exception as error:
             problem, overflowed = f"it raised {_headline(error)}", False
-        problems, overflows = zip(*ranks.from_all((problem, overflowed)), strict=True)
+        problems, overflows = zip(*ranks.all_gather_object((problem, overflowed)), strict=True)
         if not any(problems):
             self.checks_left[kind] -= not any(overflows)
             return metrics

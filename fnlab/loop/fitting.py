@@ -73,7 +73,7 @@ def run(job: Job) -> Result:
         if record.failure:
             raise record.failure
         assert record.result
-        record.result.summary = ranks.from_first(record.result.summary)
+        record.result.summary = ranks.broadcast_object(record.result.summary)
         return record.result
 
 
@@ -137,7 +137,7 @@ class _Loop:
                 # Ranks stop together, so they ask each other about once a second.
                 pace = math.ceil((self.steps + 1) / (time.perf_counter() - self.began))
                 stop = bool(self.signals.received) or self.data_interrupted
-                stops, paces = zip(*ranks.from_all((stop, pace)), strict=True)
+                stops, paces = zip(*ranks.all_gather_object((stop, pace)), strict=True)
                 if any(stops):
                     self.stop()
                     return True

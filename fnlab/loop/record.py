@@ -68,7 +68,9 @@ class Record:
                     self._adopt(saved)
                 self.started -= max((row["seconds"] for row in run.metrics()), default=0)
             if ranks.size() > 1:
-                saved = ranks.from_first(tree.to(self._saved(), "cpu") if self.leads else None)
+                saved = ranks.broadcast_object(
+                    tree.to(self._saved(), "cpu") if self.leads else None
+                )
                 if not self.leads:
                     self._adopt(saved)
             if run and job.tensorboard:

@@ -43,8 +43,8 @@ class SingleRunner:
             step, key = require_data_parallel(step), key and f"{key} {job.shard}"
         if ranks.size() > 1 and job.shard:
             self.layout, whole = shards.Layout(state), _bytes(state)
-            step, state = self.layout.on_parts(step), self.layout.split(state)
-            key = key and f"{key} {self.layout.like}"
+            step, state = self.layout.shard_step(step), self.layout.split(state)
+            key = key and f"{key} {self.layout.full_shapes}"
             say(f"Each rank keeps {_bytes(state) / whole:.1%} of {whole:,} bytes of state.")
         self.stepper = FallbackStepper(compiled(step, key), state, notices or Notices(), check)
         self.started = False

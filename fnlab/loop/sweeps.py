@@ -68,7 +68,7 @@ def sweep(
         ):
             if run and not rank:
                 _check(run, resume, named)
-            ranks.from_first(None)
+            ranks.broadcast_object(None)
 
             @cache
             def begun() -> None:
@@ -81,7 +81,7 @@ def sweep(
                 own = dict(list(named.items())[rank::count])
                 _train_all(make, own, run, resume, chunk, begun, ended)
             begun()
-            everyone = itertools.chain(*ranks.from_all(ended))
+            everyone = itertools.chain(*ranks.all_gather_object(ended))
             return report(list(everyone), None if rank else run)
 
 

@@ -36,10 +36,12 @@ def across_ranks(inner: Gradient) -> Gradient:
             with ranks.spread(False):  # A step inside the loss, as in MAML, stays on this rank.
                 return objective(params, batch, key, state)
 
-        with shards.differing():
+        with shards.rank_local_values():
             parts, rebuild_batch, shared = split_batch(batch, state, count, "ranks")
-            tensors, per_example = tree.map(lambda x: ranks.OWN(x).view(x.shape[1:]), parts)
-            key = random.part(key, ranks.OWN(torch.arange(count, device=key.device))[0], count)
+            tensors, per_example = tree.map(lambda x: ranks.LOCAL_SHARD(x).view(x.shape[1:]), parts)
+            key = random.part(
+                key, ranks.LOCAL_SHARD(torch.arange(count, device=key.device))[0], count
+            )
             grads, metrics, new_state = inner(
                 local_objective,
                 params,
@@ -48,12 +50,12 @@ def across_ranks(inner: Gradient) -> Gradient:
                 merge_state(shared, per_example),
             )
             per_example = {
-                name: tree.map(ranks.joined, new_state.pop(name)) for name in per_example
+                name: tree.map(ranks.all_gather_rows, new_state.pop(name)) for name in per_example
             }
             weight = metrics.pop("weight", torch.ones_like(metrics["loss"])).float()
             # What is not a float, such as the index of `Rows`, is the same on every rank.
             floats, rebuild_grads = tree.split_tensors(grads, floats_only=True)
-            *totals, weight = ranks.summed((*weighted((floats, metrics), weight), weight))
+            *totals, weight = ranks.all_reduce_tree((*weighted((floats, metrics), weight), weight))
             floats, metrics = weighted_mean(totals, weight)
             new_state = merge_state(_synchronize(new_state, shared), per_example)
         metrics |= {"weight": weight, NUM_RANKS: torch.full((), count, device=key.device)}
@@ -67,9 +69,9 @@ def _synchronize(new: Tree, old: Tree) -> Tree:
     leaves, spec = tree.flatten(new)
     changed = [i for i, x in enumerate(tree.leaves(old)) if x is not leaves[i]]
     floats = [i for i in changed if leaves[i].is_floating_point()]
-    means = [x / ranks.size() for x in ranks.summed([leaves[i] for i in floats])]
+    means = [x / ranks.size() for x in ranks.all_reduce_tree([leaves[i] for i in floats])]
     others = [i for i in changed if i not in floats]
-    from_rank_0 = [ranks.joined(leaves[i][None])[0] for i in others]
+    from_rank_0 = [ranks.all_gather_rows(leaves[i][None])[0] for i in others]
     return tree.unflatten(spec, tree.replace(leaves, floats + others, means + from_rank_0))
 
 

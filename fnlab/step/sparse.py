@@ -52,7 +52,8 @@ def touched_rows(
     ) -> tuple[Tree, Metrics, Tree]:
         # Each rank's index lists the rows of all ranks, so that their gradients can be summed.
         indices = {
-            name: ranks.joined(ids.flatten()).sort().values for name, ids in rows(batch).items()
+            name: ranks.all_gather_rows(ids.flatten()).sort().values
+            for name, ids in rows(batch).items()
         }
         tables = {name: params[name] for name in indices}
 

@@ -1,4 +1,4 @@
-"""Jobs that one process and several must train alike. `torchrun` runs this module."""
+"""Jobs that must train alike in one process and in several. `torchrun` runs this module."""
 
 import os
 import signal
@@ -23,7 +23,7 @@ from tests.loop.compiled_steps import STEPS, compared
 
 
 def batch(step):
-    """Padded so unevenly that at times a rank has no target."""
+    """A batch that is padded so unevenly that sometimes a rank has no targets."""
     x = random.randint(random.key(step), 0, 21, (12, 5))
     return {"x": x, "y": (x % 3).where(torch.arange(12)[:, None] < 3 + 2 * (step % 5), -1)}
 
@@ -47,8 +47,12 @@ def job(kind="adamw", seed=0, **options):
     elif kind == "slots":
         model = ds.Recurrence(segment, lambda batch: torch.zeros(*batch["x"].shape, 3))
         pair = ds.make_step(
-            *(model, lambda logits, batch: ds.classification(logits, batch["y"]), adamw),
-            **{"max_segments": 3, "schedule": "per_segment", "example": batch(0)},
+            model,
+            lambda logits, batch: ds.classification(logits, batch["y"]),
+            adamw,
+            max_segments=3,
+            schedule="per_segment",
+            example=batch(0),
             exploration=0.5,
         )
     elif kind == "rows":
@@ -78,6 +82,7 @@ KINDS = ("adamw", "rows", "slots", "ternary", "nested")
 
 
 def compare(out):
+    """Run every scenario that needs two ranks in one launch, and save the results under `out`."""
     for kind in KINDS:
         for shard in (False, True):
             result = run(job(kind, output_dir=out / f"{kind}-{shard}", shard=shard, save_every=3))
@@ -94,13 +99,22 @@ def compare(out):
             print(error)
     with ranks.spread():
         rank = ranks.index()
-    found = {"graphs": graph_decisions(rank), "stopped": stopped_by_one(rank, out / "stopped")}
-    found |= {"checked": wrong_on_one(rank), "own group": in_a_group_without_a_cpu(rank, out)}
-    fnlab.save(out / f"agreed-{rank}.msgpack", found)
+    results = {
+        "graphs": graph_decisions(rank),
+        "stopped": interrupted_on_one_rank(rank, out / "stopped"),
+    }
+    results |= {
+        "checked": compiled_step_wrong_on_one_rank(rank),
+        "own group": in_a_group_without_a_cpu(rank, out),
+    }
+    fnlab.save(out / f"results-{rank}.msgpack", results)
 
 
 def graph_decisions(rank):
-    """Plain, Captured or replayed, when rank 1's state moves and its second capture fails."""
+    """Record what happens when rank 1's state moves and its second capture fails.
+
+    In the result, p is a plain run, C is a capture and r is a replay.
+    """
     events, states = [], torch.zeros(2, 4)
 
     def capture(*args):
@@ -108,7 +122,7 @@ def graph_decisions(rank):
         return None if rank and events.count("C") == 2 else lambda tensors: events.append("r")
 
     graphed = cuda_graphs.Graphed(
-        lambda tensors: (ranks.SUM(tensors[0]), events.append("p")), has_collectives=True
+        lambda tensors: (ranks.ALL_REDUCE(tensors[0]), events.append("p")), has_collectives=True
     )
     with ranks.spread(), mock.patch.object(cuda_graphs, "_capture", capture):
         for i in range(7):
@@ -116,7 +130,7 @@ def graph_decisions(rank):
     return "".join(events)
 
 
-def stopped_by_one(rank, folder):
+def interrupted_on_one_rank(rank, folder):
     def data(step):
         if (step, rank) == (2, 1):
             signal.raise_signal(signal.SIGINT)
@@ -129,18 +143,18 @@ def stopped_by_one(rank, folder):
         return vars(stop.result)
 
 
-def wrong_on_one(rank):
-    """The compiled step spoils rank 1's state alone, so both must go on eagerly."""
+def compiled_step_wrong_on_one_rank(rank):
+    """The compiled step corrupts only rank 1's state, so both must go on eagerly."""
     call, calls = Stepper.__call__, []
 
-    def spoiling(self, batch):
+    def corrupting(self, batch):
         calls.append(metrics := call(self, batch))
         self.tensors[0].add_(rank)
         return metrics
 
     with (
         mock.patch.object(fallback, "needs_checking", lambda device: True),
-        mock.patch.object(Stepper, "__call__", spoiling),
+        mock.patch.object(Stepper, "__call__", corrupting),
     ):
         return vars(run(job(shard=True))) | {"compiled_steps": len(calls)}
 
@@ -151,7 +165,11 @@ def in_a_group_without_a_cpu(rank, out):
     store = dist.FileStore(str(out / "store"), 2)
     dist.init_process_group("cuda:gloo", store=store, rank=rank, world_size=2)
     with ranks.spread():
-        return [ranks.from_first(rank), ranks.from_all(rank), ranks.on_any(rank == 1)]
+        return [
+            ranks.broadcast_object(rank),
+            ranks.all_gather_object(rank),
+            ranks.on_any(rank == 1),
+        ]
 
 
 def compiled(out):

@@ -86,7 +86,9 @@ def test_compiled_generation_equals_eager(replays):
 
 def test_a_graph_holds_nccl_collectives(replays):
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    fast = fnlab.jit(lambda x: ranks.WHOLE(ranks.OWN(ranks.summed(2 * x)), x.shape) + 1)
+    fast = fnlab.jit(
+        lambda x: ranks.ALL_GATHER(ranks.LOCAL_SHARD(ranks.all_reduce_tree(2 * x)), x.shape) + 1
+    )
     for x in torch.randn(4, 3, 5, device="cuda"):
         assert_close(fast(x), 2 * x + 1)
     assert replays
@@ -98,9 +100,9 @@ def test_python_values_travel_beside_a_users_own_nccl_group(monkeypatch):
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     try:
         monkeypatch.setattr(ranks, "size", lambda: 2)  # A single rank would skip its collectives.
-        assert ranks.from_first({"step": 3}) == {"step": 3}
+        assert ranks.broadcast_object({"step": 3}) == {"step": 3}
         assert ranks.on_any(True) and not ranks.on_any(False)
-        assert ranks.stay_on_the_gpu()
+        assert ranks.collectives_are_capturable()
     finally:
         dist.destroy_process_group()
 
