@@ -39,6 +39,8 @@ def split_rows(
     none are. Either way, every copy of a validation picture is left out of training.
 
     Args:
+        source: The images or latents to split.
+        val: Separate validation data, or None.
         lossy: Also look for copies that were mirrored, rotated, resized or compressed, as by JPEG.
     """
 
