@@ -9,9 +9,11 @@ import fnlab
 from bench.commands import precision_of
 from bench.plain import training_step
 from bench.system_steps import job_of
-from experiments import nova
 from fnlab import models
-from fnlab.train import cli
+from fnlab.train import saved_tokenizer
+from fnlab.train.configs import stored_options
+from fnlab.train.nova.options import NovaOptions
+from fnlab.train.nova.reasoners import sudoku_reasoner, text_reasoner
 
 
 def language(model, rows):
@@ -58,7 +60,10 @@ def network(config):
             return models.Iris(models.IrisConfig(**shape)), flow
         case "forecast", shape:
             return models.Mrpt(models.MrptConfig(**shape)), likelihood
-    return nova.build(cli.stored_options(nova.Options, config), config).model, segments(config)
+    options = stored_options(NovaOptions, config)
+    if options.task == "sudoku":
+        return sudoku_reasoner(options).model, segments(config)
+    return text_reasoner(options, saved_tokenizer(config)).model, segments(config)
 
 
 def plain_step(job, precision=None, compile=False):

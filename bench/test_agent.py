@@ -10,11 +10,12 @@ import torch.nn.functional as F
 import fnlab
 from bench import commands
 from bench.baselines import gpt2
-from experiments import agent
 from fnlab import random
 from fnlab.methods import Generator, mean_loss
 from fnlab.models import Agent, AgentConfig
 from fnlab.nn.windowed import document_starts, spans, visible, windowed_attention
+from fnlab.train.agent.options import AgentOptions
+from fnlab.train.agent.training import agent_optimizer
 
 LENGTH, WINDOW = 2048, 128
 
@@ -88,7 +89,7 @@ def test_engram_table_size(race, report):
         params, apply = fnlab.functional(model)
         init, step = fnlab.make_step(
             lambda p, rows, key: mean_loss(apply(p, rows, method="losses"), rows[:, 1:]),
-            agent.optimizer(agent.Options(num_steps=1000), model.group),
+            agent_optimizer(AgentOptions(num_steps=1000), model.group),
             gradient=fnlab.touched_rows(model.engram_rows),
         )
         state, fast = (params, init(params, random.key(0))), fnlab.jit(step, donate=(0, 1))

@@ -11,16 +11,17 @@ import fnlab
 from bench import commands
 from bench.baselines import patchtst
 from bench.memory import peak_mib
-from experiments import forecast
 from fnlab.data.series import demand
-from fnlab.train import cli
+from fnlab.train.configs import stored_options
+from fnlab.train.forecasting.options import ForecastOptions
+from fnlab.train.forecasting.training import forecast_job, load_task
 
 ETT = ("--horizon", 96, "--split", "8640,2880,2880")
 HOURS = (2000, 50_000, 500_000)  # Rows of six series.
 
 
 def test_batches(race, report):
-    task = forecast.load_task(forecast.Options(context=336, horizon=96))
+    task = load_task(ForecastOptions(context=336, horizon=96))
     windows, origins = task.windows, task.origins["train"]
 
     class PerItem(torch.utils.data.Dataset):
@@ -46,14 +47,14 @@ def test_batches(race, report):
 
 def prepare(path):
     start = time.perf_counter()
-    forecast.load_task(forecast.Options(data=str(path)))
+    load_task(ForecastOptions(data=str(path)))
     return time.perf_counter() - start
 
 
 def train_briefly(path):
     """Read the series, fit the ridge regression, train and validate, with no backtest."""
-    options = forecast.Options(data=str(path), output_dir=path.with_suffix(""), num_steps=50)
-    result = fnlab.fit(**vars(forecast.train(options)) | {"finish": None})
+    options = ForecastOptions(data=str(path), output_dir=path.with_suffix(""), num_steps=50)
+    result = fnlab.fit(**vars(forecast_job(options)) | {"finish": None})
     assert result.summary["step"] == 50
 
 
@@ -75,7 +76,7 @@ def test_forecast_scaling(once, report, tmp_path, monkeypatch):
 
 def ridge_seconds(run):
     """The time to fit the linear path, which comes before a run's `train_seconds` start."""
-    task = forecast.load_task(cli.stored_options(forecast.Options, run.config()))
+    task = load_task(stored_options(ForecastOptions, run.config()))
     start = time.perf_counter()
     task.linear  # noqa: B018  (It is fitted when first read.)
     return time.perf_counter() - start

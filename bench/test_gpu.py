@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention import flex_attention as flex
 
 import fnlab
-from experiments import size
+from fnlab import cli
 from fnlab.methods import ternary
 from fnlab.nn.windowed import document_starts, spans, visible, windowed_attention
 from fnlab.perf.timing import seconds_a_call
@@ -28,7 +28,9 @@ def microseconds(fn, *args):
 
 
 def test_agent_l(once, report, tmp_path):
-    once(size.main, ["--configs=L", "--engram=0", "--seconds=10", f"--out={tmp_path}/L.jsonl"])
+    once(
+        cli.run, "size", ["--configs=L", "--engram=0", "--seconds=10", f"--out={tmp_path}/L.jsonl"]
+    )
     row = json.loads((tmp_path / "L.jsonl").read_text())
     for name in ("tokens_per_second", "tflops", "matmul_tflops", "peak_gib", "warmup_seconds"):
         report(name, row[name])

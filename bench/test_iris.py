@@ -13,7 +13,8 @@ from bench.baselines import iris as baseline
 from bench.memory import peak_mib
 from fnlab import optim, random
 from fnlab.data import load_images
-from fnlab.models import Iris, IrisConfig, IrisPipeline
+from fnlab.models import Iris, IrisConfig
+from fnlab.train.iris.pipeline import IrisPipeline
 
 DEEP = {"shape": (1, 28, 28), "text_length": 3, "vocab_size": 14, "num_iterations": 12}
 DEEP_BATCH = 256

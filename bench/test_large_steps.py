@@ -14,6 +14,7 @@ from bench import small
 from bench.plain import training_step
 from fnlab import optim, perf, random
 from fnlab.models import Agent, AgentConfig
+from fnlab.train.agent.measuring import language_flops
 
 DEVICE = fnlab.find_device()
 
@@ -30,7 +31,7 @@ def transformer(width, layers, batch, context):
 def agent():
     model, rows = Agent(AgentConfig.preset("mini")), torch.randint(256, (8, 257))
     model.forward = model.losses
-    return model, rows, perf.language_flops(model, rows), lambda call, rows: call(rows).mean()
+    return model, rows, language_flops(model, rows), lambda call, rows: call(rows).mean()
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])

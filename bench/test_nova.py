@@ -10,13 +10,12 @@ import fnlab
 from bench import commands
 from bench.baselines import nova as baseline
 from bench.memory import peak_mib
-from experiments import nova
 from fnlab import optim, random
 from fnlab.data import sudoku
 from fnlab.methods import deep_supervision as ds
 from fnlab.models import NovaConfig, TextNova
-from fnlab.train import cli
-from fnlab.train.reasoning import SudokuTask, TextReasoner
+from fnlab.train.nova.sudoku import SudokuTask
+from fnlab.train.nova.text import TextReasoner
 
 
 @pytest.mark.long
@@ -30,10 +29,8 @@ def test_nova_on_sudoku(first_run, report, real_data):
 
 def report_halting(run, report):
     """Halting's speed over the least fixed depth that solves as many of the run's puzzles."""
-    _, reasoner, params = nova.restore(
-        nova.RunOptions(run=run.folder, device="cpu"), "sudoku", None
-    )
-    val = SudokuTask(cli.stored_options(nova.Options, run.config())).val
+    model = fnlab.load_model(run.folder, "cpu")
+    reasoner, params, val = model.reasoner, model.params, SudokuTask(model.options).val
 
     def attempt(grids, depth, halting):
         start = time.perf_counter()

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 import fnlab
-from bench import commands, loops, system_steps
+from bench import commands, loops, step_worker
 from bench.system_steps import compiled_step, job_of
 from fnlab import perf
 from fnlab.loop.console import quiet
@@ -51,9 +51,9 @@ def worker(words, other_python=None):
     """A process with a system's compiled step. Gives its description, and a function that has it
     take `STEPS_A_REQUEST` steps. Between requests it is blocked on its input."""
     if other_python:  # With -I it imports its own fnlab, whatever PYTHONPATH says.
-        command = [other_python.absolute(), "-I", system_steps.__file__, words]
+        command = [other_python.absolute(), "-I", step_worker.__file__, words]
     else:
-        command = [sys.executable, "-m", system_steps.__name__, words]
+        command = [sys.executable, "-m", step_worker.__name__, words]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=commands.ROOT, text=True, **pipes) as process:
 
@@ -115,7 +115,7 @@ def test_start_up(name, compiled, once, report, tmp_path):
     seconds = float(once(subprocess.check_output, command).splitlines()[-1])
     report("from torch's import to the first step, with warm caches, s", seconds, "< 2")
     start = time.perf_counter()
-    subprocess.check_output([sys.executable, "-m", "experiments", words[0], "--help"])
+    subprocess.check_output([sys.executable, "-m", "fnlab", words[0], "--help"])
     report("--help, s", time.perf_counter() - start, "< 1")
 
 

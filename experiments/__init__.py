@@ -1,1 +1,1 @@
-"""One module a command."""
+"""One short module for each command, to run it from a checkout."""

@@ -1,6 +1,7 @@
 """JAX's way of training, in PyTorch. Names load on first use, so `--help` needs no torch."""
 
 lazy from fnlab import (
+    cli as cli,
     data as data,
     methods as methods,
     models as models,
@@ -35,3 +36,5 @@ lazy from fnlab.step.checking import MismatchError as MismatchError, check as ch
 lazy from fnlab.step.gradients import accumulate as accumulate, backprop as backprop
 lazy from fnlab.step.make_step import make_step as make_step
 lazy from fnlab.step.sparse import touched_rows as touched_rows
+lazy from fnlab.train.calls import load_model as load_model, train_model as train_model
+lazy from fnlab.train.system import System as System

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fnlab
 from bench.plain import training_step
-from experiments.iris import CHECKED_EXAMPLES
 from fnlab.data import Encoders, load_captioned
-from fnlab.models import IrisPipeline
+from fnlab.train.iris.pipeline import IrisPipeline
+from fnlab.train.iris.training import QUICK_VALIDATION_EXAMPLES
 
 STEPS, WARMUP, BATCH, LR = 5000, 500, 32, 2e-4
 
@@ -49,5 +49,5 @@ def train(run_folder, precision):
     for batch in itertools.islice(batches, STEPS):
         step(*batch)
     seconds, params = time.perf_counter() - start, fnlab.functional(pipeline.model)[0]
-    loss = fnlab.train.average(pipeline.losses(params, val, CHECKED_EXAMPLES))["val_loss"]
+    loss = pipeline.score(params, val, QUICK_VALIDATION_EXAMPLES)["val_loss"]
     return {"val_loss": loss, "train_seconds": seconds}

@@ -11,7 +11,7 @@ from bench.plain import training_step
 from fnlab import optim
 from fnlab.data import load_text, random_windows
 from fnlab.models import NovaConfig, TextNova
-from fnlab.train.reasoning import TextReasoner
+from fnlab.train.nova.text import TextReasoner
 
 REFERENCE = NovaConfig(width=128, layers=1, rule="hrm", h_cycles=2, l_cycles=2, halting="none")
 STEPS, SEGMENTS = 1000, 4

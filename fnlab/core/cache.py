@@ -29,14 +29,15 @@ def cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
         partial.mkdir()
         try:
             build(partial)
-            (partial / CHECKSUM).write_bytes(_checksum(partial))
+            (partial / CHECKSUM).write_bytes(checksum(partial))
             partial.rename(entry)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
     return entry
 
 
-def _checksum(folder: Path) -> bytes:
+def checksum(folder: Path) -> bytes:
+    """The name and the hash of every file in a folder."""
     lines = []
     for path in sorted(folder.rglob("*")):
         if path.is_file() and path.name != CHECKSUM:
@@ -48,6 +49,6 @@ def _checksum(folder: Path) -> bytes:
 
 def _is_intact(entry: Path) -> bool:
     try:
-        return (entry / CHECKSUM).read_bytes() == _checksum(entry)
+        return (entry / CHECKSUM).read_bytes() == checksum(entry)
     except OSError:
         return False

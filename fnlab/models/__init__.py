@@ -3,7 +3,6 @@
 lazy from fnlab.models.agent import Agent as Agent, AgentConfig as AgentConfig
 lazy from fnlab.models.arb import Arb as Arb, ArbConfig as ArbConfig
 lazy from fnlab.models.iris import Iris as Iris, IrisConfig as IrisConfig
-lazy from fnlab.models.iris_pipeline import IrisPipeline as IrisPipeline
 lazy from fnlab.models.mrpt import Mrpt as Mrpt, MrptConfig as MrptConfig
 lazy from fnlab.models.nova import (
     NovaConfig as NovaConfig,

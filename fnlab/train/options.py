@@ -1,24 +1,16 @@
-"""The options that every trainer takes. This module loads without torch, for a quick `--help`."""
+"""The options that every system takes. This module loads without torch, for a quick `--help`."""
 
-import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import tyro
 
-# These say how a run is watched or where it happens, not what it learns, so a resume may differ.
-MAY_CHANGE = (
-    *("data", "val_data", "num_steps", "device", "num_threads", "num_workers"),
-    *("log_every", "eval_every", "save_every", "keep", "tensorboard", "base", "shard"),
-)
-# These decide what `val_loss` is measured on, or in what units, in the systems that have them.
-DEFINE_VAL_LOSS = (
-    *("data", "val_data", "task", "text_field", "token_dtype"),
-    *("vae", "image_size", "num_samples"),
-)
+from fnlab.core import ranges
+
+PATH_OPTIONS = ("data", "val_data", "init_from")
 
 
 def listed(words: Sequence[str] | None) -> tuple[str, ...]:
@@ -26,89 +18,125 @@ def listed(words: Sequence[str] | None) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, ",".join(words or ()).split(","))))
 
 
+def preset(presets: Mapping[str, Mapping[str, Any]], name: str) -> dict[str, Any]:
+    """The values of the preset with this name."""
+    if name not in presets:
+        raise ValueError(f"there is no preset {name}: there are {', '.join(presets)}")
+    return dict(presets[name])
+
+
+def resumed_folder(resume: tuple[Path, ...] | None, output_dir: Path | None) -> Path | None:
+    """The folder of the run that these values of `--resume` and `--output_dir` continue."""
+    if resume:
+        return resume[0].absolute().parent.parent
+    return None if resume is None else output_dir
+
+
+def with_absolute_paths(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Options with their input paths made absolute, so a run resumes from any working folder."""
+    paths = {name: values[name] for name in PATH_OPTIONS if values.get(name)}
+    # Unlike `Path.resolve`, `abspath` leaves symbolic links as the user typed them.
+    absolute = {name: os.path.abspath(x) for name, x in paths.items() if Path(x).exists()}  # noqa: PTH100
+    return {**values, **absolute}
+
+
 @dataclass(frozen=True, kw_only=True)
-class Checked:
+class Options:
+    """The base class of every command's options."""
+
+    ALIASES: ClassVar[Mapping[str, str]] = frozendict()  # Other names for options, to their own.
+
     def given(self, *names: str) -> dict[str, Any]:
-        """Those of these options that have a value, to pass on by name."""
+        """Those of the named options that are not `None`, to pass on as keyword arguments."""
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
-    def at_least(self, least: float, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not least <= value < math.inf:
-                raise ValueError(f"--{name} must be at least {least}, got {value}")
-
-    def positive(self, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not 0 < value < math.inf:
-                raise ValueError(f"--{name} must be above 0, got {value}")
-
-    def fraction(self, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not 0 <= value < 1:
-                raise ValueError(f"--{name} must be at least 0 and below 1, got {value}")
+    def flags(self, *names: str) -> dict[str, Any]:
+        """The named options under their command-line spelling, for the range checks."""
+        return {f"--{name}": getattr(self, name) for name in names}
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(Checked):
-    """What the commands that read a finished run share."""
+class TrainOptions(Options):
+    """The options that every system takes. A system's subclass adds its own, and sets defaults.
 
-    run: tyro.conf.Positional[Path]
-    """The run's folder."""
-    device: str = "auto"
-    """cpu, cuda, cuda:1, mps or xpu. auto is the accelerator if there is one."""
+    Each field is a command-line option and a keyword of `fnlab.train_model`, and the string under
+    it is its help. A subclass may also set these class attributes:
 
+    - `PRESETS` maps each value of `--config` to the defaults that it changes.
+    - `SHAPE_OPTIONS` decide the shapes of the parameters. `--init_from` takes them from the
+      earlier run, and refuses other values.
+    - `INHERITED_OPTIONS` also come from that run, but may be given another value.
+    - `MAY_CHANGE` lists the options that may differ when a run is resumed.
+    - `VAL_LOSS_OPTIONS` decide what `val_loss` measures, so a sweep over them is not ranked by it.
+    """
 
-@dataclass(frozen=True, kw_only=True)
-class TrainOptions(Checked):
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = frozendict(default={})
+    SHAPE_OPTIONS: ClassVar[tuple[str, ...]] = ()
+    INHERITED_OPTIONS: ClassVar[tuple[str, ...]] = ()
+    MAY_CHANGE: ClassVar[tuple[str, ...]] = (
+        "data",  # Its path may change. Its content may not, and the config has a digest of that.
+        "val_data",
+        "init_from",
+        "num_steps",
+        "device",
+        "num_threads",
+        "log_every",
+        "eval_every",
+        "save_every",
+        "keep",
+        "tensorboard",
+        "shard",
+    )
+    VAL_LOSS_OPTIONS: ClassVar[tuple[str, ...]] = ()
+
     data: str | None = None
-    """What to train on. Without it, built-in data."""
+    """The data to train on. By default, built-in data."""
     val_data: str | None = None
-    """What to validate on. Without it, a part of the data is held out."""
+    """The data to validate on. By default, a part of --data is held out."""
     output_dir: Path | None = None
-    """The run's folder. Without it, a new one under runs/."""
+    """The run's folder. By default, a new one under runs/."""
     resume: Annotated[tuple[Path, ...] | None, tyro.conf.arg(metavar="[CHECKPOINT]")] = None
-    """Go on from the folder's newest good checkpoint, or from this one."""
-    config: str
+    """Continue from the newest good checkpoint in --output_dir, or from this one."""
+    init_from: str | None = None
+    """Start a new run from the weights of this earlier run, and take over its model's shape."""
+    config: str = "default"
     """A preset, which sets the defaults of the other options."""
     num_steps: int | None = None
-    """Updates in all. Without it, what suits the data. On a resume, more stretches the schedule."""
+    """The number of updates. By default it suits the data. A resumed run may be given more."""
     batch_size: int | None = None
-    """Examples an update. Without it, what suits the preset and the data."""
+    """Examples in each update. By default it suits the preset and the data."""
     accum: int = 1
-    """Micro-batches that a batch is cut into, to save memory."""
+    """Split each batch into this many micro-batches, to save memory."""
     optimizer: Literal["muon", "adamw"] = "muon"
-    """muon is Muon for the hidden matrices and AdamW for the rest."""
+    """muon uses Muon for the hidden matrices and AdamW for the other parameters."""
     lr: float = 3e-3
     """AdamW's peak learning rate."""
     muon_gain: float = 5.0
-    """Muon's rate, as a multiple of --lr."""
+    """Muon's learning rate, as a multiple of --lr."""
     muon_momentum: float = 0.95
-    """Muon's decay rate."""
+    """Muon's momentum."""
     betas: tuple[float, float] = (0.9, 0.99)
-    """AdamW's decay rates."""
+    """AdamW's betas."""
     weight_decay: float = 0.0
-    """Decoupled, on every parameter with two axes or more."""
+    """Decoupled weight decay, on every parameter with two or more dimensions."""
     schedule: Literal["linear", "cosine"] = "linear"
-    """After the warm-up: level and then down a line, or half a cosine."""
+    """After the warm-up, linear holds the rate and then lowers it linearly. cosine anneals it."""
     decay_share: float = 0.7
-    """The part of the run over which the linear schedule falls."""
+    """The fraction of the run during which the linear schedule falls."""
     warmup_steps: int = 30
-    """Steps over which the rate rises."""
+    """Steps during which the learning rate rises to its peak."""
     min_lr: float = 0.0
-    """Where the schedule ends."""
+    """The learning rate at the end of the schedule."""
     grad_clip: float = 1.0
-    """The largest gradient norm. 0 is no clipping."""
+    """The largest gradient norm. 0 turns clipping off."""
     seed: int = 0
-    """For the weights, the order of the data and the noise."""
+    """The seed of the initial weights, the order of the data and all noise."""
     device: str = "auto"
     """cpu, cuda, cuda:1, mps or xpu. auto is the accelerator if there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of matmuls. auto is bf16 where it is native, fp16 on older CUDA, and else fp32."""
+    """The precision of matmuls. auto is bf16 where it is native, fp16 on older CUDA, else fp32."""
     num_threads: int | None = None
-    """CPU threads. Without it, one a core."""
+    """CPU threads. By default, one for each core."""
     log_every: int = 100
     """Steps between rows of metrics.jsonl."""
     eval_every: int = 500
@@ -116,24 +144,25 @@ class TrainOptions(Checked):
     save_every: int = 500
     """Steps between checkpoints."""
     keep: int = 3
-    """Latest checkpoints to keep, besides the best."""
+    """How many of the latest checkpoints to keep, besides the best one."""
     tensorboard: bool = False
-    """Also log to the folder tensorboard/ of the run."""
+    """Also log to the folder tensorboard/ in the run."""
     sweep: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME=VALUE,VALUE ...")] = ()
     """Train every combination of these options, each in a folder of its own, and rank them."""
     chunk: int | None = None
-    """Members of a sweep in one vmapped step, where 1 loops. Without it, what suits their size."""
+    """How many members of a sweep share one vmapped step. By default it suits their size."""
     shard: bool = False
     """Under torchrun, each rank keeps only a part of the parameters and optimizer state."""
 
     def __post_init__(self) -> None:
-        self.at_least(1, "num_steps", "batch_size", "accum", "num_threads", "chunk")
-        self.at_least(1, "log_every", "eval_every", "save_every", "keep")
-        self.positive("lr", "muon_gain")
-        self.at_least(0, "weight_decay", "warmup_steps", "min_lr", "grad_clip", "seed")
-        self.fraction("muon_momentum")
-        if not 0 <= self.decay_share <= 1:
-            raise ValueError(f"--decay_share must be from 0 to 1, got {self.decay_share}")
+        ranges.require_at_least(1, **self.flags("num_steps", "batch_size", "accum", "num_threads"))
+        ranges.require_at_least(1, **self.flags("log_every", "eval_every", "save_every", "keep"))
+        ranges.require_at_least(1, **self.flags("chunk"))
+        ranges.require_positive(**self.flags("lr", "muon_gain"))
+        ranges.require_at_least(0, **self.flags("weight_decay", "warmup_steps", "min_lr"))
+        ranges.require_at_least(0, **self.flags("grad_clip", "seed"))
+        ranges.require_fraction(**self.flags("muon_momentum"))
+        ranges.require_probability(**self.flags("decay_share"))
         if self.seed >= 2**63:
             raise ValueError(f"--seed must be below 2**63, got {self.seed}")
         if self.min_lr > self.lr:
@@ -145,22 +174,32 @@ class TrainOptions(Checked):
         if self.resume and len(self.resume) > 1:
             raise ValueError("--resume takes one checkpoint at most")
 
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that depend on the options that were given: here, those of the preset."""
+        return preset(cls.PRESETS, given.get("config", cls.config))
+
+    @classmethod
+    def inherited(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that `--init_from` takes over from the run with this config."""
+        names = ("config", *cls.SHAPE_OPTIONS, *cls.INHERITED_OPTIONS)
+        return {name: config[name] for name in names if name in config}
+
     @property
     def bf16_on_cpu(self) -> bool:
-        """Whether `--precision auto` may be bf16 on a CPU. A system that it harms says no."""
+        """Whether `--precision auto` may be bf16 on a CPU. Override it if bf16 harms a system."""
         return True
 
     @property
     def origin(self) -> Path | None:
         """The folder of the run that is being resumed."""
-        if self.resume:
-            return self.resume[0].absolute().parent.parent
-        return None if self.resume is None else self.output_dir
+        return resumed_folder(self.resume, self.output_dir)
 
     def score_definitions(self) -> dict[str, dict[str, Any]]:
         """The scores that may rank a sweep, each with the options that decide what it measures."""
-        settings = {name: getattr(self, name) for name in DEFINE_VAL_LOSS if hasattr(self, name)}
-        if self.val_data:  # Then members that train on different data are scored on the same.
+        names = ("data", "val_data", *self.VAL_LOSS_OPTIONS)
+        settings = {name: getattr(self, name) for name in names}
+        if self.val_data:  # Then members with different training data share a validation set.
             del settings["data"]
         return {"val_loss": settings}
 

@@ -12,8 +12,13 @@ from fnlab.train.options import TrainOptions
 
 # The values of ONEDNN_MAX_CPU_ISA that keep oneDNN from using bf16 instructions on x86.
 ISAS_WITHOUT_BF16 = (
-    *("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2"),
-    *("AVX512_CORE", "AVX512_CORE_VNNI"),
+    "SSE41",
+    "AVX",
+    "AVX2",
+    "AVX2_VNNI",
+    "AVX2_VNNI_2",
+    "AVX512_CORE",
+    "AVX512_CORE_VNNI",
 )
 
 

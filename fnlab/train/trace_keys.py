@@ -15,29 +15,29 @@ from typing import Any
 
 from fnlab.compile import compiler
 from fnlab.core.files import to_json
-from fnlab.train.options import MAY_CHANGE
+from fnlab.train.lookup import BUILT_IN
 
 LIBRARY = Path(__file__).resolve().parent.parent
 COMMANDS = LIBRARY.with_name("experiments")
-COMMANDS_IMPORT = {"fnlab", "experiments", "tyro", *sys.stdlib_module_names}
-STEPS_RUN = ("einops", "optree", "torch.nn")  # The Python code of others in a built-in step.
+COMMANDS_IMPORT = {"fnlab", "experiments", *sys.stdlib_module_names}
+STEP_DEPENDENCIES = ("einops", "optree", "torch.nn")  # Other Python code in a built-in step.
 
 
-def trace_key(options: object, config: Mapping[str, Any]) -> str | None:
+def trace_key(system: str, constants: Mapping[str, Any]) -> str | None:
     """A `cache_key` for a command's functions, or `None` if no key can vouch for their code.
 
-    `jit` adds fnlab's own source, the shapes and the versions.
+    `constants` has every setting that the functions depend on. `jit` adds fnlab's own source, the
+    shapes and the versions.
     """
-    if not (_is_built_in_command() and _only_installed_code_is_loaded()):
+    if not (system in BUILT_IN and _is_built_in_command() and _only_installed_code_is_loaded()):
         return None
-    fixed = {name: x for name, x in config.items() if name not in (*MAY_CHANGE, "seed")}
-    return f"{type(options).__qualname__} {_sources_hash()} {to_json(fixed)}"
+    return f"{system} {_sources_hash()} {to_json(constants)}"
 
 
 def _is_built_in_command() -> bool:
-    """Whether this process is `fnlab NAME` or `python -m experiments.NAME`."""
+    """Whether this process is `fnlab NAME`, `python -m fnlab` or `python -m experiments.NAME`."""
     main = _file_of(sys.modules["__main__"])
-    if main is None or not (main.parent == COMMANDS or main == _console_script()):
+    if main is None or not (main.parent in (COMMANDS, LIBRARY) or main == _console_script()):
         return False
     # A module that the user has added or edited there may import a model from anywhere.
     return all(set(_imports(path)) <= COMMANDS_IMPORT for path in COMMANDS.rglob("*.py"))
@@ -52,7 +52,7 @@ def _only_installed_code_is_loaded() -> bool:
 
 
 def _sources_hash() -> str:
-    specs = (importlib.util.find_spec(name) for name in STEPS_RUN)
+    specs = (importlib.util.find_spec(name) for name in STEP_DEPENDENCIES)
     folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
     return " ".join(compiler.source_hash(folder) for folder in (COMMANDS, *folders))
 

@@ -17,7 +17,7 @@ def test_a_run_resumes_to_the_bit_with_new_kernels_and_scores_on_a_cpu(
         env |= {"FNLAB_CACHE": str(tmp_path / cache), "PYTHONWARNINGS": "error:jit"}
         env |= {"TORCHINDUCTOR_COMPILE_THREADS": "2"}
         done = subprocess.run(
-            [sys.executable, "-m", "experiments", *map(str, args)], env=env, capture_output=True
+            [sys.executable, "-m", "fnlab", *map(str, args)], env=env, capture_output=True
         )
         assert done.returncode == 0, done.stderr.decode()[-3000:]
         assert b"eagerly" not in done.stderr, done.stderr.decode()[-3000:]

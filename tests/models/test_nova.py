@@ -8,7 +8,8 @@ from fnlab.data import sudoku
 from fnlab.data.sudoku.symmetries import transform
 from fnlab.methods import deep_supervision as ds
 from fnlab.models import NovaConfig, SudokuNova, TextNova
-from fnlab.train.reasoning import SudokuReasoner, TextReasoner
+from fnlab.train.nova.sudoku import SudokuReasoner
+from fnlab.train.nova.text import TextReasoner
 
 
 def perturbed(params):

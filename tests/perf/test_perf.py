@@ -11,6 +11,8 @@ from fnlab import optim, perf
 from fnlab.models import Agent, AgentConfig
 from fnlab.nn.windowed import document_starts, spans, visible
 from fnlab.perf.timing import peak_bytes
+from fnlab.train.agent.measuring import language_flops, random_documents
+from fnlab.train.agent.picking import pick
 
 
 @pytest.mark.parametrize("engram", [(), (0,)])
@@ -25,7 +27,7 @@ def test_flops_are_torchs_count_less_what_the_masks_hide(engram):
     # However the keys are shared between the window and the far past, the same ones are seen.
     shown = sum(visible(index, index, starts, span).sum() for span in spans(8, 24))
     hidden = 12 * 16 * 2 * (3 * 24 * 24 - shown)
-    assert perf.language_flops(model, rows) == counter.get_total_flops() - hidden
+    assert language_flops(model, rows) == counter.get_total_flops() - hidden
 
 
 def test_the_peak_is_of_what_is_held_at_once():
@@ -78,9 +80,9 @@ def test_the_pick_is_the_largest_that_fits_and_gets_its_tokens(hours, gib, picke
         sized("b", 5000, 5, 4),
         sized("c", 9000, 0, error="out of memory"),
     ]
-    best, said = perf.pick(rows, hours, gib, 20)
+    best, said = pick(rows, hours, gib, 20)
     assert (best and best["config"]) == picked and reason in said
 
 
 def test_documents_have_their_mean_length():
-    assert (perf.random_documents(50, 9999, 60)(0) == 0).sum() == pytest.approx(1000, rel=0.1)
+    assert (random_documents(50, 9999, 60)(0) == 0).sum() == pytest.approx(1000, rel=0.1)

@@ -1,7 +1,8 @@
-import importlib
 import json
 
 import pytest
+
+from fnlab import cli
 
 
 @pytest.fixture
@@ -12,7 +13,7 @@ def command(capsys, monkeypatch, tmp_path):
 
     def run(name, *args):
         capsys.readouterr()
-        importlib.import_module(f"experiments.{name}").main([str(arg) for arg in args])
+        cli.run(name, [str(arg) for arg in args])
         printed = capsys.readouterr().out
         return json.loads(printed) if args[:1] == ("evaluate",) else printed
 

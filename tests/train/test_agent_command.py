@@ -118,5 +118,7 @@ def test_ids_that_are_not_text_are_all_scored(tmp_path):
 def test_options_that_cannot_apply_are_refused(command):
     with pytest.raises(SystemExit, match=r"--token_dtype is for a \.bin file"):
         command("agent", "--token_dtype", "uint8")
-    with pytest.raises(SystemExit, match="--seed must be at least 0"):
-        command("agent", "sample", "run", "--seed=-1")
+    with pytest.raises(
+        SystemExit, match="agent has no verb smaple: its verbs are evaluate, sample"
+    ):
+        command("agent", "smaple", "run")

@@ -1,13 +1,15 @@
 """What users run: each system's really compiled steps equal its eager ones."""
 
-import importlib
 from dataclasses import replace
 
 import pytest
 
 import fnlab
+from fnlab.cli.parsing import parse_given
 from fnlab.loop.fitting import run
-from fnlab.train import cli
+from fnlab.train.lookup import find_system
+from fnlab.train.resolving import resolve_options
+from fnlab.train.running import make_job
 from tests.loop.compiled_steps import STEPS, compared, libraries
 from tests.train import trainers
 
@@ -25,10 +27,10 @@ def really_compiles(tmp_path, monkeypatch):
 def job_of(system, *more):
     """The command's job, without the validation and samples that would need compiles too."""
     name, *args = trainers.arguments(system)
-    module = importlib.import_module(f"experiments.{name}")
     args += map(str, ["--num_steps", STEPS, "--warmup_steps", 1, "--device", "cpu", *more])
-    options = cli.training_options(name, module.Options, module.defaults, args)
-    job = replace(module.train(options), evaluate=None, finish=None, output_dir=None)
+    found = find_system(name)
+    options = resolve_options(found, parse_given(found.options, name, args))
+    job = replace(make_job(found, options), evaluate=None, finish=None, output_dir=None)
     return job, options.precision
 
 

@@ -46,7 +46,7 @@ def test_resuming_takes_the_stored_options_and_refuses_other_data(command, folde
     with pytest.raises(SystemExit, match="width was 24 and is now 48"):
         command("iris", "--output_dir", "run", "--resume", "--width", 48)
     Image.new("RGB", (8, 8)).save(folder / "red/0.png")
-    with pytest.raises(SystemExit, match="data_digest was"):
+    with pytest.raises(SystemExit, match="data is not the same"):
         command("iris", "--output_dir", "run", "--resume")
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fnlab
-from experiments import agent
-from fnlab.train import cli, precisions
+from fnlab.train import agent, precisions
+from fnlab.train.resolving import resolve_options
 from tests.train import trainers
 
 
@@ -46,13 +46,12 @@ def test_only_instructions_that_onednn_uses_count(monkeypatch, capabilities, lim
 
 def test_a_system_can_stay_in_fp32_and_a_users_own_step_does(processor, monkeypatch):
     def resolved():
-        args = ["--device", "cpu"]
-        return cli.training_options("agent", agent.Options, agent.defaults, args).precision
+        return resolve_options(agent.SYSTEM, {"device": "cpu"}).precision
 
     processor(True)
     assert resolved() == "bf16"
     assert fnlab.compute_dtype("auto", torch.device("cpu")) == torch.float32
-    monkeypatch.setattr(agent.Options, "bf16_on_cpu", False)
+    monkeypatch.setattr(agent.AgentOptions, "bf16_on_cpu", False)
     assert resolved() == "fp32"
 
 

@@ -17,10 +17,10 @@ from tests.train import trainers
 
 def test_help_needs_no_torch():
     for args in ([], ["iris", "--help"], ["agent", "sample", "--help"], ["size", "--help"]):
-        command = [sys.executable, "-X", "importtime", "-m", "experiments", *args]
+        command = [sys.executable, "-X", "importtime", "-m", "fnlab", *args]
         result = subprocess.run(command, capture_output=True, text=True, check=True)
         assert "usage" in result.stdout
-        assert " torch\n" not in result.stderr
+        assert " torch\n" not in result.stderr and " experiments\n" not in result.stderr
 
 
 def train(args, jit):

@@ -21,19 +21,19 @@ def module_at(path):
 def key(tmp_path, monkeypatch):
     """Gives the key of a fresh process that runs `main`, and has imported `others`."""
     monkeypatch.setattr(trace_keys, "COMMANDS", tmp_path / "experiments")
-    monkeypatch.setattr(trace_keys, "STEPS_RUN", ["dependency"])
+    monkeypatch.setattr(trace_keys, "STEP_DEPENDENCIES", ["dependency"])
     monkeypatch.syspath_prepend(tmp_path)
     for path in (tmp_path / "experiments/agent.py", tmp_path / "dependency/__init__.py"):
         path.parent.mkdir()
         path.write_text("import fnlab\n")
 
-    def key(main=tmp_path / "experiments/agent.py", width=8, **others):
+    def key(main=tmp_path / "experiments/agent.py", width=8, system="agent", **others):
         compiler.source_hash.cache_clear()
         loaded = {name: module_at(path) for name, path in (others | {"__main__": main}).items()}
         process = ModuleType("sys")
         vars(process).update(vars(sys), modules=loaded | {"einops": einops})
         monkeypatch.setattr(trace_keys, "sys", process)
-        return trace_keys.trace_key(None, {"width": width})
+        return trace_keys.trace_key(system, {"width": width})
 
     return key
 
@@ -48,6 +48,7 @@ def test_a_commands_key_changes_with_its_config_and_its_code(key, tmp_path, edit
 
 def test_there_is_no_key_where_other_code_may_run(key, tmp_path):
     assert key(main=tmp_path / "script.py") is None
+    assert key(system="mine") is None  # Another package's system, under the fnlab command.
     assert key(main=None) is None  # A notebook.
     assert key(my_model=tmp_path / "my_model.py") is None
     (tmp_path / "experiments/agent.py").write_text("def step():\n    from my_model import Net\n")

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from fnlab.core.extras import require
-
 PARQUET = (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET)
 HEADER_SEARCH_LINES = 200
@@ -66,7 +64,6 @@ def refuse_dates_across(header: Iterable[str]) -> None:
 
 
 def _parquet(path: Path) -> pd.DataFrame:
-    require("pyarrow")
     table = pd.read_parquet(path)
     kept = any(table.index.names) or isinstance(table.index, pd.DatetimeIndex)
     table = table.reset_index(drop=not kept).rename(columns=lambda name: str(name).strip())

@@ -1,7 +1,32 @@
-"""Training, backtesting and predicting with the forecaster."""
+"""MRPT, a probabilistic forecaster, as a system."""
 
-from fnlab.train.forecasting.forecaster import Forecaster
-from fnlab.train.forecasting.output import require_apart, to_csv, write_csv
-from fnlab.train.forecasting.task import Task, moment
+from pathlib import Path
+from typing import Any
 
-__all__ = ["Forecaster", "Task", "moment", "require_apart", "to_csv", "write_csv"]
+from fnlab.train.forecasting.options import Backtest, ForecastOptions, Predict
+from fnlab.train.system import System
+lazy from fnlab.loop.jobs import Job
+lazy from fnlab.train.forecasting.forecaster import Forecaster as Forecaster
+lazy from fnlab.train.forecasting.in_memory import write_table
+lazy from fnlab.train.forecasting.task import Task as Task
+lazy from fnlab.train.forecasting.training import forecast_job
+
+
+class ForecastSystem(System[ForecastOptions]):
+    """Train a forecaster on time series, backtest it, and predict with intervals."""
+
+    name = "forecast"
+    options = ForecastOptions
+    commands = frozendict(evaluate=Backtest, predict=Predict)
+
+    def job(self, options: ForecastOptions) -> Job:
+        return forecast_job(options)
+
+    def load(self, path: Path, device: str) -> Forecaster:
+        return Forecaster(path, device)
+
+    def write_data(self, data: Any, folder: Path) -> Path:
+        return write_table(data, folder)
+
+
+SYSTEM = ForecastSystem()

@@ -12,24 +12,24 @@ from fnlab.loop.console import say, table
 from fnlab.methods.forecasting import StudentT
 from fnlab.train.forecasting.calibration import Forecast
 
-BINS = 20  # Of the forecast's distribution function at the true value.
+BINS = 20  # Of the histogram of the forecast's CDF at the true value.
 MODEL = "model"
 SCORES = ("mse", "mae", "mase", "crps", "coverage_50", "coverage_80", "coverage_90")
 
 
 @dataclass(frozen=True)
-class Tally:
-    """One forecaster's sums for each series, in its z-scores."""
+class ErrorSums:
+    """One forecaster's summed errors for each series, in that series' z-scores."""
 
-    sums: np.ndarray
+    totals: np.ndarray
     """`[series, 3]`: squared errors, absolute errors and CRPS."""
     ranks: np.ndarray
     """`[series, BINS]`: how many true values fell in each slice of the forecast."""
     naive_errors: np.ndarray
 
     def scores(self, series: slice = slice(None)) -> dict[str, float]:
-        """Means over targets, but MASE is a mean over series."""
-        sums, ranks = self.sums[series], self.ranks[series]
+        """Each score is a mean over all forecast steps, except MASE, a mean over series."""
+        sums, ranks = self.totals[series], self.ranks[series]
         with warnings.catch_warnings(action="ignore"):  # A series may have no target.
             mse, mae, crps = sums.sum(0) / ranks.sum()
             mase = np.nanmean(sums[:, 1] / ranks.sum(1) / self.naive_errors[series])
@@ -39,10 +39,10 @@ class Tally:
 
 def backtest(
     windows: Windows, forecasts: Mapping[str, Forecast], chunks: Iterable[tuple[np.ndarray, Batch]]
-) -> dict[str, Tally]:
+) -> dict[str, ErrorSums]:
     count, naive = len(windows.panel.names), windows.scalers[:, 2]
-    tallies = {
-        name: Tally(np.zeros((count, 3)), np.zeros((count, BINS)), naive) for name in forecasts
+    errors = {
+        name: ErrorSums(np.zeros((count, 3)), np.zeros((count, BINS)), naive) for name in forecasts
     }
     for origins, batch in chunks:
         y = batch["target"]
@@ -53,36 +53,34 @@ def backtest(
             t = StudentT(*(x[real] for x in t))
             error, cdf = (y[real] - t.loc).double(), t.cdf(y[real])
             for i, losses in enumerate((error.square(), error.abs(), t.crps(y[real], cdf))):
-                tallies[name].sums[:, i] += np.bincount(series, losses.numpy(), count)
+                errors[name].totals[:, i] += np.bincount(series, losses.numpy(), count)
             bins = (cdf.nan_to_num() * BINS).long().clamp_max(BINS - 1).numpy()
-            np.add.at(tallies[name].ranks, (series, bins), 1)
-    return tallies
+            np.add.at(errors[name].ranks, (series, bins), 1)
+    return errors
 
 
-def summarise(tallies: Mapping[str, Tally]) -> dict[str, float]:
+def summarise(errors: Mapping[str, ErrorSums]) -> dict[str, float]:
     """The model's scores, and each baseline's errors."""
-    own = tallies[MODEL].scores()
+    own = errors[MODEL].scores()
     summary = {name if "coverage" in name else f"test_{name}": x for name, x in own.items()}
-    for name, tally in tallies.items():
+    for name, sums in errors.items():
         if name != MODEL:
-            summary |= {
-                f"{name}_{score}": tally.scores()[score] for score in ("mse", "mae", "crps")
-            }
+            summary |= {f"{name}_{score}": sums.scores()[score] for score in ("mse", "mae", "crps")}
     return summary
 
 
-def by_series(tallies: Mapping[str, Tally], names: Iterable[str]) -> pd.DataFrame:
+def by_series(errors: Mapping[str, ErrorSums], names: Iterable[str]) -> pd.DataFrame:
     rows = (
-        {"series": series, "forecaster": name} | tally.scores(slice(i, i + 1))
+        {"series": series, "forecaster": name} | sums.scores(slice(i, i + 1))
         for i, series in enumerate(names)
-        for name, tally in tallies.items()
+        for name, sums in errors.items()
     )
     return pd.DataFrame(rows)
 
 
-def show(tallies: Mapping[str, Tally]) -> None:
-    """A table of all forecasters, and a verdict."""
-    scores = {name: tally.scores() for name, tally in tallies.items()}
+def show(errors: Mapping[str, ErrorSums]) -> None:
+    """Print a table of all forecasters, and say how the model compares with the best baseline."""
+    scores = {name: sums.scores() for name, sums in errors.items()}
     table([{"forecaster": name} | row for name, row in scores.items()])
     least, best = min((row["crps"], name) for name, row in scores.items() if name != MODEL)
     gain = 1 - scores[MODEL]["crps"] / least if least else 0

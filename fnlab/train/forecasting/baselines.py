@@ -15,24 +15,25 @@ from fnlab.methods.forecasting.history import FLOOR, history
 from fnlab.methods.forecasting.ridge import fit_spread
 from fnlab.train.forecasting.calibration import Chunks, Forecast, Validation
 
-Guess = Callable[[np.ndarray, Batch], tuple[Tensor, Tensor]]  # A mean, and its spread's unit.
+# From windows' origins and their batch to a mean, and the unit that its spread is a multiple of.
+PointForecast = Callable[[np.ndarray, Batch], tuple[Tensor, Tensor]]
 
-HALF_LIVES = (6, 24, 100, 400)  # Of the volatility baseline's memory, in returns.
+HALF_LIVES = (6, 24, 100, 400)  # In steps, of the volatility baseline's moving averages.
 
 
 def baselines(
     windows: Windows, linear: Linear, fitting: Chunks, validation: Validation
 ) -> dict[str, Forecast]:
-    """`fitting` sets the intervals, and `validation` calibrates them and chooses among variants."""
+    """The baselines by name. Their intervals are fitted to `fitting`, and then calibrated."""
     framing = windows.framing
 
-    def repeating(season: int) -> Guess:
-        def guess(origins: np.ndarray, batch: Batch) -> tuple[Tensor, Tensor]:
+    def repeating(season: int) -> PointForecast:
+        def point_forecast(origins: np.ndarray, batch: Batch) -> tuple[Tensor, Tensor]:
             seen = history(batch["past"], framing.returns)
             steps = torch.arange(framing.horizon) % season - season
             return seen.filled[:, steps], linear.unit(seen, batch["future"])
 
-        return guess
+        return point_forecast
 
     found = {
         "naive": _with_intervals(repeating(1), fitting),
@@ -40,27 +41,31 @@ def baselines(
         "linear": lambda origins, batch: linear(batch["past"], batch["future"]),
     }
     if framing.returns:
-        variants = (_with_intervals(guess, fitting) for guess in _volatilities(windows))
+        variants = (
+            _with_intervals(point_forecast, fitting) for point_forecast in _volatilities(windows)
+        )
         found["volatility"] = min(
             variants, key=lambda forecast: validation.crps(validation.forecasts(forecast))
         )
     return {name: validation.calibrated(forecast) for name, forecast in found.items()}
 
 
-def _with_intervals(guess: Guess, chunks: Chunks) -> Forecast:
-    guesses = [(batch["target"], *guess(origins, batch)) for origins, batch in chunks]
-    spread, df = fit_spread(torch.cat([(y - mean) / unit for y, mean, unit in guesses]))
+def _with_intervals(point_forecast: PointForecast, chunks: Chunks) -> Forecast:
+    predictions = [(batch["target"], *point_forecast(origins, batch)) for origins, batch in chunks]
+    spread, df = fit_spread(torch.cat([(y - mean) / unit for y, mean, unit in predictions]))
 
     def forecast(origins: np.ndarray, batch: Batch) -> StudentT:
-        mean, unit = guess(origins, batch)
+        mean, unit = point_forecast(origins, batch)
         return StudentT(mean, unit * spread, torch.full_like(mean, df))
 
     return forecast
 
 
-def _volatilities(windows: Windows) -> Iterator[Guess]:
-    """No change in price, with a spread from the time of day and from recent returns: by one
-    half-life, or by the mean of a shorter and a longer one."""
+def _volatilities(windows: Windows) -> Iterator[PointForecast]:
+    """Forecasts of no change in price, with a spread from the time of day and recent returns.
+
+    There is one for each half-life, and one for the mean of each pair of half-lives.
+    """
     panel, values = windows.panel, windows.values[:, 0]
     total, latest = np.zeros(len(values)), np.zeros(len(values), int)
     recent = np.ones((len(HALF_LIVES), len(values)), np.float32)
@@ -77,8 +82,8 @@ def _volatilities(windows: Windows) -> Iterator[Guess]:
         for row, life in zip(recent, HALF_LIVES, strict=True):
             row[places] = standard.ewm(halflife=life).mean().reindex(places - start).ffill()
 
-    def remembering(short: int, long: int) -> Guess:
-        def guess(origins: np.ndarray, batch: Batch) -> tuple[Tensor, Tensor]:
+    def with_half_lives(short: int, long: int) -> PointForecast:
+        def point_forecast(origins: np.ndarray, batch: Batch) -> tuple[Tensor, Tensor]:
             last = latest[origins[:, :1] - 1]
             ahead = origins[:, :1] + np.minimum(
                 np.arange(windows.framing.horizon), origins[:, 1:] - 1
@@ -87,6 +92,6 @@ def _volatilities(windows: Windows) -> Iterator[Guess]:
             unit = torch.tensor(level * np.sqrt(total[ahead] - total[last]), dtype=torch.float32)
             return torch.tensor(values[last]).expand_as(unit), unit
 
-        return guess
+        return point_forecast
 
-    return (remembering(a, b) for b in range(len(HALF_LIVES)) for a in range(b + 1))
+    return (with_half_lives(a, b) for b in range(len(HALF_LIVES)) for a in range(b + 1))

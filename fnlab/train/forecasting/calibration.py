@@ -1,6 +1,6 @@
-"""What validation chooses after training: how far to trust the model, and how wide to be."""
+"""Calibration on the validation split: how far to trust the network, and the intervals' width."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,26 +9,35 @@ import torch
 from fnlab.data.series import Batch, Windows
 from fnlab.methods.forecasting import StudentT
 
-Forecast = Callable[[np.ndarray, Batch], StudentT]  # Of some origins, and their batch.
+Forecast = Callable[[np.ndarray, Batch], StudentT]  # From windows' origins and their batch.
 Chunks = Sequence[tuple[np.ndarray, Batch]]
 
-PERIODS = 4  # Of validation. What they disagree on is unlikely to last, and counts for less.
-DOUBT = 10  # Windows that do not overlap, at which the model is trusted half as far as it earns.
+# Validation is cut into this many periods. An effect on which they disagree is shrunk towards 0.
+PERIODS = 4
+# With this many non-overlapping validation windows, half of the measured gain is believed.
+PRIOR_WINDOWS = 10
+
+
+def concatenated(parts: Iterable[StudentT]) -> StudentT:
+    """The forecasts of several batches as one."""
+    return StudentT(*map(torch.cat, zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
+    """A blend of the linear path's forecast and the whole model's."""
+
     trust: float = 1.0
-    """How far the mean goes from the linear path's to the model's."""
+    """The weight of the whole model's mean. The rest goes to the linear path's."""
     spread_trust: float = 1.0
-    """Likewise for the spread and the tails."""
+    """The same weight for the spread and the tails."""
     widening: float = 1.0
     """A factor on the spread."""
 
-    def __call__(self, start: StudentT, end: StudentT) -> StudentT:
-        scale = start.scale * (end.scale / start.scale) ** self.spread_trust
-        df = start.df.lerp(end.df, self.spread_trust)
-        return StudentT(start.loc.lerp(end.loc, self.trust), self.widening * scale, df)
+    def __call__(self, linear: StudentT, full: StudentT) -> StudentT:
+        scale = linear.scale * (full.scale / linear.scale) ** self.spread_trust
+        df = linear.df.lerp(full.df, self.spread_trust)
+        return StudentT(linear.loc.lerp(full.loc, self.trust), self.widening * scale, df)
 
 
 class Validation:
@@ -38,39 +47,39 @@ class Validation:
         self.chunks, self.y = chunks, torch.cat([batch["target"] for _, batch in chunks])
         times = windows.panel.utc[windows.rows(np.concatenate([origins for origins, _ in chunks]))]
         self.periods = np.array_split(np.argsort(times, stable=True), min(PERIODS, len(times)))
-        self.independent = count / windows.framing.horizon
+        self.independent_windows = count / windows.framing.horizon
 
     def forecasts(self, forecast: Forecast) -> StudentT:
-        parts = (forecast(origins, batch) for origins, batch in self.chunks)
-        return StudentT(*map(torch.cat, zip(*parts, strict=True)))
+        """The forecasts of the whole sample."""
+        return concatenated(forecast(origins, batch) for origins, batch in self.chunks)
 
     def crps(self, t: StudentT) -> float:
         return float(t.crps(self.y).nanmean())
 
-    def calibration(self, start: StudentT, end: StudentT) -> Calibration:
-        """The trust of least squared error, then the trust in the spread of least CRPS."""
-        move = (end.loc - start.loc).where(~self.y.isnan(), torch.nan).double()
-        along, length = (self.y - start.loc) * move, float(move.square().nanmean()) + 1e-30
-        earned = self.independent / (self.independent + DOUBT)
-        trust = earned * self._lasting(lambda rows: float(along[rows].nanmean()) / length)
+    def calibration(self, linear: StudentT, full: StudentT) -> Calibration:
+        """Choose `trust` by squared error, and then `spread_trust` and `widening` by CRPS."""
+        move = (full.loc - linear.loc).where(~self.y.isnan(), torch.nan).double()
+        along, length = (self.y - linear.loc) * move, float(move.square().nanmean()) + 1e-30
+        shrinkage = self.independent_windows / (self.independent_windows + PRIOR_WINDOWS)
+        trust = shrinkage * self._shrunk(lambda rows: float(along[rows].nanmean()) / length)
         trust = float(np.clip(trust, 0, 1))
-        tried = [Calibration(trust=trust, spread_trust=earned * share) for share in (0, 0.5, 1)]
-        tried = [replace(each, widening=self.widening(each(start, end))) for each in tried]
-        return min(tried, key=lambda each: self.crps(each(start, end)))
+        tried = [Calibration(trust=trust, spread_trust=shrinkage * share) for share in (0, 0.5, 1)]
+        tried = [replace(each, widening=self.widening(each(linear, full))) for each in tried]
+        return min(tried, key=lambda each: self.crps(each(linear, full)))
 
     def widening(self, t: StudentT) -> float:
-        """The factor on the spread at which the 80% interval holds 80%."""
+        """The factor on the spread at which the 80% interval holds 80% of the values."""
         reach = t._replace(loc=torch.zeros(())).smooth_quantiles(torch.tensor([0.9]))[..., 0]
         ratios = ((self.y - t.loc).abs() / reach).numpy()
-        needed = self._lasting(lambda rows: np.log(np.nanquantile(ratios[rows], 0.8).clip(0.1, 10)))
-        return float(np.exp(needed * self.independent / (self.independent + 2)))
+        needed = self._shrunk(lambda rows: np.log(np.nanquantile(ratios[rows], 0.8).clip(0.1, 10)))
+        return float(np.exp(needed * self.independent_windows / (self.independent_windows + 2)))
 
     def calibrated(self, forecast: Forecast) -> Forecast:
-        """A baseline, widened as the model is."""
+        """A baseline whose intervals are widened in the same way as the model's."""
         widen = Calibration(widening=self.widening(self.forecasts(forecast)))
         return lambda origins, batch: widen(t := forecast(origins, batch), t)
 
-    def _lasting(self, estimate: Callable[[np.ndarray], float]) -> float:
+    def _shrunk(self, estimate: Callable[[np.ndarray], float]) -> float:
         """An estimate, shrunk towards 0 by its standard error over the periods."""
         whole = estimate(np.concatenate(self.periods))
         variance = np.var([estimate(rows) for rows in self.periods]) / max(1, len(self.periods) - 1)

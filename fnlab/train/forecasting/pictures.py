@@ -8,7 +8,7 @@ import numpy as np
 
 from fnlab.data.series import Windows
 from fnlab.loop.plots import figure
-from fnlab.train.forecasting.backtest import BINS, MODEL, Tally
+from fnlab.train.forecasting.backtest import BINS, MODEL, ErrorSums
 from fnlab.train.forecasting.calibration import Forecast
 
 MOST_SERIES = 6
@@ -44,12 +44,12 @@ def plot_fans(path: Path, windows: Windows, forecast: Forecast, origins: np.ndar
         drawn.supxlabel(f"steps of {windows.panel.clock}", fontsize=10)
 
 
-def plot_calibration(path: Path, tallies: Mapping[str, Tally]) -> None:
+def plot_calibration(path: Path, errors: Mapping[str, ErrorSums]) -> None:
     with figure(path, 4.6, 4.4) as drawn:
         axes = drawn.subplots()
         axes.plot([0, 1], [0, 1], "k:", linewidth=1)
-        for name, tally in tallies.items():
-            below = tally.ranks.sum(0).cumsum()[:-1] / tally.ranks.sum()
+        for name, sums in errors.items():
+            below = sums.ranks.sum(0).cumsum()[:-1] / sums.ranks.sum()
             style = (
                 {"marker": "o", "markersize": 3, "zorder": 3} if name == MODEL else {"alpha": 0.6}
             )

@@ -11,14 +11,14 @@ from fnlab.loop.console import warn
 from fnlab.train.forecasting.calibration import Forecast
 
 QUANTILES = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95)
-SHOWN = 5  # Series that get a warning of their own.
+MAX_WARNINGS = 5  # Series that get a warning of their own.
 
 
 def predict(windows: Windows, forecast: Forecast, levels: Sequence[float]) -> pd.DataFrame:
-    """The panel's coming rows, or of a series that lists some, those alone.
+    """Forecast the panel's future rows. If `--future` listed some times, only those are returned.
 
-    A forecast ends with its session, and the next session gets one of its own. That one takes the
-    earlier forecast as its past, unless it is of a price, whose spread then grows over the gap.
+    A forecast ends with its session, and the next session gets a forecast of its own, which reads
+    the earlier one as its past. For a price it does not: the spread grows over the gap instead.
     """
     if not all(0 < level < 1 for level in levels):
         raise ValueError(f"quantiles lie between 0 and 1, got {' '.join(map(str, levels))}")
@@ -58,17 +58,17 @@ def predict(windows: Windows, forecast: Forecast, levels: Sequence[float]) -> pd
 
 
 def _check_ends(panel: Panel, firsts: np.ndarray) -> None:
-    """Warn of series that are left out, or whose first coming row is in the others' past."""
-    for reason in panel.skipped[:SHOWN]:
+    """Warn of series that are left out, or that end before the others do."""
+    for reason in panel.skipped[:MAX_WARNINGS]:
         warn(f"Skipped {reason}")
-    if len(panel.skipped) > SHOWN:
-        warn(f"Skipped {len(panel.skipped) - SHOWN:,} more series.")
+    if len(panel.skipped) > MAX_WARNINGS:
+        warn(f"Skipped {len(panel.skipped) - MAX_WARNINGS:,} more series.")
     early = np.flatnonzero(panel.utc[firsts] <= panel.utc[firsts - 1].max())
-    for i in early[:SHOWN]:
+    for i in early[:MAX_WARNINGS]:
         end = panel.times([firsts[i] - 1])[0]
         warn(f"{panel.names[i]} ends early, at {end}, and is forecast from there")
-    if len(early) > SHOWN:
-        warn(f"{len(early) - SHOWN:,} more series end early.")
+    if len(early) > MAX_WARNINGS:
+        warn(f"{len(early) - MAX_WARNINGS:,} more series end early.")
 
 
 def _check_history(windows: Windows, origins: np.ndarray) -> None:

@@ -1,9 +1,8 @@
-"""A panel made ready to train on, and the backtest that ends a run."""
+"""Series made ready to train on and to backtest."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,22 +11,38 @@ import torch
 
 from fnlab.data.series import Batch, Framing, Panel, Windows, sample
 from fnlab.data.series.framing import Cuts
-from fnlab.loop.outputs import write_output
 from fnlab.methods.forecasting import Linear, WindowShape, fit_linear
-from fnlab.train.forecasting.backtest import MODEL, Tally, backtest, by_series, show, summarise
+from fnlab.train.forecasting.backtest import MODEL, ErrorSums, backtest, summarise
 from fnlab.train.forecasting.baselines import baselines
-from fnlab.train.forecasting.calibration import Calibration, Chunks, Validation
-from fnlab.train.forecasting.forecaster import Forecaster
-from fnlab.train.forecasting.output import to_csv
-from fnlab.train.forecasting.pictures import plot_calibration, plot_fans
+from fnlab.train.forecasting.calibration import Chunks, Forecast, Validation
 
-CHUNK = 1024
-RIDGE_STEPS = 2**24  # The steps, over all its windows, that the linear path is fitted to.
-CHECKED, CALIBRATED = 2048, 6144  # Windows of validation, during training and after it.
+WINDOWS_PER_CHUNK = 1024
+RIDGE_STEPS = 2**24  # The linear path is fitted to windows with this many steps in all.
+QUICK_VALIDATION_WINDOWS = 2048  # Scored at each validation during training.
+CALIBRATION_WINDOWS = 6144
+SHOWN_SERIES = 8
 
 
 class Task:
-    """The windows of each split. `thinning` goes to `Windows.origins`, for training alone."""
+    """The training, validation and test windows of a set of series.
+
+    Args:
+        panel: The series.
+        framing: The lengths and the scaling of a window.
+        cuts: The last time of each of the three periods.
+        **thinning: Options of `Windows.origins`, such as `stride`, for the training windows alone.
+
+    Attributes:
+        windows: Makes a batch from the origins of some windows.
+        origins: Where each window's forecast starts, under `"train"`, `"validation"` and `"test"`.
+        shape: The shape of a window, for a model's config.
+
+    Example:
+        >>> from fnlab.data.series import Layout, load_framed
+        >>> task = Task(*load_framed(None, Layout(), context=96, horizon=24))
+        >>> task.windows.batches(task.origins["train"], 32)(0)["target"].shape
+        torch.Size([32, 24])
+    """
 
     def __init__(self, panel: Panel, framing: Framing, cuts: Cuts, **thinning: Any) -> None:
         self.panel, self.framing = panel, framing
@@ -49,9 +64,13 @@ class Task:
         )
 
     def __str__(self) -> str:
+        """What was read, for the start of a run."""
         panel, framing = self.panel, self.framing
-        names = ", ".join(panel.names[:8]) + ", ..." * (len(panel.names) > 8)
-        manner = " in sessions" * framing.sessions + ", as returns" * framing.returns
+        names = ", ".join(panel.names[:SHOWN_SERIES])
+        if len(panel.names) > SHOWN_SERIES:
+            names += f" and {len(panel.names) - SHOWN_SERIES:,} more"
+        manner = " in sessions" if framing.sessions else ""
+        manner += ", as returns" if framing.returns else ""
         counts = ", ".join(f"{len(origins):,} {part}" for part, origins in self.origins.items())
         lines = [
             f"{len(panel.names):,} series ({names}), every {panel.clock}{manner}.",
@@ -62,13 +81,13 @@ class Task:
         if (missing := np.isnan(panel.values[:, 0]).mean()) >= 0.001:
             hint = " If those stand for 0, as days without a sale do, give --missing zero."
             lines.append(
-                f"{missing:.1%} of the steps have no value." + hint * (not framing.returns)
+                f"{missing:.1%} of the steps have no value.{'' if framing.returns else hint}"
             )
         return "\n".join(lines)
 
     @property
     def described(self) -> dict[str, Any]:
-        """What a run must keep to read other data as it read this."""
+        """What a run's config records, so that other data can be read in the same way."""
         panel = self.panel
         # A covariate's effect is in z-scores, so a series keeps the spread that it trained with.
         spreads = zip(panel.names, self.windows.scalers[:, 1].tolist(), strict=True)
@@ -85,16 +104,20 @@ class Task:
     def chunks(self, part: str, most: int | None = None) -> Iterator[tuple[np.ndarray, Batch]]:
         """A split's origins and their batches: all of them, or a fixed sample."""
         origins = sample(self.origins[part], most) if most else self.origins[part]
-        for start in range(0, len(origins), CHUNK):
-            yield origins[start : start + CHUNK], self.windows.batch(origins[start : start + CHUNK])
+        for start in range(0, len(origins), WINDOWS_PER_CHUNK):
+            yield (
+                origins[start : start + WINDOWS_PER_CHUNK],
+                self.windows.batch(origins[start : start + WINDOWS_PER_CHUNK]),
+            )
 
     @cached_property
-    def checked(self) -> Chunks:
-        return list(self.chunks("validation", CHECKED))
+    def quick_validation(self) -> Chunks:
+        """The fixed sample of validation windows that is scored during training."""
+        return list(self.chunks("validation", QUICK_VALIDATION_WINDOWS))
 
     @cached_property
     def linear(self) -> Linear:
-        """The ridge regression that starts the model, and is a baseline."""
+        """The fitted ridge regression, which is the model's linear path and also a baseline."""
         most = RIDGE_STEPS // max(256, self.framing.context, self.framing.horizon)
         train, validation = (
             [batch for _, batch in self.chunks(part, count)]
@@ -104,35 +127,24 @@ class Task:
 
     @cached_property
     def validation(self) -> Validation:
-        chunks = list(self.chunks("validation", CALIBRATED))
+        """The sample of validation windows that calibrates the model and the baselines."""
+        chunks = list(self.chunks("validation", CALIBRATION_WINDOWS))
         return Validation(self.windows, chunks, len(self.origins["validation"]))
 
     @torch.no_grad()
-    def backtest(self, forecaster: Forecaster) -> dict[str, Tally]:
-        """Every test window, for the model and the baselines."""
-        fitting = [*self.chunks("train", CHECKED), *self.checked]
+    def backtest(self, forecaster: Forecast) -> dict[str, ErrorSums]:
+        """Forecast every test window with the model and with each baseline, and sum the errors."""
+        fitting = [*self.chunks("train", QUICK_VALIDATION_WINDOWS), *self.quick_validation]
         others = baselines(self.windows, self.linear, fitting, self.validation)
         return backtest(self.windows, {MODEL: forecaster, **others}, self.chunks("test"))
 
-    def scores(self, tallies: dict[str, Tally]) -> dict[str, Any]:
+    def scores(self, errors: dict[str, ErrorSums]) -> dict[str, Any]:
+        """The scores of a backtest, with the mean number of test windows in a series."""
         counts = np.bincount(self.windows.series(self.origins["test"]))
-        return summarise(tallies) | {"test_windows": round(float(counts[counts > 0].mean()))}
-
-    def finish(self, folder: Path, device: str = "auto") -> dict[str, Any]:
-        """Calibrate a run's best checkpoint, backtest it, and write its table and pictures."""
-        forecaster = Forecaster(folder, device, Calibration())
-        ends = [self.validation.forecasts(partial(forecaster.raw, x)) for x in forecaster.parts]
-        forecaster.calibration = self.validation.calibration(*ends)
-        tallies = self.backtest(forecaster)
-        show(tallies)
-        write_output(folder / "backtest.csv", to_csv(by_series(tallies, self.panel.names)).encode())
-        plot_fans(folder / "forecast.png", self.windows, forecaster, self.origins["test"])
-        plot_calibration(folder / "calibration.png", tallies)
-        validated = {"val_crps": self.validation.crps(forecaster.calibration(*ends))}
-        return validated | self.scores(tallies) | asdict(forecaster.calibration)
+        return summarise(errors) | {"test_windows": round(float(counts[counts > 0].mean()))}
 
 
-def moment(panel: Panel, text: str | None, end: bool = False) -> int | None:
+def parse_time(panel: Panel, text: str | None, end: bool = False) -> int | None:
     """A typed time as the panel counts it. With `end`, a date stands for its last instant."""
     if text is None:
         return None

@@ -81,7 +81,6 @@ def test_spellings_read_as_the_clean_file(read, name):
 
 @pytest.mark.parametrize("frame", [CLEAN, LONG.reset_index()], ids=["wide", "long"])
 def test_parquet(tmp_path, frame):
-    pytest.importorskip("pyarrow")
     frame.to_parquet(tmp_path / "data.parquet")
     assert_reads_as(load_series(tmp_path / "data.parquet"), CLEAN)
 
@@ -236,7 +235,6 @@ def test_a_date_and_an_hour(read, first, spelling, hour):
 
 
 def test_a_date_and_an_hour_in_parquet(tmp_path):
-    pytest.importorskip("pyarrow")
     frame, expected = by_hour(1)
     frame.astype({"Date": "M8[us]"}).to_parquet(tmp_path / "data.parquet")
     assert_reads_as(load_series(tmp_path / "data.parquet"), expected)
@@ -271,7 +269,6 @@ def test_dates_as_headers_are_refused_with_the_fix(read, spelling, corner, title
 
 
 def test_dates_as_headers_in_parquet(tmp_path):
-    pytest.importorskip("pyarrow")
     CLEAN.T.rename(columns=str).to_parquet(tmp_path / "data.parquet")
     with pytest.raises(ValueError, match="dates are column headers"):
         load_series(tmp_path / "data.parquet")

@@ -1,8 +1,5 @@
 """Nova on Sudoku: puzzles to train on, and answers from the network alone."""
 
-import sys
-from collections.abc import Mapping
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +12,22 @@ from fnlab.core.functional import functional
 from fnlab.core.tree import Tree
 from fnlab.data import sudoku
 from fnlab.data.sudoku import Puzzles
-from fnlab.loop.console import warn
 from fnlab.methods.deep_supervision import Answer, Recurrence, Score, Solver, classification
 from fnlab.models.nova import SudokuNova
+from fnlab.train.configs import Config, describe_split, resumed_config, splits_by_content
+from fnlab.train.nova.pictures import plot_accuracy, plot_filling
 from fnlab.train.options import TrainOptions
-from fnlab.train.reasoning.pictures import plot_accuracy, plot_filling
-from fnlab.train.splitting import describe_split, resumed_config, splits_by_content
 
 EASY_CLUES = 36
 CPU_SLOTS, ACCELERATOR_SLOTS = 8, 512
-WORTH_COMPILING = 200  # Puzzles.
+PUZZLES_WORTH_COMPILING = 200
+SHOWN_PUZZLES = 2
 
 
 class SudokuTask:
     """Puzzles, split for training and validation. `stored` is the config of a run to score."""
 
-    def __init__(self, options: TrainOptions, stored: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, options: TrainOptions, stored: Config | None = None) -> None:
         by_content = splits_by_content(stored or resumed_config(options))
         puzzles = sudoku.load_puzzles(options.data)
         val = sudoku.load_puzzles(options.val_data) if options.val_data else None
@@ -38,9 +35,18 @@ class SudokuTask:
         self.described = {"data_digest": puzzles.digest, "val_digest": self.val.digest}
         self.described |= describe_split(by_content)
 
+    def __str__(self) -> str:
+        """What was read, for the start of a run."""
+        clues = np.count_nonzero(self.train.grids, axis=1)
+        shown = sudoku.to_lines(self.train.grids[:SHOWN_PUZZLES]).replace("0", ".").rstrip()
+        return (
+            f"Sudoku puzzles with {clues.min()} to {clues.max()} clues: {len(self.train):,} to "
+            f"train on, and {len(self.val):,} to validate on. The first are:\n{shown}"
+        )
+
 
 class SudokuReasoner:
-    """A model with its settings. `cache_key` is as for `jit`."""
+    """A `SudokuNova` with its loss and its halting rule. `cache_key` is as for `jit`."""
 
     def __init__(
         self,
@@ -65,7 +71,10 @@ class SudokuReasoner:
     def answer(
         self, params: Tree, grids: np.ndarray, max_segments: int | None = None, halting: bool = True
     ) -> Answer:
-        solver = self.solvers[device_of(params).type == "cpu", len(grids) >= WORTH_COMPILING]
+        """The logits `[puzzles, 81, 9]` and the depth of each of the grids `[puzzles, 81]`."""
+        solver = self.solvers[
+            device_of(params).type == "cpu", len(grids) >= PUZZLES_WORTH_COMPILING
+        ]
         return solver(params, {"inputs": grids}, max_segments or self.max_segments, halting)
 
     def predict(self, params: Tree, batch: dict[str, Tensor]) -> Tensor:
@@ -74,19 +83,27 @@ class SudokuReasoner:
     def scores(
         self, params: Tree, puzzles: Puzzles, max_segments: int | None = None
     ) -> dict[str, float]:
-        """The loss of a blank cell, the shares of blanks and of whole grids that are right, and
-        the mean depth."""
+        """The loss per blank, the accuracy on blanks and on whole grids, and the mean depth."""
         return self._scores(self.answer(params, puzzles.grids, max_segments), puzzles)[0]
 
-    def final(self, params: Tree, puzzles: Puzzles, pictures: Path | None = None) -> dict[str, Any]:
-        """The scores as given, and the share solved at 36 clues."""
+    def final_scores(
+        self,
+        params: Tree,
+        puzzles: Puzzles,
+        pictures: Path | None = None,
+        max_segments: int | None = None,
+    ) -> dict[str, Any]:
+        """`scores`, and the fraction solved with 36 clues. `pictures` is a folder for two plots."""
         easier = sudoku.reveal(puzzles.grids, puzzles.all_solutions(), EASY_CLUES)
-        given, easy = (self.answer(params, grids) for grids in (puzzles.grids, easier))
+        given, easy = (
+            self.answer(params, grids, max_segments) for grids in (puzzles.grids, easier)
+        )
         (scores, solved), (_, easy_solved) = (self._scores(x, puzzles) for x in (given, easy))
         if pictures:
             depth, easy_depth = given.depth.cpu().numpy(), easy.depth.cpu().numpy()
             curves = {"as given": (depth, solved), f"{EASY_CLUES} clues": (easy_depth, easy_solved)}
             plot_accuracy(pictures / "accuracy.png", curves, self.max_segments)
+            # A solved puzzle that took about 8 segments shows the most.
             shown = int(np.argmin(abs(depth - 8) + 1e6 * ~solved))
             puzzle = puzzles[shown : shown + 1]
             steps = Solver(self.recurrence).progress(
@@ -106,17 +123,3 @@ class SudokuReasoner:
             "cell_accuracy": correct[blank].float().mean().item(),
             "mean_segments": answer.depth.float().mean().item(),
         }, solved
-
-
-def solve_file(reasoner: SudokuReasoner, params: Tree, data: Path, out: Path | None) -> None:
-    """One line of 81 digits for each puzzle, and on standard error the answers that are wrong."""
-    puzzles, broken = sudoku.read_puzzles(data), list[int]()
-    with out.open("x", encoding="ascii") if out else nullcontext(sys.stdout) as file:
-        for first in range(0, len(puzzles), 2**14):
-            part = puzzles[first : first + 2**14]
-            answers = reasoner.answer(params, part.grids).output.argmax(-1).cpu().numpy() + 1
-            file.write(sudoku.to_lines(answers))
-            broken += part.lines[sudoku.breaks_rules(part.grids, answers)].tolist()
-    warn(f"{len(puzzles) - len(broken):,} of {len(puzzles):,} answers keep the rules.")
-    if broken:
-        warn(f"These lines of {data} got an answer that breaks them: {' '.join(map(str, broken))}")

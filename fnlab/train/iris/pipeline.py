@@ -17,15 +17,16 @@ from fnlab.data import shapes
 from fnlab.data.batching import in_order
 from fnlab.data.images.captioned import Encoders, Examples
 from fnlab.data.images.latents import load_latents
+from fnlab.loop.metrics import average
 from fnlab.methods.flow import flow_matching_loss, flow_sample
 from fnlab.models.iris import Iris, IrisConfig
 
-TOKENS_A_BATCH = 2048  # On a CPU, what stays in its cache.
+TOKENS_PER_BATCH = 2048  # About what fits in a CPU's cache. An accelerator takes 16 times more.
 SAMPLING: dict[str, Any] = {"steps": 12, "sampler": "midpoint", "guidance": 3.5, "guide_below": 0.6}
 
 
 class IrisPipeline:
-    """Holds no weights: each method takes the parameters to use."""
+    """The network and its encoders. Each method takes the parameters to use."""
 
     def __init__(self, config: IrisConfig, encoders: Encoders, time_shift: float = 1.0) -> None:
         self.config, self.encoders, self.time_shift = config, encoders, time_shift
@@ -43,14 +44,17 @@ class IrisPipeline:
         _require_shape(f"a picture of {name}", examples.x, self.config.shape)
         _require_shape(f"the text of {name}", examples.text, self.config.text_shape)
 
-    def losses(self, params: Params, examples: Examples, limit: int | None = None) -> Iterator[Any]:
-        """The loss of each batch, with fixed noise and times and no caption dropped."""
+    def score(
+        self, params: Params, examples: Examples, limit: int | None = None
+    ) -> dict[str, float]:
+        """The `val_loss` of the first `limit` examples, with fixed noise and every caption kept."""
         loss_fn, device = flow_matching_loss(self.apply, condition_dropout=0), device_of(params)
+        rows = []
         for i, places in enumerate(in_order(min(len(examples), limit or len(examples)), 32)):
-            loss, _ = loss_fn(
-                params, tree.to(examples.batch(places), device), random.key(i, device)
-            )
-            yield {"val_loss": loss, "weight": len(places)}
+            batch = tree.to(examples.batch(places), device)
+            loss, _ = loss_fn(params, batch, random.key(i, device))
+            rows.append({"val_loss": loss, "weight": len(places)})
+        return average(rows)
 
     def condition(self, prompts: Sequence[str]) -> dict[str, Tensor]:
         """Prompts as the model's input. An empty one asks for anything."""
@@ -87,14 +91,14 @@ class IrisPipeline:
         sampling = SAMPLING | {"shift": self.time_shift} | sampling
         config, device, count = self.config, device_of(params), len(condition["mask"])
         tokens = self.model.rows * self.model.columns
-        size = max(1, TOKENS_A_BATCH * (1 if device.type == "cpu" else 16) // (2 * tokens))
+        size = max(1, TOKENS_PER_BATCH * (1 if device.type == "cpu" else 16) // (2 * tokens))
         velocity: Any = partial(self.apply, num_iterations=num_iterations)
         weights = 11 * config.width**2 * config.depth * config.num_iterations
         if is_worth_compiling(6 * weights * tokens * sampling["steps"] * count, device):
             velocity = jit(velocity)
         keys, size = random.split(random.key(seed, device), count), min(size, count)
         for rows in in_order(count, size):
-            full = np.resize(rows, size)  # One shape, so one compile.
+            full = np.resize(rows, size)  # The last batch is padded, so one compile serves all.
             noise = torch.func.vmap(lambda key: random.normal(key, config.shape))(keys[full])
             part = {name: x[full].to(device) for name, x in condition.items()}
             yield flow_sample(velocity, params, noise, part, **sampling)[: len(rows)]

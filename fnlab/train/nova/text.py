@@ -16,7 +16,7 @@ from fnlab.models.nova import TextNova
 
 
 class TextReasoner:
-    """A model with its settings, as the functions that fnlab's text tools take."""
+    """A `TextNova` with its loss and halting rule, as the functions that score and sample text."""
 
     def __init__(self, model: TextNova, max_segments: int, confidence: float, stablemax: bool):
         self.model, self.max_segments, self.stablemax = model, max_segments, stablemax
@@ -44,7 +44,7 @@ class TextReasoner:
         return self.by_segment(params, rows)[0][-1]
 
     def depth_scores(self, params: Tree, windows: Iterable[Tensor]) -> dict[str, Any]:
-        """The mean depth with halting, and the loss a token at each fixed depth."""
+        """The mean depth with halting, and the loss per token at each fixed depth."""
         parts = []
         for rows in tree.to(list(windows), device_of(params)):
             real = rows[:, 1:] >= 0
@@ -57,7 +57,7 @@ class TextReasoner:
         return self.decode(params, batch["inputs"], None)[0]
 
     def decode(self, params: Tree, tokens: Tensor, cache: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The next token's logits. The window is read again, as deep as its last token goes."""
+        """The next token's logits. The whole window runs again, until its last token halts."""
         window = (tokens if cache is None else torch.cat([cache, tokens], 1))[
             :, -self.model.context :
         ]

@@ -1,4 +1,4 @@
-"""What depth does to a Sudoku."""
+"""Plots of how more segments solve more of a Sudoku."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 from fnlab.data.sudoku import Puzzles
 from fnlab.loop.plots import figure
 
-PANELS = 8
+MAX_PANELS = 8
 
 
 def plot_accuracy(
@@ -29,9 +29,11 @@ def plot_accuracy(
 
 
 def plot_filling(path: Path, puzzle: Puzzles, beliefs: Sequence[np.ndarray]) -> None:
-    """One grid after each segment: clues black, right digits blue, wrong ones red, and the less
-    sure the paler. `beliefs` are probabilities, `[81, 9]`."""
-    shown = np.unique(np.linspace(0, len(beliefs) - 1, PANELS).round().astype(int))
+    """One grid after each segment, from the probabilities `[81, 9]` in `beliefs`.
+
+    Clues are black, right digits blue and wrong ones red. A digit is paler the less sure it is.
+    """
+    shown = np.unique(np.linspace(0, len(beliefs) - 1, MAX_PANELS).round().astype(int))
     (clues,), (solution,) = puzzle.grids, puzzle.all_solutions()
     columns = min(4, len(shown))
     rows = -(-len(shown) // columns)

@@ -1,0 +1,29 @@
+"""From the words of a command line to the options that they give."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tyro
+
+from fnlab.train.options import Options
+from fnlab.train.values import typed_words
+
+
+def parse[O: Options](kind: type[O], program: str, args: Sequence[str]) -> O:
+    """The checked options of a command. With `--help` or a mistake in `args`, the process ends."""
+    return kind(**_parse_unchecked(kind, program, args))
+
+
+def parse_given(kind: type[Options], program: str, args: Sequence[str]) -> dict[str, Any]:
+    """Only the options that were typed. The defaults of the others depend on them."""
+    values = _parse_unchecked(kind, program, args)
+    return {name: values[name] for name in typed_words(kind, args)}
+
+
+def _parse_unchecked(kind: type[Options], program: str, args: Sequence[str]) -> dict[str, Any]:
+    """The range checks are left to the caller, whose errors are one plain line."""
+    namespace = {"__post_init__": lambda self: None, "__doc__": kind.__doc__}
+    unchecked: Any = type(kind.__name__, (kind,), namespace)
+    parsed = tyro.cli(unchecked, prog=program, args=args, use_underscores=True)
+    return {field.name: getattr(parsed, field.name) for field in dataclasses.fields(kind)}

@@ -1,0 +1,154 @@
+"""IRIS's options, presets and commands. This module loads without torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from fnlab.core import ranges
+from fnlab.train.options import TrainOptions
+from fnlab.train.system import Command, Evaluate
+lazy from fnlab.train.iris.trained import IrisModel
+
+SYNTHETIC_RECIPE = {
+    "num_steps": 5000,
+    "optimizer": "adamw",
+    "lr": 2e-4,
+    "betas": (0.9, 0.999),
+    "weight_decay": 0.01,
+    "schedule": "cosine",
+    "warmup_steps": 500,
+    "remat": True,
+    "time_shift": 1.0,
+}
+BUILT_IN_SHAPES_RECIPE = {"num_steps": 1800, "patch_size": 4}
+
+
+@dataclass(frozen=True, kw_only=True)
+class IrisOptions(TrainOptions):
+    """Train IRIS. `evaluate DIR` scores a run, and `sample DIR --prompt TEXT` draws with it."""
+
+    PRESETS = frozendict(
+        {
+            "iris-tiny": {},
+            "iris-small": {"width": 192, "depth": 2, "heads": 6, "num_steps": 20_000, "lr": 2e-3},
+            "iris-medium": {"width": 384, "depth": 4, "heads": 6, "num_steps": 50_000, "lr": 1e-3},
+            "iris-large": {"width": 768, "depth": 6, "heads": 12, "num_steps": 100_000, "lr": 5e-4},
+        }
+    )
+    SHAPE_OPTIONS = ("width", "depth", "heads", "patch_size", "image_size", "vae", "text_encoder")
+    INHERITED_OPTIONS = ("num_iterations", "times", "time_shift")
+    MAY_CHANGE = (*TrainOptions.MAY_CHANGE, "num_workers")
+    VAL_LOSS_OPTIONS = ("vae", "image_size", "num_samples")
+
+    data: str | None = None
+    """A folder of captioned images, precomputed latents, or synthetic. By default, drawn shapes."""
+    config: str = "iris-tiny"
+    """The preset: iris-tiny, iris-small, iris-medium or iris-large."""
+    num_steps: int = 3600
+    """The number of updates. A resumed run may be given more."""
+    eval_every: int = 600
+    """Steps between validations, each of which draws a grid of samples."""
+    lr: float = 5e-3
+    """AdamW's peak learning rate."""
+    muon_gain: float = 2.0
+    """Muon's learning rate, as a multiple of --lr."""
+    weight_decay: float = 0.03
+    """Decoupled weight decay, on every parameter with two or more dimensions."""
+    width: int = 96
+    """The hidden size."""
+    depth: int = 1
+    """The number of blocks in the shared stack."""
+    heads: int = 3
+    """The number of attention heads."""
+    num_iterations: int = 4
+    """How many times the shared stack is applied."""
+    patch_size: int | None = None
+    """The side of a patch. By default it gives 8 patches per side, or 16 at widths above 192."""
+    remat: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    image_size: int | None = None
+    """The side that images are scaled to. By default their own, up to 32, or 128 with --vae."""
+    vae: str = "pixels"
+    """The name or folder of a diffusers autoencoder. pixels means none, and needs no download."""
+    text_encoder: str | None = None
+    """The name or folder of a transformers encoder. By default a small one is trained."""
+    times: Literal["logit_normal", "uniform"] = "logit_normal"
+    """The distribution of the flow's time in training."""
+    time_shift: float = 1.5
+    """Above 1, training and sampling spend more of their effort at high noise."""
+    caption_dropout: float = 0.1
+    """The fraction of captions that are hidden in training. Guidance needs some."""
+    ema_decay: float = 0.995
+    """The decay of the moving average of the weights, which validates and samples."""
+    num_samples: int = 50_000
+    """The number of examples in --data synthetic."""
+    num_workers: int | None = None
+    """Processes that prepare images. By default, one for each core."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        ranges.require_at_least(1, **self.flags("width", "depth", "heads", "num_iterations"))
+        ranges.require_at_least(1, **self.flags("patch_size", "image_size"))
+        ranges.require_at_least(0, **self.flags("num_workers"))
+        ranges.require_positive(**self.flags("time_shift"))
+        ranges.require_fraction(**self.flags("caption_dropout", "ema_decay"))
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        values = super().defaults(given)
+        if given.get("data") is None:
+            return BUILT_IN_SHAPES_RECIPE | values
+        return values | SYNTHETIC_RECIPE if given["data"] == "synthetic" else values
+
+    @classmethod
+    def inherited(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The sizes that the earlier run's data decided are taken over too."""
+        return super().inherited(config) | {
+            "patch_size": config["model"]["patch_size"],
+            "image_size": config["encoders"]["image_size"],
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateImages(Evaluate):
+    """Score a run's averaged weights, with fixed noise."""
+
+    data: Path | None = None
+    """Images or latents to score, all of them. By default, the run's validation set."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleImages(Command):
+    """Draw pictures with a run's averaged weights, and write a PNG for each."""
+
+    prompt: str = ""
+    """What to draw. By default, anything."""
+    num: int = 4
+    """The number of pictures."""
+    out: Path | None = None
+    """The folder for them, where nothing is overwritten. By default, samples/ in the run."""
+    seed: int = 0
+    """The seed of the noise."""
+    guidance: float | None = None
+    """Classifier-free guidance, by default 3.5. 1 is none. More follows the prompt more closely."""
+    guide_below: float | None = None
+    """Guidance acts at times up to this, by default 0.6. Pure noise is at time 1."""
+    steps: int | None = None
+    """The number of the sampler's steps, by default 12."""
+    sampler: Literal["euler", "midpoint", "heun"] | None = None
+    """The ODE solver, by default midpoint. It and heun call the model twice in each step."""
+    num_iterations: int | None = None
+    """How many times the shared stack is applied. By default, the same as in training."""
+    vae: str | None = None
+    """The autoencoder, if it has moved or if the run learned from precomputed latents."""
+    text_encoder: str | None = None
+    """The text encoder, if it has moved or if the run learned from precomputed embeddings."""
+    embeddings: Path | None = None
+    """Precomputed data whose embeddings are used in turn, in place of the prompt."""
+
+    def execute(self, model: IrisModel) -> None:
+        folder = self.out or self.run / "samples"
+        encoders, batches = model.draw(**self.arguments("out"))
+        encoders.save(batches, folder)
+        print(f"Wrote {self.num} to {folder}.")

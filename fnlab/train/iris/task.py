@@ -1,0 +1,85 @@
+"""Captioned images or latents, made ready for IRIS to train on."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+import torch
+
+from fnlab.data.images.captioned import Encoders, Examples, load_captioned
+from fnlab.data.images.vocabulary import Vocabulary
+from fnlab.train.configs import (
+    Config,
+    base_config,
+    describe_split,
+    resumed_config,
+    splits_by_content,
+)
+from fnlab.train.iris.options import IrisOptions
+
+SHOWN_CAPTIONS = 3
+
+
+class ImageTask:
+    """Training and validation examples, with the encoders that made them.
+
+    Args:
+        options: They name the data and the encoders.
+        device: Where pretrained encoders run.
+        stored: The config of a finished run, whose split is wanted for scoring.
+    """
+
+    def __init__(
+        self, options: IrisOptions, device: torch.device | str, stored: Config | None = None
+    ) -> None:
+        resumed, base = resumed_config(options), None if stored else base_config(options)
+        by_content = splits_by_content(stored or resumed)
+        if earlier := stored or base or (resumed if options.init_from else None):
+            encoders = Encoders.from_config(earlier)
+        else:
+            encoders = Encoders(**options.given("vae", "text_encoder", "image_size"))
+            if resumed:
+                encoders = replace(encoders, version=Encoders.from_config(resumed).version)
+        self.train, self.val, self.encoders = load_captioned(
+            options.data,
+            options.val_data,
+            encoders,
+            device=device,
+            by_content=by_content,
+            **options.given("num_samples", "num_workers"),
+        )
+        if base and self.encoders.words and self.train.captions:
+            self._add_new_words()
+        self.described = {
+            "encoders": asdict(self.encoders),
+            **describe_split(by_content),
+            "data_digest": self.train.digest,
+            "val_digest": self.val.digest,
+        }
+
+    def __str__(self) -> str:
+        """What was read, for the start of a run."""
+        channels, height, width = self.train.x.shape[1:]
+        if self.train.x.dtype == np.uint8:
+            kind = f"{'Grey' if channels == 1 else 'Colour'} images of {height} by {width} pixels"
+        else:
+            kind = f"Latents of {height} by {width} with {channels} channels"
+        counts = f"{kind}: {len(self.train):,} to train on, and {len(self.val):,} to validate on."
+        if not self.train.captions:
+            return f"{counts}\nTheir text is given as embeddings."
+        shown = ", ".join(repr(x[:80]) for x in self.train.some_captions(SHOWN_CAPTIONS))
+        return f"{counts}\nDifferent captions: {len(self.train.captions):,}, such as {shown}."
+
+    def _add_new_words(self) -> None:
+        """Append the new captions' words to the earlier run's, whose ids stay as they were."""
+        ids = np.unique(self.train.caption_ids[self.train.rows])
+        seen = Vocabulary.build(self.train.captions[i] for i in ids)
+        self.encoders = replace(
+            self.encoders,
+            words=tuple(dict.fromkeys([*self.encoders.words, *seen.words])),
+            text_length=max(self.encoders.text_length or 0, seen.length),
+        )
+        self.train, self.val = self._encoded_again(self.train), self._encoded_again(self.val)
+
+    def _encoded_again(self, examples: Examples) -> Examples:
+        text, mask = self.encoders.text(examples.captions)
+        return replace(examples, text=text, mask=mask)

@@ -1,0 +1,93 @@
+"""IRIS's job."""
+
+import math
+from dataclasses import asdict, replace
+
+from fnlab import optim
+from fnlab.core.devices import find_device
+from fnlab.core.tree import Tree
+from fnlab.data.batching import shuffled
+from fnlab.loop.console import say
+from fnlab.loop.jobs import Job, Result
+from fnlab.methods.flow import flow_matching_loss
+from fnlab.models.iris import IrisConfig
+from fnlab.step.gradients import accumulate
+from fnlab.step.make_step import make_step
+from fnlab.train.iris.options import IrisOptions
+from fnlab.train.iris.pictures import plot_samples
+from fnlab.train.iris.pipeline import IrisPipeline
+from fnlab.train.iris.task import ImageTask
+from fnlab.train.jobs import job
+from fnlab.train.optimizers import optimizer
+
+QUICK_VALIDATION_EXAMPLES = 512
+# The grid that each validation draws.
+GRID_CAPTIONS, GRID_SAMPLES, GRID_SAMPLER_STEPS = 12, 4, 6
+
+
+def iris_job(options: IrisOptions) -> Job:
+    """Read the images, and build IRIS and its job."""
+    task = ImageTask(options, find_device(options.device))
+    say(task)
+    encoders, batch_size = task.encoders, options.batch_for(32, len(task.train))
+    options = replace(
+        options, batch_size=batch_size, vae=encoders.vae, text_encoder=encoders.text_encoder
+    )
+    config = _model_config(options, task)
+    pipeline = IrisPipeline(config, encoders, options.time_shift)
+    pipeline.require_fit(task.val, "the validation data")
+
+    loss_fn = flow_matching_loss(
+        pipeline.apply,
+        times=options.times,
+        shift=options.time_shift,
+        condition_dropout=options.caption_dropout,
+    )
+    rule = optim.chain(
+        optimizer(options, pipeline.model.is_hidden), optim.track_ema(options.ema_decay)
+    )
+    init, step = make_step(
+        loss_fn, rule, gradient=accumulate(options.accum), precision=options.precision
+    )
+    order = shuffled(len(task.train), batch_size, options.seed)
+    captions = task.train.some_captions(GRID_CAPTIONS)
+
+    def validate(params: Tree, opt_state: Tree) -> dict[str, float]:
+        weights = optim.ema_params(opt_state)
+        if captions and options.output_dir:
+            prompts = [caption for caption in captions for _ in range(GRID_SAMPLES)]
+            pixels = pipeline.sample(weights, prompts, steps=GRID_SAMPLER_STEPS)
+            path = options.output_dir / f"samples_{int(opt_state['step']):06}.png"
+            plot_samples(path, pixels.reshape(-1, GRID_SAMPLES, *pixels.shape[1:]), captions)
+        return pipeline.score(weights, task.val, QUICK_VALIDATION_EXAMPLES)
+
+    def finish(result: Result) -> dict[str, float]:
+        weights = optim.ema_params(result.opt_state)
+        accuracies = pipeline.score_shapes(weights) if options.data is None else {}
+        return pipeline.score(weights, task.val) | accuracies
+
+    return job(
+        "iris",
+        options,
+        init,
+        step,
+        pipeline.initial_params,
+        lambda i: task.train.batch(order(i)[0]),
+        {"model": asdict(config)} | task.described,
+        evaluate=validate,
+        finish=finish,
+        predict=lambda params, batch: list(pipeline.latents(params, batch["condition"])),
+    )
+
+
+def _model_config(options: IrisOptions, task: ImageTask) -> IrisConfig:
+    shape, text, learns_words = task.train.x.shape[1:], task.train.text, bool(task.encoders.words)
+    patches_per_side = 8 if options.width <= 192 else 16
+    return IrisConfig(
+        shape=shape,
+        text_length=text.shape[1],
+        vocab_size=len(task.encoders.vocabulary) if learns_words else 0,
+        text_dim=0 if learns_words else text.shape[2],
+        patch_size=options.patch_size or math.ceil(max(shape[1:]) / patches_per_side),
+        **options.given("width", "depth", "heads", "num_iterations", "remat"),
+    )

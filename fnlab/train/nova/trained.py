@@ -1,0 +1,118 @@
+"""A trained Nova, on text or on Sudoku."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fnlab.core.ranges import require_at_least
+from fnlab.core.tree import Tree
+from fnlab.data import sudoku
+from fnlab.train.configs import require_same_data, stored_options
+from fnlab.train.in_memory import as_path
+from fnlab.train.nova.in_memory import write_puzzles
+from fnlab.train.nova.options import NovaOptions
+from fnlab.train.nova.reasoners import load_weights, sudoku_reasoner, text_reasoner
+from fnlab.train.nova.sudoku import SudokuReasoner, SudokuTask
+from fnlab.train.text.trained import TextFunctions, TextModel
+from fnlab.train.trained import TrainedModel
+
+PUZZLES_PER_BATCH = 2**14
+
+
+class _NovaModel(TrainedModel):
+    @cached_property
+    def options(self) -> NovaOptions:
+        return stored_options(NovaOptions, self.config)
+
+    def load_params(self) -> Tree:
+        return load_weights(self.options, self.path)
+
+
+class NovaTextModel(_NovaModel, TextModel):
+    """A Nova that was trained on text, with the weights of its run's best checkpoint."""
+
+    def functions(self, max_segments: int | None = None) -> TextFunctions:
+        require_at_least(1, max_segments=max_segments)
+        options = replace(self.options, eval_segments=max_segments or self.options.eval_segments)
+        reasoner = text_reasoner(options, self.tokenizer)
+        return TextFunctions(
+            reasoner.losses, reasoner.decode, self.params, can_compile_decode=False
+        )
+
+
+class SudokuModel(_NovaModel):
+    """A Nova that was trained on Sudoku, with the weights of its run's last checkpoint.
+
+    Example:
+        ```python
+        model = fnlab.load_model("runs/nova-1")
+        answers = model.solve("puzzles.txt")
+        ```
+    """
+
+    @cached_property
+    def reasoner(self) -> SudokuReasoner:
+        """The network with its halting rule."""
+        return sudoku_reasoner(self.options)
+
+    def solve(self, data: Any, max_segments: int | None = None) -> list[str]:
+        """Answer puzzles with the network alone.
+
+        Args:
+            data: A file of puzzles, a list of puzzles, or one puzzle. A puzzle is a string of 81
+                cells with `0` or `.` for a blank, or an array of digits, `[81]` or `[9, 9]`.
+            max_segments: The most segments that a puzzle runs. By default, as at the run's end.
+
+        Returns:
+            A string of 81 digits for each puzzle. The network may be wrong:
+            `fnlab.data.sudoku.breaks_rules` checks answers.
+        """
+        with as_path(_as_list(data), write_puzzles) as path:
+            puzzles = sudoku.read_puzzles(path or "")
+        batches = self.answer_in_batches(puzzles, max_segments)
+        return [line for answers, _ in batches for line in sudoku.to_lines(answers).split()]
+
+    def answer_in_batches(
+        self, puzzles: sudoku.Puzzles, max_segments: int | None = None
+    ) -> Iterator[tuple[np.ndarray, list[int]]]:
+        """Each batch's answers, `[batch, 81]`, and the lines of those that break the rules."""
+        require_at_least(1, max_segments=max_segments)
+
+        def answer(part: sudoku.Puzzles) -> tuple[np.ndarray, list[int]]:
+            logits = self.reasoner.answer(self.params, part.grids, max_segments).output
+            answers = logits.argmax(-1).cpu().numpy() + 1
+            return answers, part.lines[sudoku.breaks_rules(part.grids, answers)].tolist()
+
+        starts = range(0, len(puzzles), PUZZLES_PER_BATCH)
+        return (answer(puzzles[start : start + PUZZLES_PER_BATCH]) for start in starts)
+
+    def evaluate(self, data: Any = None, max_segments: int | None = None) -> dict[str, Any]:
+        """Score the network's answers against the true solutions.
+
+        Args:
+            data: Puzzles, as for `solve`. By default, the run's validation split.
+            max_segments: The most segments that a puzzle runs. By default, as at the run's end.
+
+        Returns:
+            `solved` (the fraction of grids that are wholly right), `cell_accuracy`, `val_loss`,
+            `mean_segments`, `solved_at_36_clues` and the number of `puzzles`.
+        """
+        require_at_least(1, max_segments=max_segments)
+        if data is None:
+            task = SudokuTask(self.options, self.config)
+            require_same_data(self.config, task.described)
+            puzzles = task.val
+        else:
+            with as_path(_as_list(data), write_puzzles) as path:
+                puzzles = sudoku.load_puzzles(path)
+        scores = self.reasoner.final_scores(self.params, puzzles, max_segments=max_segments)
+        return scores | {"puzzles": len(puzzles)}
+
+
+def _as_list(data: Any) -> Any:
+    """A string that is one puzzle would otherwise be taken for a path."""
+    is_puzzle = isinstance(data, str) and len(data) > 40 and set(data.strip()) <= set("0123456789.")
+    return [data] if is_puzzle else data

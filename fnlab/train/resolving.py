@@ -1,0 +1,83 @@
+"""From the options that a user gave to all the options of a run.
+
+An option that was not given comes from the run that is resumed. For a new run it comes from the
+run that `--init_from` names, then from the preset, and then from the dataclass.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fnlab.distributed.launch import launch_name
+from fnlab.train.options import TrainOptions, resumed_folder
+from fnlab.train.system import System
+from fnlab.train.values import converted
+lazy from fnlab.loop.run import Run
+lazy from fnlab.train.configs import read_config, stored_options
+lazy from fnlab.train.precisions import default_precision, stored_precision
+
+
+def resolve_options[O: TrainOptions](system: System[O], given: Mapping[str, Any]) -> O:
+    """The checked options of a single run, with its folder and its precision settled."""
+    given = converted(system.options, given)
+    origin = _resumed_run(given)
+    stored = read_config(origin, system.name) if origin else None
+    if stored:
+        if given.get("init_from") and not stored.get("init_from"):
+            raise ValueError(
+                f"{origin} did not start from another run: leave out --init_from to resume it, or "
+                "leave out --resume and choose a new --output_dir"
+            )
+        defaults = vars(stored_options(system.options, stored))
+    else:
+        inherited = _inherited(system, given) if given.get("init_from") else {}
+        defaults = system.options.defaults(inherited | given) | inherited
+    options = system.options(**defaults | given)
+    if options.output_dir and options.resume is None and not launch_name():
+        Run(options.output_dir).require_new()
+    precision: Any = options.precision
+    if precision == "auto" and stored:
+        precision = stored_precision(stored, options.device)
+    elif precision == "auto":
+        precision = default_precision(options)
+    folder = options.output_dir or origin or new_folder(system.name)
+    return dataclasses.replace(options, output_dir=folder, precision=precision)
+
+
+def new_folder(name: str) -> Path:
+    """A folder under `runs/` that is free. Under `torchrun`, every rank gets the same one."""
+    if launch := launch_name():
+        return Path(f"runs/{name}-{launch}")
+    numbered = (Path(f"runs/{name}-{i}") for i in itertools.count(1))
+    return next(path for path in numbered if not path.exists())
+
+
+def _resumed_run(given: Mapping[str, Any]) -> Path | None:
+    """The folder of the run to resume, or `None` if training starts from the beginning."""
+    resume = given.get("resume")
+    if resume is None:
+        return None
+    origin = resumed_folder(resume, given.get("output_dir"))
+    if origin is None:
+        raise ValueError("--resume needs --output_dir, or the path of a checkpoint")
+    if resume and not resume[0].is_file():
+        raise ValueError(f"{resume[0]} is not a file, and --resume takes a checkpoint")
+    # A whole command with --resume also starts a run, so that a scheduler can repeat it. With no
+    # other option, a folder that holds no run was mistyped, and reading its config will say so.
+    is_bare = given.keys() <= {"output_dir", "resume"}
+    return origin if is_bare or Run(origin).exists() else None
+
+
+def _inherited(system: System, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a run takes over from the one that `--init_from` names."""
+    kind, base = system.options, given["init_from"]
+    inherited = converted(kind, kind.inherited(read_config(Path(base), system.name)))
+    for name in ("config", *kind.SHAPE_OPTIONS):
+        if name in inherited and given.get(name, inherited[name]) != inherited[name]:
+            raise ValueError(
+                f"--init_from keeps the model of {base}, whose --{name} is {inherited[name]}, not "
+                f"{given[name]}: leave out --{name}"
+            )
+    return inherited

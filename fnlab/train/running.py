@@ -1,0 +1,97 @@
+"""Training a system: a single run, or a sweep of runs."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fnlab.core.extras import require
+from fnlab.distributed import ranks
+from fnlab.loop import grid
+from fnlab.loop.console import duration, figures, quiet, say
+from fnlab.loop.fitting import run
+from fnlab.loop.jobs import Job
+from fnlab.loop.resuming import DataChangedError
+from fnlab.loop.run import Run
+from fnlab.loop.sweeps import sweep
+from fnlab.train.configs import resumed_config
+from fnlab.train.options import TrainOptions
+from fnlab.train.resolving import resolve_options
+from fnlab.train.sweep_plan import SweepPlan, plan_sweep
+from fnlab.train.system import System
+
+
+def train(system: System, given: Mapping[str, Any]) -> Path:
+    """Train with the options that a user gave, and return the folder of the run or the sweep."""
+    folder = given.get("output_dir")
+    resumes = given.get("resume") == () and folder and Run(folder).exists()
+    stored = Run(given["output_dir"]).config() if resumes else {}
+    if given.get("sweep") or "sweep" in stored:
+        return _train_sweep(system, plan_sweep(system, given, stored))
+    return _train_one(system, resolve_options(system, given))
+
+
+def make_job[O: TrainOptions](system: System[O], options: O) -> Job:
+    """The system's job for resolved options, with the weights of `--init_from` if it is given."""
+    if options.tensorboard:
+        require("tensorboard")
+    if options.num_threads:
+        torch.set_num_threads(options.num_threads)
+    base = _base_run(options)
+    model = system.load(base, "cpu") if base else None
+    torch.manual_seed(options.seed)
+    job = system.job(options)
+    if model is None:
+        return job
+    say(f"The initial weights are those of {options.init_from}.")
+    return dataclasses.replace(job, params=model.initial_params(job.params))
+
+
+def _base_run(options: TrainOptions) -> Path | None:
+    """The run to take weights from. A run that has its own checkpoint no longer needs it."""
+    if not options.init_from:
+        return None
+    has_weights = (
+        options.origin and resumed_config(options) and Run(options.origin).has_checkpoint()
+    )
+    return None if has_weights and not Path(options.init_from).exists() else Path(options.init_from)
+
+
+def _train_one(system: System, options: TrainOptions) -> Path:
+    assert options.output_dir
+    with ranks.spread(), quiet() if ranks.index() else nullcontext():
+        with _pointing_to_init_from(options.origin):
+            summary = dict(run(make_job(system, options)).summary)
+        trained, compiled = (duration(summary.pop(f"{x}_seconds")) for x in ("train", "compile"))
+        say(f"Trained for {trained}, and compiled for {compiled}.")
+        say(f"Results are in {options.output_dir}.")
+        say("\n".join(figures({name: x}) for name, x in summary.items() if x is not None))
+    return options.output_dir
+
+
+def _train_sweep(system: System, plan: SweepPlan) -> Path:
+    with _pointing_to_init_from(plan.folder / "MEMBER"):
+        sweep(
+            lambda **values: make_job(system, plan.members[grid.name(values)]),
+            plan.grid,
+            output_dir=plan.folder,
+            resume=plan.resumes,
+            chunk=plan.shared.get("chunk"),
+            config={"system": system.name, "options": plan.shared},
+        )
+    say(f"Results are in {plan.folder}.")
+    return plan.folder
+
+
+@contextmanager
+def _pointing_to_init_from(origin: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except DataChangedError as error:
+        raise DataChangedError(
+            f"{error}. To train these weights on other data, start a new run with "
+            f"--init_from {origin}"
+        ) from None

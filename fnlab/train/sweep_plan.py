@@ -1,0 +1,72 @@
+"""The options of each member of a system's sweep."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fnlab.loop import grid as grids
+from fnlab.loop.run import Run
+from fnlab.train.configs import Config
+from fnlab.train.options import TrainOptions, with_absolute_paths
+from fnlab.train.precisions import stored_precision
+from fnlab.train.resolving import new_folder, resolve_options
+from fnlab.train.system import System
+from fnlab.train.values import converted, from_words, typed_words
+
+NOT_SWEPT = ("output_dir", "resume", "sweep", "chunk", "shard", "num_threads")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepPlan:
+    """A sweep whose options have all been checked."""
+
+    folder: Path
+    resumes: bool
+    grid: dict[str, list[str]]
+    shared: dict[str, Any]
+    """The options that were given for all members. The sweep's config records them."""
+    members: dict[str, TrainOptions]
+    """Each member's options, under the name of its folder."""
+
+
+def plan_sweep(system: System, given: Mapping[str, Any], stored: Config) -> SweepPlan:
+    """Resolve every member's options. `stored` is the config of a sweep to resume, or empty."""
+    if given.get("resume"):
+        raise ValueError("a sweep resumes from its folder: give --resume no checkpoint")
+    folder = given.get("output_dir") or new_folder(system.name)
+    if stored and (stored.get("system") != system.name or "sweep" not in stored):
+        raise ValueError(f"{folder} does not hold a sweep of {system.name}")
+    shared = with_absolute_paths({**_stored_options(system, stored), **given})
+    shared = {name: x for name, x in shared.items() if name not in ("output_dir", "resume")}
+    grid = grids.parse(shared["sweep"])
+    for name in grid:
+        known = system.options.ALIASES.get(name, name) in system.options.__dataclass_fields__
+        if name in NOT_SWEPT or not known:
+            raise ValueError(f"--sweep cannot vary {name}: --help lists the options")
+    precision = _precision_of_new_members(folder, stored, shared)
+    members = {}
+    for name, words in grids.members(grid).items():
+        own = from_words(system.options, {option: x.split(" ") for option, x in words.items()})
+        start = {"resume": ()} if stored and Run(folder / name).exists() else precision
+        members[name] = resolve_options(
+            system, shared | start | own | {"output_dir": folder / name}
+        )
+    return SweepPlan(folder=folder, resumes=bool(stored), grid=grid, shared=shared, members=members)
+
+
+def _stored_options(system: System, stored: Config) -> dict[str, Any]:
+    """The options that a sweep was started with. Release 0.1.0 stored them as typed words."""
+    if "arguments" in stored:
+        return from_words(system.options, typed_words(system.options, stored["arguments"]))
+    return converted(system.options, stored.get("options", {}))
+
+
+def _precision_of_new_members(folder: Path, stored: Config, shared: Config) -> dict[str, Any]:
+    """Members that join a resumed sweep take the precision of the earlier ones."""
+    if not stored or shared.get("precision", "auto") != "auto":
+        return {}
+    runs = (Run(folder / member) for member in grids.members(stored["sweep"]))
+    device = shared.get("device", "auto")
+    used = {stored_precision(run.config(), device) for run in runs if run.exists()}
+    return {"precision": used.pop()} if len(used) == 1 else {}

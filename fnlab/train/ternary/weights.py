@@ -1,0 +1,48 @@
+"""ARB's weights as they are stored, and as the floats that the network takes."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fnlab.checkpoint.exports import load_export
+from fnlab.core.functional import functional
+from fnlab.core.tree import Tree
+from fnlab.loop.run import Run
+from fnlab.methods import ternary
+from fnlab.methods.lora import with_lora
+from fnlab.models.arb import Arb, ArbConfig
+
+# The packed weights under "params", and in a fine-tuned model the float "adapters".
+type StoredWeights = dict[str, Tree]
+
+
+def stored_weights(saved: Mapping[str, Any]) -> StoredWeights:
+    """The weights in a checkpoint or an export."""
+    if frozen := saved.get("opt_state", {}).get("model"):  # A fine-tuning run's checkpoint.
+        return {"params": frozen, "adapters": saved["params"]}
+    return {name: saved[name] for name in ("params", "adapters") if name in saved}
+
+
+def load_weights(path: Path) -> StoredWeights:
+    """The weights of an export, or of a run's best healthy checkpoint."""
+    return stored_weights(
+        load_export(path) if path.is_file() else Run(path).load_healthy(best=True)
+    )
+
+
+def as_floats(weights: StoredWeights, lazily: bool = False) -> Tree:
+    """The network's parameters. With `lazily`, a large layer stays packed until it is used."""
+    lazily = lazily and "adapters" not in weights
+    unpacked = ternary.unpack(weights["params"], lambda name: lazily and not Arb.is_table(name))
+    return with_lora(unpacked, weights.get("adapters", {}))
+
+
+def network(shape: Mapping[str, Any]) -> Any:
+    """The `apply` of an ARB that holds no weights of its own."""
+    return functional(Arb.without_weights(ArbConfig(**shape)))[1]
+
+
+def packed_method(apply: Callable[..., Any], method: str, backend: str) -> Callable[..., Any]:
+    """One of the network's methods, which multiplies by packed weights where `backend` says so."""
+    return ternary.with_packed_matmuls(partial(apply, method=method), backend)

@@ -1,0 +1,1 @@
+"""What the systems that train on text share: the agent, ARB and Nova."""

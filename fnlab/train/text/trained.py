@@ -1,0 +1,133 @@
+"""A trained language model: sampling from it, and scoring text with it."""
+
+import itertools
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from fnlab.core.ranges import require_at_least
+from fnlab.core.tree import Tree
+from fnlab.data.text.corpus import load_text
+from fnlab.data.text.tokenizer import Tokenizer
+from fnlab.methods.generation import Decode, Generator, Sampling
+from fnlab.train.configs import require_same_data, stored_options
+from fnlab.train.in_memory import as_path, is_in_memory
+from fnlab.train.text.in_memory import write_text
+from fnlab.train.text.options import TextOptions
+from fnlab.train.text.task import Losses, TextTask, saved_tokenizer, score_tokens
+from fnlab.train.trained import TrainedModel
+
+TOKENS_WORTH_COMPILING = 5000  # Decoding this many eagerly takes about as long as a compile.
+
+
+class TextFunctions(NamedTuple):
+    """A language model as pure functions, and the weights that they take."""
+
+    losses: Losses
+    decode: Decode
+    weights: Tree
+    can_compile_decode: bool = True
+
+
+class TextModel(TrainedModel):
+    """A trained language model of the agent, ARB or Nova.
+
+    Example:
+        ```python
+        model = fnlab.load_model("runs/agent-1")
+        (text,) = model.sample("ROMEO:", max_tokens=100)
+        scores = model.evaluate("other.txt")
+        ```
+    """
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer that the model was trained with."""
+        return saved_tokenizer(self.config)
+
+    def functions(self, *args: Any, **settings: Any) -> TextFunctions:
+        """The model as pure functions. Each system defines this, with any settings of its own."""
+        raise NotImplementedError
+
+    def sample(self, prompt: str = "", num: int = 1, **options: Any) -> list[str]:
+        """Continue a prompt.
+
+        Args:
+            prompt: The text to continue.
+            num: The number of samples.
+            **options: Those of `stream`: `max_tokens`, `temperature`, `top_k`, `top_p` and `seed`.
+
+        Returns:
+            `num` strings, each of which starts with the prompt.
+        """
+        return [
+            "".join(pieces) for pieces in zip(*self.stream(prompt, num, **options), strict=True)
+        ]
+
+    def stream(
+        self,
+        prompt: str = "",
+        num: int = 1,
+        *,
+        max_tokens: int = 400,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+        **settings: Any,
+    ) -> Iterator[list[str]]:
+        """Continue a prompt one token at a time.
+
+        Args:
+            prompt: The text to continue.
+            num: The number of samples, which are drawn together.
+            max_tokens: The most new tokens in a sample. It ends sooner if its document does.
+            temperature: Divides the logits. 0 always takes the likeliest token.
+            top_k: Draw only among this many of the likeliest tokens.
+            top_p: Draw only among the likeliest tokens that together have this probability.
+            seed: The seed of the draws.
+            **settings: The system's own: `backend` for ARB, and `max_segments` for Nova.
+
+        Returns:
+            Lists of `num` strings: first the prompt, and then each sample's next piece of text.
+        """
+        require_at_least(1, num=num, max_tokens=max_tokens)
+        require_at_least(0, seed=seed)
+        self.tokenizer.encode(prompt)  # Refuses a prompt that cannot be read, before any output.
+        sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
+        model, prompts = self.functions(**settings), [prompt] * num
+        compiles = model.can_compile_decode and max_tokens >= TOKENS_WORTH_COMPILING
+        generator = Generator(model.decode, self.tokenizer, compile=compiles)
+        pieces = generator.stream(model.weights, prompts, max_tokens, sampling=sampling, seed=seed)
+        return itertools.chain([prompts], pieces)
+
+    def evaluate(
+        self, data: Any = None, *, text_field: str | None = None, **settings: Any
+    ) -> dict[str, Any]:
+        """Score text, over windows that do not overlap.
+
+        Args:
+            data: A path, or text in memory as for `train_model`. By default, the whole of the
+                run's validation split.
+            text_field: The key of the text in JSON Lines. By default, the same as in training.
+            **settings: The system's own: `backend` for ARB, and `max_segments` for Nova.
+
+        Returns:
+            `val_loss` in nats per byte, and the number of `tokens` that were scored.
+        """
+        trained, context = stored_options(TextOptions, self.config), self.config["model"]["context"]
+        if data is None:
+            task = TextTask(trained, context, self.tokenizer, self.config)
+            require_same_data(self.config, task.described)
+            tokens = task.val
+        else:
+            reading = trained.given("text_field", "token_dtype")
+            reading |= {"text_field": text_field} if text_field else {}
+            with as_path(data, write_text) as path:
+                reading = {} if is_in_memory(data) else reading
+                tokens = load_text(path, tokenizer=self.tokenizer, **reading).tokens
+                if len(tokens) < 2:
+                    raise ValueError(f"{path} is too short: scoring needs at least 2 tokens")
+        model = self.functions(**settings)
+        scores = score_tokens(model.losses, model.weights, tokens, self.tokenizer, context)
+        return scores | {"tokens": len(tokens) - 1}

@@ -1,0 +1,65 @@
+"""The base class of trained models."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from fnlab.core import tree
+from fnlab.core.devices import find_device
+from fnlab.core.tree import Tree
+from fnlab.loop.run import SUMMARY, Run
+from fnlab.train.configs import read_config
+
+
+class TrainedModel:
+    """The weights of a run or an export, ready to use. `fnlab.load_model` returns one.
+
+    Each system has a subclass, which adds `evaluate` and its way to use the model.
+
+    Args:
+        path: A run's folder, or an exported file.
+        device: A device's name. `"auto"` is the accelerator if there is one.
+
+    Attributes:
+        path: As given.
+        device: The `torch.device` that `params` are on.
+        config: The run's `config.json`, with every option that it was trained with.
+        summary: The run's `summary.json`. It is empty for an export or an unfinished run.
+        params: The parameters that the model uses, as a dict of tensors.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], device: str = "auto") -> None:
+        self.path, self.device = Path(path), find_device(device)
+        self.config = read_config(self.path)
+        self.summary = Run(path).summary() if (self.path / SUMMARY).exists() else {}
+        self.params = tree.to(self.load_params(), self.device)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} from {self.path}, on {self.device}>"
+
+    def load_params(self) -> Tree:
+        """Read the parameters to use: by default, those of the best healthy checkpoint."""
+        return Run(self.path).load_healthy(best=True)["params"]
+
+    def initial_params(self, fresh: Tree) -> Tree:
+        """The parameters that a new run starts from when `--init_from` names this one.
+
+        Args:
+            fresh: The new run's own initial parameters.
+
+        Returns:
+            By default `params`, which must have the names and shapes of `fresh`.
+        """
+        tree.check_like(self.params, fresh, f"the model of {self.path}")
+        return tree.map(lambda new, old: old, fresh, self.params)
+
+    def evaluate(self, data: Any = None) -> dict[str, Any]:
+        """Score the model.
+
+        Args:
+            data: What to score. By default, the run's own validation split.
+
+        Returns:
+            The scores by name.
+        """
+        raise ValueError(f"the system {self.config['system']} defines no evaluate")
