@@ -35,12 +35,12 @@ def mse(module, x):
     return (y - torch.linspace(-1, 1, y.shape[-1], device=y.device)).square().mean()
 
 
-def pretrained_kind(name, config, **options):
+def from_transformers(name, config, **options):
     return getattr(transformers, name)(getattr(transformers, f"{config}Config")(**options))
 
 
 def language(name, config, **options):
-    return pretrained_kind(name, config, **options), language_loss, tokens()
+    return from_transformers(name, config, **options), language_loss, tokens()
 
 
 def llama():
@@ -65,7 +65,7 @@ def adapted(kind, **options):
 
 
 def vision(name, config, **options):
-    return pretrained_kind(name, config, **options), mse, torch.randn(4, 3, 8, 8)
+    return from_transformers(name, config, **options), mse, torch.randn(4, 3, 8, 8)
 
 
 def classifier(module):

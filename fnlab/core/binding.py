@@ -1,4 +1,4 @@
-"""Lending a module other tensors and attributes for the length of a call."""
+"""Binding a module to other tensors and attributes for the length of a call."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from fnlab.core import keyed, scope
+from fnlab.core.attributes import ABSENT
 from fnlab.core.private import modules
 
 Tensors = dict[str, Any]  # By name. A buffer may be None.
 Attributes = Mapping[nn.Module, Mapping[str, Any]]
 
-_ABSENT = sentinel("_ABSENT")
 _active = ContextVar[tuple[tuple["Binding", Attributes], ...]]("active_bindings", default=())
 _registry_lock = threading.Lock()
 _submodule_locks = WeakKeyDictionary[nn.Module, Any]()
@@ -26,12 +26,14 @@ _module_locks = WeakKeyDictionary[nn.Module, list[Any]]()
 
 @contextmanager
 def locked(*roots: nn.Module) -> Iterator[None]:
-    """Keep other threads from borrowing these modules, or any that shares a part with them."""
+    """Keep other threads from binding these modules, or any that shares a submodule with them."""
     with _registry_lock:
         for module in roots:
             if module not in _module_locks:
                 new = threading.RLock()
-                locks = {_submodule_locks.setdefault(part, new) for part in module.modules()}
+                locks = {
+                    _submodule_locks.setdefault(submodule, new) for submodule in module.modules()
+                }
                 _module_locks[module] = list(locks)
         needed = {lock for module in roots for lock in _module_locks[module]}
     with ExitStack() as stack:
@@ -41,31 +43,32 @@ def locked(*roots: nn.Module) -> Iterator[None]:
 
 
 class Binding:
-    """`functional_call` by unique names, which is right for tied weights and reused modules."""
+    """`functional_call` with one name for each tensor, even a tied or reused one."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self._caller = module, _Caller(module)
         names = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
         self.buffer_names = {name for name, _ in module.named_buffers()}
-        # Each place that holds a tensor, once. Swapping a place twice would not swap it back.
+        # Each attribute that holds a tensor is listed once. If `functional_call` swapped one twice,
+        # it would not restore the original.
         self._places: dict[str, str] = {}
         self._owners: dict[str, tuple[nn.Module, str]] = {}
-        for prefix, part in self._caller.named_modules():
-            for members in (part.named_parameters, part.named_buffers):
+        for prefix, submodule in self._caller.named_modules():
+            for members in (submodule.named_parameters, submodule.named_buffers):
                 for attribute, x in members(recurse=False, remove_duplicate=False):
                     self._places[f"{prefix}.{attribute}"] = names[id(x)]
-                    self._owners[names[id(x)]] = part, attribute
+                    self._owners[names[id(x)]] = submodule, attribute
         self._snapshots = WeakKeyDictionary[keyed.Keyed, dict[str, tuple[Any, int, Tensor]]]()
 
     def __call__(self, tensors: Tensors, attributes: Attributes, fn: Callable[[], Any]) -> Any:
-        """Run `fn` while the module holds `tensors`, which then take what the module assigned."""
+        """Run `fn` while the module holds `tensors` and `attributes`.
+
+        If the module assigns another tensor to one of the names, `tensors` is updated with it.
+        """
         placed = {place: tensors[name] for place, name in self._places.items() if name in tensors}
-        with locked(self.module), _with_attributes(attributes):
-            token = _active.set((*_active.get(), (self, attributes)))
-            try:
-                output = torch.func.functional_call(self._caller, placed, fn, tie_weights=False)
-            finally:
-                _active.reset(token)
+        active = (*_active.get(), (self, attributes))
+        with locked(self.module), _with_attributes(attributes), _active.set(active):
+            output = torch.func.functional_call(self._caller, placed, fn, tie_weights=False)
         names = self._places
         tensors |= {names[at]: x for at, x in placed.items() if x is not tensors[names[at]]}
         return output
@@ -75,7 +78,7 @@ class Binding:
         return self._owners[name][0]
 
     def snapshot(self, mode: keyed.Keyed) -> Tensors:
-        """The tensors that the module holds now, with buffers that no later write changes."""
+        """The tensors that the module holds now. Buffers are copied, as they may change later."""
         tensors = {name: getattr(*owner) for name, owner in self._owners.items()}
         # A model's checkpoints share one copy of each buffer that has not changed between them.
         snapshots = self._snapshots.setdefault(mode, {})
@@ -92,6 +95,8 @@ class Binding:
 
 
 class _Caller(nn.Module):
+    """Lets `functional_call` run any function, and not only the module's `forward`."""
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
@@ -103,25 +108,31 @@ class _Caller(nn.Module):
 @contextmanager
 def _with_attributes(attributes: Attributes) -> Iterator[None]:
     before = [
-        (vars(part), name, vars(part).get(name, _ABSENT))
-        for part, values in attributes.items()
+        (vars(submodule), name, vars(submodule).get(name, ABSENT))
+        for submodule, values in attributes.items()
         for name in values
     ]
-    for part, values in attributes.items():
-        vars(part).update(values)
+    for submodule, values in attributes.items():
+        vars(submodule).update(values)
     try:
         yield
     finally:
         for table, name, value in before:
-            if value is _ABSENT:
+            if value is ABSENT:
                 table.pop(name, None)
             else:
                 table[name] = value
 
 
-def replayer(mode: keyed.Keyed, extra: Binding | None = None) -> Callable[..., Any]:
-    """`replay(fn, tensors)`, which later calls `fn` with the scopes and every bound module as
-    they stand now, and `extra` holding `tensors`. What that call does to buffers is dropped."""
+def replayer(
+    mode: keyed.Keyed, extra: Binding | None = None
+) -> Callable[[Callable[[], Any], Tensors], Any]:
+    """Capture the active scopes and bound modules, so that a function can be recomputed later.
+
+    Returns:
+        `replay(fn, tensors)`, which calls `fn` with everything as it is now, and with `extra`
+        holding `tensors`. Changes that this call makes to buffers are discarded.
+    """
     bound = list(_active.get())
     if extra:
         bound.append((extra, {x: {"training": x.training} for x in extra.module.modules()}))
@@ -145,8 +156,11 @@ def in_user_code() -> bool:
 
 
 class ForwardCalls:
-    """The calls of `apply` within one gradient, so that the backward pass finds each module as the
-    forward pass did. A hook or a hand-written checkpoint may read its weights there."""
+    """The calls of `apply` within one gradient computation.
+
+    The backward pass binds each module again as the forward pass did, because a hook or a
+    hand-written checkpoint may read the module's weights there.
+    """
 
     current = ContextVar["ForwardCalls | None"]("calls", default=None)
 
@@ -155,6 +169,7 @@ class ForwardCalls:
         self.had_dropout = False
 
     def during_backward[T](self, fn: Callable[[], T]) -> T:
+        """Run the backward pass `fn` with every module bound as in its latest call."""
         if not self.latest:
             return fn()
         for binding, (tensors, attributes) in self.latest.items():

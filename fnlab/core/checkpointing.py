@@ -1,7 +1,8 @@
 """`torch.utils.checkpoint` inside a module or a loss.
 
-torch runs the function again in the backward pass. By then the module has its own weights back, and
-the key has moved on, so the second run is given all that the first one had.
+torch runs the checkpointed function again in the backward pass. By then the module has its own
+weights back and the random key has advanced, so the recomputation is given the weights, buffers and
+random state of the first run.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,12 +27,12 @@ def _checkpoint(checkpoint: Callable[..., Any], fn: Any, args: Any, kwargs: Any)
     if not recomputes or (transforms and not modules.allow_saved_tensor_hooks()):
         return fn(*args, **kwargs)
     with keyed.replayable() as mode:
-        again, first = replayer(mode), True
+        replay, first = replayer(mode), True
 
         def run(*args: Any, **kwargs: Any) -> Any:
             nonlocal first
             if not first:
-                return again(partial(fn, *args, **kwargs), {})
+                return replay(partial(fn, *args, **kwargs), {})
             first = False
             return fn(*args, **kwargs)
 

@@ -10,9 +10,21 @@ from fnlab.core import tree
 
 
 def find_device(name: str | torch.device = "auto") -> torch.device:
-    """The named device if it is present. `"auto"` is the accelerator, or else the CPU.
+    """Resolve a device name, and check that this machine has the device.
 
-    Under `torchrun`, each rank gets its own accelerator.
+    Args:
+        name: Such as `"cpu"` or `"cuda:1"`. `"auto"` is the accelerator if there is one, and
+            otherwise the CPU. Under `torchrun`, each rank gets its own accelerator.
+
+    Returns:
+        The device.
+
+    Raises:
+        ValueError: If there is no such device. The message lists the ones that exist.
+
+    Example:
+        >>> find_device("cpu")
+        device(type='cpu')
     """
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator and name in ("auto", accelerator.type) and accelerator.type != "mps":
@@ -36,6 +48,6 @@ def as_tensor(value: Any, device: torch.device, copy: bool = False) -> Tensor:
 
 
 def device_of(values: tree.Tree) -> torch.device:
-    """Where the first tensor lives."""
+    """The device of the first tensor in a tree, or the CPU if there is none."""
     found = (x.device for x in tree.leaves(values) if isinstance(x, Tensor))
     return next(found, torch.device("cpu"))

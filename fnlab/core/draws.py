@@ -18,12 +18,12 @@ from fnlab.core.private import modules
 Draw = Callable[..., Tensor]
 
 
-def _as(values: Tensor, like: Tensor) -> Tensor:
+def _cast_like(values: Tensor, like: Tensor) -> Tensor:
     return values.to(like.device, like.dtype)
 
 
 def _open_uniform(key: Tensor, like: Tensor) -> Tensor:
-    """Neither 0 nor 1, so that its logarithm is finite and not 0."""
+    """Uniform draws that are neither 0 nor 1, so that their logarithm is finite and not 0."""
     return random.uniform(key, like.shape).clamp_min(2.0**-25).to(like.device)
 
 
@@ -32,7 +32,7 @@ def _uniform(key: Tensor, x: Tensor, low: float = 0.0, to: float = 1.0, **named:
     if x.is_complex():
         return torch.view_as_complex(_uniform(key, torch.view_as_real(x), low, to))
     # Rounding to 16 bits must not reach the upper bound.
-    unit = _as(random.uniform(key, x.shape), x).clamp_max(1 - torch.finfo(x.dtype).eps / 2)
+    unit = _cast_like(random.uniform(key, x.shape), x).clamp_max(1 - torch.finfo(x.dtype).eps / 2)
     return unit if (low, to) == (0, 1) else low + (to - low) * unit
 
 
@@ -42,12 +42,12 @@ def _fill_normal(key: Tensor, x: Tensor, mean: float = 0.0, std: float = 1.0) ->
             mean + torch.view_as_complex(_fill_normal(key, torch.view_as_real(x), 0, std)) / 2**0.5
         )
     noise = random.normal(key, x.shape)
-    return _as(noise if (mean, std) == (0, 1) else mean + std * noise, x)
+    return _cast_like(noise if (mean, std) == (0, 1) else mean + std * noise, x)
 
 
 def _normal(key: Tensor, mean: Any = 0.0, std: Any = 1.0, size: Any = None, **options: Any) -> Any:
     if size is not None:
-        return _creating(torch.empty, partial(_fill_normal, mean=mean, std=std))(
+        return _factory(torch.empty, partial(_fill_normal, mean=mean, std=std))(
             key, size, **options
         )
     # As in torch, no gradient reaches the mean or the standard deviation.
@@ -55,23 +55,23 @@ def _normal(key: Tensor, mean: Any = 0.0, std: Any = 1.0, size: Any = None, **op
 
 
 def _log_normal(key: Tensor, x: Tensor, mean: float = 1.0, std: float = 2.0) -> Tensor:
-    return _as((mean + std * random.normal(key, x.shape)).exp(), x)
+    return _cast_like((mean + std * random.normal(key, x.shape)).exp(), x)
 
 
 def _exponential(key: Tensor, x: Tensor, lambd: float = 1.0) -> Tensor:
-    return _as(-_open_uniform(key, x).log() / lambd, x).clamp_min(torch.finfo(x.dtype).tiny)
+    return _cast_like(-_open_uniform(key, x).log() / lambd, x).clamp_min(torch.finfo(x.dtype).tiny)
 
 
 def _cauchy(key: Tensor, x: Tensor, median: float = 0.0, sigma: float = 1.0) -> Tensor:
-    return _as(median + sigma * (math.pi * (_open_uniform(key, x) - 0.5)).tan(), x)
+    return _cast_like(median + sigma * (math.pi * (_open_uniform(key, x) - 0.5)).tan(), x)
 
 
 def _geometric(key: Tensor, x: Tensor, p: float) -> Tensor:
-    return _as((_open_uniform(key, x).log() / math.log1p(-p)).ceil(), x)
+    return _cast_like((_open_uniform(key, x).log() / math.log1p(-p)).ceil(), x)
 
 
 def _fill_bernoulli(key: Tensor, x: Tensor, p: float | Tensor = 0.5) -> Tensor:
-    return _as(random.uniform(key, x.shape).to(x.device) < p, x)
+    return _cast_like(random.uniform(key, x.shape).to(x.device) < p, x)
 
 
 def _bernoulli(key: Tensor, input: Tensor, p: float | Tensor | None = None) -> Tensor:
@@ -79,21 +79,22 @@ def _bernoulli(key: Tensor, input: Tensor, p: float | Tensor | None = None) -> T
 
 
 def _bounds(given: tuple[Any, ...], named: dict[str, Any], low: str, high: str) -> tuple[Any, Any]:
-    """torch takes both bounds of an integer or only the upper one, by position or by name."""
+    """Parse integer bounds. torch takes both or only the upper one, by position or by name."""
     bounds = [*given, *(named.pop(name) for name in (low, high) if name in named)]
-    first, last = [0, None] if not bounds else [0, *bounds][-2:]
-    return first, last
+    if len(bounds) == 2:
+        return bounds[0], bounds[1]
+    return 0, bounds[0] if bounds else None
 
 
 def _integers(key: Tensor, x: Tensor, low: Any, high: Any) -> Tensor:
-    if high is None:  # Up to the largest integer that the dtype holds with all those below it.
+    if high is None:  # As in torch, use the range in which the dtype holds every integer.
         if x.is_floating_point():
             high = round(2 / torch.finfo(x.dtype).eps) + 1
         else:
             high = 2 if x.dtype == torch.bool else min(torch.iinfo(x.dtype).max + 1, 2**63 - 1)
     if not isinstance(high, Tensor) and high <= low:
         raise ValueError(f"a random integer needs low < high, got {low} and {high}")
-    return _as(random.randint(key, low, high, x.shape), x)
+    return _cast_like(random.randint(key, low, high, x.shape), x)
 
 
 def _random(key: Tensor, x: Tensor, *bounds: int | None, **named: int | None) -> Tensor:
@@ -104,18 +105,18 @@ def _randint(key: Tensor, *args: Any, **options: Any) -> Tensor:
     *given, size = (*args, options.pop("size")) if "size" in options else args
     low, high = _bounds(tuple(given), options, "low", "high")
     options["dtype"] = options.get("dtype") or torch.int64
-    return _creating(torch.empty, partial(_integers, low=low, high=high))(key, size, **options)
+    return _factory(torch.empty, partial(_integers, low=low, high=high))(key, size, **options)
 
 
 def _randint_like(key: Tensor, input: Tensor, *bounds: Any, **options: Any) -> Tensor:
     low, high = _bounds(bounds, options, "low", "high")
-    return _creating(torch.empty_like, partial(_integers, low=low, high=high))(
-        key, input, **options
-    )
+    return _factory(torch.empty_like, partial(_integers, low=low, high=high))(key, input, **options)
 
 
 def _randperm(key: Tensor, n: int, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-    return _as(random.permutation(key, n), torch.empty(n, dtype=dtype or torch.int64, **options))
+    return _cast_like(
+        random.permutation(key, n), torch.empty(n, dtype=dtype or torch.int64, **options)
+    )
 
 
 def _multinomial(key: Tensor, input: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
@@ -123,12 +124,16 @@ def _multinomial(key: Tensor, input: Tensor, num_samples: int, replacement: bool
     if not replacement or num_samples == 1:
         return (weights / _exponential(key, weights)).topk(num_samples).indices
     totals = weights.cumsum(-1)
-    points = _as(random.uniform(key, (*weights.shape[:-1], num_samples)), totals) * totals[..., -1:]
+    points = (
+        _cast_like(random.uniform(key, (*weights.shape[:-1], num_samples)), totals)
+        * totals[..., -1:]
+    )
     # A point that rounds up to the total belongs to the last category that has any weight.
     return torch.searchsorted(totals, points, right=True).minimum(totals.argmax(-1, keepdim=True))
 
 
-def _sampled(name: str, key: Tensor, *args: Tensor, **named: Tensor) -> Tensor:
+def _rejection_sample(name: str, key: Tensor, *args: Tensor, **named: Tensor) -> Tensor:
+    """Run torch's own sampler on a generator that is seeded from the key."""
     inputs = torch.broadcast_tensors(*args, *(named[x] for x in sorted(named)))
     sample = modules.SAMPLE(name, random.bits(key), [x.detach() for x in inputs])
     if name == "gamma" and inputs[0].requires_grad:
@@ -137,8 +142,8 @@ def _sampled(name: str, key: Tensor, *args: Tensor, **named: Tensor) -> Tensor:
     return sample
 
 
-def _creating(empty: Callable[..., Tensor], fill: Draw) -> Draw:
-    """A function such as `randn`, whose size and options `empty` reads."""
+def _factory(empty: Callable[..., Tensor], fill: Draw) -> Draw:
+    """Build a function such as `randn`, whose size and options are those of `empty`."""
 
     def draw(key: Tensor, *args: Any, requires_grad: bool = False, **options: Any) -> Tensor:
         values = fill(key, empty(*args, **options))
@@ -158,11 +163,14 @@ _FILLS: dict[str, Draw] = {
 DRAWS: dict[str, Draw] = {
     **_FILLS,
     **{f"{name}_": fill for name, fill in _FILLS.items()},
-    **{operator: partial(_sampled, name) for operator, name in modules.SAMPLER_NAMES.items()},
-    "rand": _creating(torch.empty, _uniform),
-    "rand_like": _creating(torch.empty_like, _uniform),
-    "randn": _creating(torch.empty, _fill_normal),
-    "randn_like": _creating(torch.empty_like, _fill_normal),
+    **{
+        operator: partial(_rejection_sample, name)
+        for operator, name in modules.SAMPLER_NAMES.items()
+    },
+    "rand": _factory(torch.empty, _uniform),
+    "rand_like": _factory(torch.empty_like, _uniform),
+    "randn": _factory(torch.empty, _fill_normal),
+    "randn_like": _factory(torch.empty_like, _fill_normal),
     "randint": _randint,
     "randint_like": _randint_like,
     "randperm": _randperm,

@@ -22,7 +22,7 @@ def require(extra: str) -> ModuleType:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's allocators have no common exception."""
+    """Whether an error is a failed allocation. torch's allocators share no exception type."""
     phrases = "(out of|not enough|allocate) memory|bad_alloc|alloc_failed"
     said = isinstance(error, RuntimeError) and re.search(phrases, str(error).lower())
     return isinstance(error, MemoryError) or bool(said)

@@ -1,4 +1,4 @@
-"""Where caches live, and how a file appears whole or not at all."""
+"""The location of caches, and atomic writes of files."""
 
 import json
 import os
@@ -25,10 +25,14 @@ def cache_dir(kind: str) -> Path:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, sync, then rename over it. On an error `path` is left as it was."""
+    """Open a temporary file that replaces `path` once the block has ended without an error.
+
+    The file is synced before it is renamed. After an error, `path` is left as it was.
+    """
     partial = path.with_name(f".{path.name}.{uuid4().hex[:8]}{PARTIAL}")
     if hasattr(os, "posix_fadvise") and path.is_file():
-        with suppress(OSError), path.open("rb") as old:  # Its cached pages then serve the new file.
+        # Release the old file's page cache, so that the new file can reuse that memory.
+        with suppress(OSError), path.open("rb") as old:
             os.posix_fadvise(old.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     try:
         with partial.open("wb") as file:
@@ -45,12 +49,12 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write UTF-8, whole or not at all."""
+    """Write text as UTF-8, atomically."""
     with atomic_write(path) as file:
         file.write(text.encode())
 
 
 def to_json(value: object, indent: int | None = None) -> str:
-    """Strict JSON: paths become strings, and NaN and infinity null."""
+    """Serialize as strict JSON, in which paths become strings, and NaN and infinity `null`."""
     plain = json.loads(json.dumps(value, default=os.fspath), parse_constant=lambda _: None)
     return json.dumps(plain, indent=indent) + "\n"

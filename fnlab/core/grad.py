@@ -1,4 +1,4 @@
-"""Gradients that take no more memory than autograd's, and still nest."""
+"""Gradient transforms that use no more memory than autograd, and can still be nested."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -23,25 +23,36 @@ def is_differentiating() -> bool:
 
 
 def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
-    """A function that gives `fn`'s result and its gradient by the first argument, a tree.
+    """Make a function that returns `fn`'s result and its gradient.
 
-    With `has_aux`, `fn` returns `(loss, anything)`. Unlike `torch.func.grad`, the backward pass
-    is recorded only inside another gradient transform, which halves the memory. A leaf that is
-    not a float gets zeros.
+    Unlike `torch.func.grad`, it records the backward pass only inside another gradient transform,
+    which halves the memory.
 
-    >>> value_and_grad(lambda x: (x**2).sum())(torch.tensor([1.0, 2.0]))
-    (tensor(5.), tensor([2., 4.]))
+    Args:
+        fn: A function whose first argument is a tree of tensors, and which returns a scalar tensor.
+        has_aux: Whether `fn` returns `(loss, anything)` instead.
+
+    Returns:
+        A function with `fn`'s arguments that returns `(result, grads)`. `grads` has the structure
+        and shapes of the first argument, with zeros for leaves that are not floating-point. It
+        raises a `ValueError` if the loss is not a scalar or a leaf is complex.
+
+    Example:
+        >>> value_and_grad(lambda x: (x**2).sum())(torch.tensor([1.0, 2.0]))
+        (tensor(5.), tensor([2., 4.]))
     """
 
     def transformed(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         leaves, spec = tree.flatten(params)
         if any(x.is_complex() for x in leaves):
             raise ValueError("complex parameters are not supported: use torch.view_as_real")
-        chosen = [i for i, x in enumerate(leaves) if x.is_floating_point()]
+        float_positions = [i for i, x in enumerate(leaves) if x.is_floating_point()]
         results: list[Any] = []
 
         def flat(floats: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            result = fn(tree.unflatten(spec, tree.replace(leaves, chosen, floats)), *args, **kwargs)
+            result = fn(
+                tree.unflatten(spec, tree.replace(leaves, float_positions, floats)), *args, **kwargs
+            )
             if has_aux and not (isinstance(result, tuple) and len(result) == 2):
                 raise ValueError("with has_aux, the function must return (loss, anything)")
             loss = result[0] if has_aux else result
@@ -55,19 +66,31 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
         nested = is_differentiating()
         with _inside.set(True), ForwardCalls.current.set(ForwardCalls()):
             if nested:
-                backward = _differentiably
+                backward = _nested_grad
             else:
-                backward = _under_vmap if private.transforms() else _by_autograd
-            tensors, grads = backward(flat, [leaves[i] for i in chosen])
+                backward = _vmapped_grad if private.transforms() else _autograd_grad
+            tensors, grads = backward(flat, [leaves[i] for i in float_positions])
         zeros = [x if x.is_floating_point() else torch.zeros_like(x) for x in leaves]
         result = results[0](tensors if nested else [x.detach() for x in tensors])
-        return result, tree.unflatten(spec, tree.replace(zeros, chosen, grads))
+        return result, tree.unflatten(spec, tree.replace(zeros, float_positions, grads))
 
     return transformed
 
 
 def grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
-    """Like `value_and_grad`, giving the gradient alone, or `(gradient, anything)`."""
+    """Make a function that returns the gradient of `fn`. See `value_and_grad` for the details.
+
+    Args:
+        fn: A function whose first argument is a tree of tensors, and which returns a scalar tensor.
+        has_aux: Whether `fn` returns `(loss, anything)` instead.
+
+    Returns:
+        A function with `fn`'s arguments that returns `grads`, or `(grads, anything)`.
+
+    Example:
+        >>> grad(grad(lambda x: x**3))(torch.tensor(2.0))
+        tensor(12.)
+    """
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
         result, grads = value_and_grad(fn, has_aux=has_aux)(*args, **kwargs)
@@ -76,21 +99,21 @@ def grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]
     return transformed
 
 
-Flat = Callable[[list[Tensor]], tuple[Tensor, list[Tensor]]]  # Gives the loss, and all results.
-Results = tuple[list[Tensor], Sequence[Tensor]]  # All results, and the gradients.
+FlatLoss = Callable[[list[Tensor]], tuple[Tensor, list[Tensor]]]  # Returns the loss and outputs.
+Results = tuple[list[Tensor], Sequence[Tensor]]  # The outputs and the gradients.
 
 
-def _differentiably(fn: Flat, leaves: list[Tensor]) -> Results:
-    """The backward pass is recorded, for the gradient transform around this one."""
+def _nested_grad(fn: FlatLoss, leaves: list[Tensor]) -> Results:
+    """Record the backward pass, so that the transform around this one can differentiate it."""
     with backward_transforms.set(()):
-        loss, pull_back, tensors = torch.func.vjp(fn, leaves, has_aux=True)  # type: ignore[misc]
+        loss, vjp_fn, tensors = torch.func.vjp(fn, leaves, has_aux=True)  # type: ignore[misc]
     with torch.enable_grad():
-        backward = partial(pull_back, torch.ones_like(loss), retain_graph=True, create_graph=True)
+        backward = partial(vjp_fn, torch.ones_like(loss), retain_graph=True, create_graph=True)
         return tensors, _calls().during_backward(backward)[0]
 
 
-def _by_autograd(fn: Flat, leaves: list[Tensor]) -> Results:
-    """Faster than `torch.func` when eager, and it takes any `autograd.Function`."""
+def _autograd_grad(fn: FlatLoss, leaves: list[Tensor]) -> Results:
+    """Use plain autograd, which is faster than `torch.func` and takes any `autograd.Function`."""
     leaves = [x.detach().requires_grad_() for x in leaves]
     tensors, grads = _forward_and_backward(fn, leaves)
     # Code inside may call `backward()` itself, as a reversible layer does, which fills `.grad`.
@@ -99,8 +122,8 @@ def _by_autograd(fn: Flat, leaves: list[Tensor]) -> Results:
     ]
 
 
-def _under_vmap(fn: Flat, leaves: list[Tensor]) -> Results:
-    """The backward pass runs inside the transform, where a checkpoint can compute again."""
+def _vmapped_grad(fn: FlatLoss, leaves: list[Tensor]) -> Results:
+    """Run the backward pass inside the transform, where a checkpoint can recompute."""
 
     def inside(leaves: list[Tensor]) -> tuple[Tensor, Results]:
         tensors, grads = _forward_and_backward(fn, leaves)
@@ -109,7 +132,7 @@ def _under_vmap(fn: Flat, leaves: list[Tensor]) -> Results:
     return torch.func.vjp(inside, leaves, has_aux=True)[2]  # type: ignore[misc]
 
 
-def _forward_and_backward(fn: Flat, leaves: list[Tensor]) -> Results:
+def _forward_and_backward(fn: FlatLoss, leaves: list[Tensor]) -> Results:
     with torch.enable_grad(), backward_transforms.set(private.transforms()):
         loss, tensors = fn(leaves)
         if not loss.requires_grad:

@@ -1,8 +1,10 @@
-"""The scope in which users' code runs: torch's randomness follows a key, and tensors stay pure.
+"""The scope in which users' code runs, where torch's randomness follows a key.
 
-The operators that draw are those that torch tags `nondeterministic_seeded`. Each has a keyed form
-in `draws` or `layers`, or is refused by name. They are caught in a function mode, since `vmap`
+The random operators are those that torch tags `nondeterministic_seeded`. Each has a keyed form in
+`draws` or `layers`, or is refused by name. They are caught in a function mode, because `vmap`
 refuses a random operator before a dispatch mode would see it.
+
+The scope also handles what a trace or a transform would miss, such as assignments to `.data`.
 """
 
 import copy
@@ -24,27 +26,30 @@ from fnlab.core.layers import LAYERS
 from fnlab.core.private import modules
 from fnlab.core.tree import Tree
 
-# Where the draws of each part of a step start. `apply` starts at 0, so one key serves them all.
+# The stream positions at which each part of a step starts to draw. `apply` starts at 0. They are
+# far apart, so that one key serves all parts without any draw being repeated.
 LOSS, BACKWARD, OPTIMIZER = -(2**40), -(2**41), -(2**42)
 
-# With "shared", an `apply` that is given no key uses the scope's.
+# "shared" is like "on", and an `apply` that is given no key then takes one from the scope.
+# "refused" raises an error, for a backward pass that could not repeat the forward pass's masks.
 Dropout = Literal["on", "shared", "off", "refused"]
 Rule = Callable[..., Any]
 
 
 @dataclass
 class Stream:
-    """The n-th draw uses `fold_in(key(), position + n)`."""
+    """A sequence of keys. Each draw increments `position` and uses `fold_in(key(), position)`."""
 
     key: Callable[[], Tensor]
     position: int = 0
 
 
 class Keyed(scope.Scope):
-    """Enter it through `keyed`.
+    """The function mode behind `keyed`. Enter it through that function.
 
     Attributes:
-        stream: Without one, noise comes from torch's global generator.
+        stream: The source of keys. Without one, noise comes from torch's global generator.
+        dropout: Whether dropout is applied. See `Dropout`.
         replaced: By id, each tensor that could not be changed in place, and its new value.
     """
 
@@ -55,9 +60,9 @@ class Keyed(scope.Scope):
         self.replaced = replaced
 
     def __copy__(self) -> Self:
-        twin = type(self)(dict(self.replaced))
-        twin.stream, twin.dropout = copy.copy(self.stream), self.dropout
-        return twin
+        duplicate = type(self)(dict(self.replaced))
+        duplicate.stream, duplicate.dropout = copy.copy(self.stream), self.dropout
+        return duplicate
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, rule = kwargs or {}, _rule(fn)
@@ -72,6 +77,7 @@ class Keyed(scope.Scope):
         return rule(self, fn, types, args, kwargs) if rule else fn(*args, **kwargs)
 
     def drops(self) -> bool:
+        """Whether dropout is on."""
         if self.dropout == "refused":
             raise ImpureError(
                 "the backward pass of an autograd.Function runs dropout again, and cannot get the "
@@ -80,6 +86,7 @@ class Keyed(scope.Scope):
         return self.dropout != "off"
 
     def next_key(self) -> Tensor:
+        """Take the next key from the stream."""
         assert self.stream is not None
         self.stream.position += 1
         return random.fold_in(self.stream.key(), self.stream.position)
@@ -89,7 +96,7 @@ class Keyed(scope.Scope):
         self.replaced[id(old)] = old, new
 
     def current(self, values: Tree) -> Tree:
-        """`values`, with each tensor that has been replaced as it is now."""
+        """`values`, with each replaced tensor swapped for its latest replacement."""
         while self.replaced and any(id(x) in self.replaced for x in tree.leaves(values)):
             values = tree.map(lambda x: self.replaced.get(id(x), (x, x))[1], values)
         return values
@@ -110,12 +117,19 @@ class Keyed(scope.Scope):
 
 
 def innermost() -> Keyed | None:
+    """The innermost keyed scope around the caller, if there is one."""
     return next((x for x in reversed(scope.active()) if isinstance(x, Keyed)), None)
 
 
 @contextmanager
 def keyed(key: Tensor | None, position: int = 0, dropout: Dropout = "on") -> Iterator[Keyed]:
-    """Inside, torch draws from `key`. With no key, it draws as it does around the block."""
+    """Inside the block, torch's random operators draw from `key`.
+
+    Args:
+        key: With `None`, draws go on as they do outside the block.
+        position: Where in the key's stream to start, such as `LOSS`.
+        dropout: Whether dropout is applied. See `Dropout`.
+    """
     outer = innermost()
     stream = outer and outer.stream if key is None else Stream(lambda: key, position)
     with _entered(outer, stream, dropout) as mode:
@@ -124,7 +138,10 @@ def keyed(key: Tensor | None, position: int = 0, dropout: Dropout = "on") -> Ite
 
 @contextmanager
 def replayable() -> Iterator[Keyed]:
-    """Inside, the draws can be replayed. With no key yet, one comes from the global generator."""
+    """Inside the block, draws follow a key, so that a recomputation can repeat them.
+
+    If there is no key yet, one is drawn from the global generator when it is first needed.
+    """
     outer = innermost()
     fresh = functools.cache(lambda: random.fold_in(random.key(0), torch.randint(2**62, ())))
     stream = (outer and outer.stream) or Stream(fresh)
@@ -134,7 +151,7 @@ def replayable() -> Iterator[Keyed]:
 
 @contextmanager
 def _entered(outer: Keyed | None, stream: Stream | None, dropout: Dropout) -> Iterator[Keyed]:
-    # Every mode slows every operator, so one that is already on top of the stack is used again.
+    # Each mode slows every operator, so reuse one that is already on top of the stack.
     on_top = outer is not None and private.function_modes()[-1] is outer
     mode = outer if outer and on_top else Keyed(outer.replaced if outer else {})
     outer = outer or mode
@@ -149,7 +166,7 @@ def _entered(outer: Keyed | None, stream: Stream | None, dropout: Dropout) -> It
 
 
 def _name(fn: Any) -> str:
-    """Of an operator, whether it is called as `torch.rand` or as `aten.rand.default`."""
+    """An operator's name, whether it is called as `torch.rand` or as `aten.rand.default`."""
     return getattr(fn, "__name__", "").partition(".")[0]
 
 
@@ -159,7 +176,7 @@ def _rule(fn: Any) -> Rule | None:
     if fn in _OTHER_RULES:
         return _OTHER_RULES[fn]
     if isinstance(fn, types.FunctionType):
-        return _look_inside if _may_draw(fn, set()) else None
+        return _run_inside_scope if _may_draw(fn, set()) else None
     if getattr(fn, "namespace", "aten") != "aten" or not modules.is_seeded(_name(fn)):
         return None
     return _layer if _name(fn) in LAYERS else _draw
@@ -175,7 +192,8 @@ def _may_draw(fn: types.FunctionType, seen: set[types.FunctionType]) -> bool:
     )
 
 
-def _look_inside(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
+def _run_inside_scope(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Run one of torch's Python functions with the scope still active for what it calls."""
     with mode:
         return redispatch_function(fn, types, args, kwargs)
 
@@ -206,7 +224,7 @@ def _layer(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _assign_data(*_: Any) -> None:
-    """Marks `x.data = value`, which neither a trace nor a transform would notice."""
+    """Stands for the rule for `x.data = value`, which `__torch_function__` applies itself."""
 
 
 def _read_data(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
@@ -233,7 +251,7 @@ def _validate(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
 
 _TENSOR: Any = Tensor
 _OTHER_RULES: dict[Any, Rule] = {
-    torch.autograd.grad: _look_inside,  # Hooks and custom backward passes may draw too.
+    torch.autograd.grad: _run_inside_scope,  # Hooks and custom backward passes may draw too.
     _TENSOR.data.__set__: _assign_data,
     _TENSOR.data.__get__: _read_data,
     Tensor.requires_grad_: _require_grad,

@@ -1,4 +1,4 @@
-"""Numbers inside a step that the members of one compiled sweep may differ in."""
+"""Numbers inside a step that may differ between the members of one compiled sweep."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,25 +13,33 @@ _reader = ContextVar[Reader | None]("reader", default=None)
 
 
 def knob(name: str, value: float) -> Any:
-    """`value`, or in a sweep a tensor with no axes that holds each member's own.
+    """Mark a number in a loss as one that a vmapped sweep can vary between its members.
 
-    Call it inside the loss. An optimizer's numbers need none, since they are in its state.
+    Call it inside the loss. An optimizer's hyperparameters need no knob, since they are tensors in
+    its state.
 
-    >>> knob("penalty", 0.1)
-    0.1
+    Args:
+        name: The name that identifies the number in all members.
+        value: This member's value.
+
+    Returns:
+        `value`, or in a sweep a scalar tensor that holds each member's own value.
+
+    Example:
+        >>> knob("penalty", 0.1)
+        0.1
     """
     reader = _reader.get()
     return value if reader is None else reader(name, value)
 
 
 def are_read() -> bool:
+    """Whether the caller is inside `reading`."""
     return _reader.get() is not None
 
 
 @contextmanager
 def reading(reader: Reader) -> Iterator[None]:
-    token = _reader.set(reader)
-    try:
+    """Inside the block, `knob(name, value)` returns `reader(name, value)`."""
+    with _reader.set(reader):
         yield
-    finally:
-        _reader.reset(token)

@@ -21,6 +21,8 @@ SELU_FLOOR = -1.7580993408473766  # SELU's lowest value, which alpha dropout giv
 
 
 class Noise(Protocol):
+    """The source of randomness for these layers."""
+
     def drops(self) -> bool:
         """Whether dropout is on."""
 
@@ -36,6 +38,7 @@ def _keep_mask(noise: Noise, x: Tensor, p: float | Tensor, by_channel: bool) -> 
 def dropout(
     noise: Noise, input: Tensor, p: float, train: bool = True, by_channel: bool = False
 ) -> Tensor:
+    """`torch.dropout`, or with `by_channel`, `torch.feature_dropout`."""
     if not (train and p and noise.drops()):
         return input
     if p == 1:
@@ -45,6 +48,7 @@ def dropout(
 
 
 def native_dropout(noise: Noise, input: Tensor, p: float, train: bool | None) -> Any:
+    """`torch.native_dropout`, which also returns the mask."""
     factors = dropout(noise, torch.ones_like(input), p, train is not False)
     return input * factors, factors != 0
 
@@ -52,6 +56,7 @@ def native_dropout(noise: Noise, input: Tensor, p: float, train: bool | None) ->
 def alpha_dropout(
     noise: Noise, input: Tensor, p: float, train: bool, by_channel: bool = False
 ) -> Tensor:
+    """`torch.alpha_dropout`, which keeps the mean and variance of SELU's outputs."""
     if not (train and p and noise.drops()):
         return input
     scale = ((1 - p) * (1 + p * SELU_FLOOR**2)) ** -0.5 if p < 1 else 0
@@ -63,6 +68,7 @@ def alpha_dropout(
 def rrelu(
     noise: Noise, input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
 ) -> Tensor:
+    """`torch.rrelu`, a leaky ReLU with random slopes."""
     if not (training and noise.drops()):
         return F.leaky_relu(input, (lower + upper) / 2)
     slopes = lower + (upper - lower) * random.uniform(noise.next_key(), input.shape)

@@ -16,56 +16,69 @@ _TENSOR: Any = Tensor
 
 
 class Modes:
-    """The modes that a module's parts were in when `functional` saw it.
+    """The modes that a module's submodules were in when `functional` saw it.
 
     Attributes:
-        overridden: Whether any part has a `train` or `eval` method of its own.
+        overridden: Whether any submodule overrides `train` or `eval`.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.was_training = module, module.training
-        self.own = {part: part.training for part in module.modules()}
+        self.initial = {submodule: submodule.training for submodule in module.modules()}
         self.overridden = any(
-            getattr(getattr(part, name), "__func__", None) is not getattr(nn.Module, name)
-            for part in self.own
+            getattr(getattr(submodule, name), "__func__", None) is not getattr(nn.Module, name)
+            for submodule in self.initial
             for name in ("train", "eval")
         )
 
     def flags(self, train: bool) -> Attributes:
-        """A module that is already in this mode keeps the parts that were set apart by hand."""
+        """The `training` flag of each submodule for a call in this mode.
+
+        If the module was in this mode already, submodules that the user put in the other mode stay
+        in it.
+        """
         same = train == self.was_training
-        return {part: {"training": own if same else train} for part, own in self.own.items()}
+        return {
+            submodule: {"training": initial if same else train}
+            for submodule, initial in self.initial.items()
+        }
 
     @contextmanager
     def switched(
         self, train: bool, attributes: Attributes, mode: Keyed
     ) -> Iterator[dict[int, bool]]:
-        """Inside, the module's own `train()` or `eval()` has run. Afterwards it is undone.
+        """Run the module's own `train()` or `eval()`, and undo its effects after the block.
 
         Args:
-            attributes: The `flags`. It gains every attribute that the method sets.
-            mode: Holds what the method does to parameters.
+            train: Which of the two to run.
+            attributes: The result of `flags`. Every attribute that the method sets is added to it.
+            mode: The scope that holds the method's changes to parameters.
 
         Yields:
             By a parameter's id, the `requires_grad` that the method gave it.
         """
-        before = {part: dict(vars(part)) for part in self.own}
+        before = {submodule: dict(vars(submodule)) for submodule in self.initial}
         writes = _CopyOnWrite(self.module, mode)
         try:
             with writes:
-                self.module.train() if train else self.module.eval()
-            for part, old in before.items():
-                if attributes[part]["training"] != train:  # It was set apart by hand.
-                    part.training = not train
-                now = vars(part).items()
-                attributes[part] |= {n: x for n, x in now if n not in old or x is not old[n]}
-                attributes[part]["training"] = part.training
+                if train:
+                    self.module.train()
+                else:
+                    self.module.eval()
+            for submodule, old in before.items():
+                if attributes[submodule]["training"] != train:  # The user chose its mode.
+                    submodule.training = not train
+                now = vars(submodule).items()
+                attributes[submodule] |= {n: x for n, x in now if n not in old or x is not old[n]}
+                attributes[submodule]["training"] = submodule.training
             yield writes.requires_grad
         finally:
-            for part, old in before.items():
-                for name in attributes[part].keys() - old.keys():
-                    vars(part).pop(name, None)
-                vars(part).update({n: old[n] for n in attributes[part].keys() & old.keys()})
+            for submodule, old in before.items():
+                for name in attributes[submodule].keys() - old.keys():
+                    vars(submodule).pop(name, None)
+                vars(submodule).update(
+                    {n: old[n] for n in attributes[submodule].keys() & old.keys()}
+                )
             for parameter in writes.parameters:
                 mode.replaced.pop(parameter, None)
 

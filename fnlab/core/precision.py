@@ -43,7 +43,23 @@ PRODUCTS: set[Any] = _MATMULS | {
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """The dtype of `"fp32"`, `"bf16"` or `"fp16"`, or for `"auto"` the device's best."""
+    """Resolve the name of a precision to the dtype in which matmuls run.
+
+    Args:
+        precision: `"fp32"`, `"bf16"`, `"fp16"`, or `"auto"`. That means bfloat16 on a GPU that has
+            it in hardware, float16 on an older NVIDIA GPU, and float32 elsewhere.
+        device: The device that will compute.
+
+    Returns:
+        The dtype.
+
+    Raises:
+        ValueError: If the name is unknown.
+
+    Example:
+        >>> compute_dtype("bf16", torch.device("cpu"))
+        torch.bfloat16
+    """
     if precision != "auto":
         if precision not in DTYPES:
             raise ValueError(f"precision must be auto, fp32, bf16 or fp16, got {precision!r}")
@@ -59,16 +75,32 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def without_tf32(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[None]:
-    """Inside, float32 is exact on CUDA, where by default cuDNN rounds it to 10 bits of mantissa."""
+    """Turn TF32 off inside the block. By default cuDNN rounds float32 to 10 bits of mantissa."""
     if dtype != torch.float32 or device.type != "cuda":
         return nullcontext()
     return settings.fp32_precisions({("cuda", "conv"): "ieee", ("cuda", "rnn"): "ieee"})
 
 
 def with_precision[**P, R](fn: Callable[P, R], dtype: torch.dtype) -> Callable[P, R]:
-    """`fn` with its float32 products computed in `dtype`, and given back as float32.
+    """Wrap a function so that its float32 matmuls, convolutions and attention run in `dtype`.
 
-    No tensor that `fn` sees changes type, so any model works. `jit` fuses the casts away.
+    Their results are cast back to float32, so no tensor that `fn` sees changes its dtype, and any
+    model works. `jit` fuses the casts away. Outer products, and code inside
+    `torch.autocast(device, enabled=False)`, stay in float32.
+
+    Args:
+        fn: Any function that calls torch.
+        dtype: `torch.bfloat16`, `torch.float16`, or `torch.float32` for no change.
+
+    Returns:
+        A function with the same signature.
+
+    Example:
+        >>> with_precision(torch.matmul, torch.bfloat16)(torch.tensor([1.001, 0.0]), torch.ones(2))
+        tensor(1.)
+
+    References:
+        Micikevicius et al., "Mixed Precision Training", 2018.
     """
     if dtype == torch.float32:
         return fn

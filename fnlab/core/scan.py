@@ -17,7 +17,15 @@ _unrolling = ContextVar("unrolling", default=False)
 
 
 class Sum(NamedTuple):
-    """Marks a part of a `scan` body's output to be added up, in constant memory, not stacked."""
+    """Marks a part of a `scan` body's output to be summed instead of stacked, in constant memory.
+
+    Attributes:
+        value: A tree of tensors.
+
+    Example:
+        >>> scan(lambda carry, x: (carry, Sum(x)), (), torch.arange(4))
+        ((), tensor(6))
+    """
 
     value: Tree
 
@@ -28,21 +36,35 @@ def scan(
     xs: Tree = None,
     length: int | None = None,
 ) -> tuple[Tree, Tree]:
-    """Run `carry, y = body(carry, x)` along the first axis of `xs`, and stack each `y`.
+    """Run `carry, y = body(carry, x)` along the first axis of `xs`, as `jax.lax.scan` does.
 
-    The carry is a tree of tensors that keeps its shapes. A gradient through the whole loop
-    unrolls it; gradients taken inside the body do not. So does a body that writes in place to
-    a tensor that it did not make.
+    `jit` compiles the body once. It unrolls the loop instead if a gradient is taken through the
+    whole loop, or if the body writes in place to a tensor that it did not create. Gradients taken
+    inside the body do not unroll it.
 
-    >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.arange(4))
-    (tensor(6), tensor([0, 0, 1, 3]))
+    Args:
+        body: A function from `(carry, x)` to `(carry, y)`.
+        carry: The first carry, a tree of tensors. The body must keep its shapes and dtypes.
+        xs: A tree of tensors of shape `[length, ...]`, or `None`.
+        length: The number of iterations. It is needed only if there is no `xs`.
+
+    Returns:
+        The last carry, and every `y` stacked along a new first axis. Parts of `y` that are wrapped
+        in `Sum` are summed instead.
+
+    Raises:
+        ValueError: If the lengths disagree or are zero, or the carry changes its shape or dtype.
+
+    Example:
+        >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.arange(4))
+        (tensor(6), tensor([0, 0, 1, 3]))
     """
     lengths = {len(x) for x in tree.leaves(xs)} | ({length} if length is not None else set())
     if len(lengths) != 1 or min(lengths) < 1:
         raise ValueError(f"scan needs one length of at least 1, got {sorted(lengths)}")
     (count,) = lengths
     if count > 1 and _may_trace_once():
-        return _marked(body, carry, xs, count)
+        return _trace_body_once(body, carry, xs, count)
     outputs: list[list[Tensor]] = []
     for i in range(count):
         before = carry
@@ -59,12 +81,9 @@ def scan(
 
 @contextmanager
 def unrolled() -> Iterator[None]:
-    """Inside, `jit` traces every turn of a loop."""
-    token = _unrolling.set(True)
-    try:
+    """Inside the block, `jit` traces every iteration of a `scan`."""
+    with _unrolling.set(True):
         yield
-    finally:
-        _unrolling.reset(token)
 
 
 def _may_trace_once() -> bool:
@@ -74,6 +93,8 @@ def _may_trace_once() -> bool:
 
 
 def _flatten_output(y: Tree) -> tuple[list[Tensor], Any, list[bool]]:
+    """The leaves of a body's output, their structure, and whether each one is to be summed."""
+
     def unwrap(fn: Callable[[Any, bool], Any]) -> Tree:
         def part(x: Any) -> Tree:
             add = isinstance(x, Sum)
@@ -84,8 +105,8 @@ def _flatten_output(y: Tree) -> tuple[list[Tensor], Any, list[bool]]:
     return *tree.flatten(unwrap(lambda x, _: x)), tree.leaves(unwrap(lambda _, add: add))
 
 
-def _marked(body: Any, carry: Tree, xs: Tree, count: int) -> tuple[Tree, Tree]:
-    """Trace the body once between two markers, which `fnlab.compile.program` turns into a loop."""
+def _trace_body_once(body: Any, carry: Tree, xs: Tree, count: int) -> tuple[Tree, Tree]:
+    """Trace the body once between two markers, which the compiler turns into a loop."""
     axis = len(private.transforms())
     inputs, spec = tree.flatten((carry, xs))
     carried = len(tree.leaves(carry))
@@ -110,7 +131,7 @@ def _end(tensors: list[Tensor], summed: list[bool], axis: int, count: int) -> li
     ]
 
 
-# The markers are only ever traced, so all they define is their shapes.
+# The markers are only ever traced, so they define only the shapes of their results.
 BEGIN = private.define(
     "scan_begin(Tensor[] xs, int carried, int axis, int count) -> Tensor[]", None, _begin
 )
@@ -121,5 +142,5 @@ MARKERS = (BEGIN, END)
 
 
 def unpacks_marker(node: Any) -> bool:
-    """Whether a traced node is one of the tensors that a marker gives."""
+    """Whether a traced node takes one tensor out of a marker's results."""
     return node.target is operator.getitem and node.args[0].target in MARKERS

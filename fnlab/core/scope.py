@@ -1,4 +1,4 @@
-"""Rules that change how torch's functions run inside a block, such as keyed dropout."""
+"""Scopes: rules that change how torch's functions run inside a block, such as keyed dropout."""
 
 import contextvars
 import copy
@@ -12,9 +12,13 @@ from fnlab.core import private
 
 
 class Scope(TorchFunctionMode):
-    """Unlike autocast, it acts above `vmap` and the tracer, which see ordinary operations."""
+    """A function mode that `remat` and checkpoints enter again when they recompute.
+
+    Unlike autocast, it acts before `vmap` and the tracer, so those see only ordinary operators.
+    """
 
     def call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run one of torch's functions under this scope's rule."""
         raise NotImplementedError
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -22,13 +26,14 @@ class Scope(TorchFunctionMode):
 
 
 def active() -> list[Scope]:
+    """The scopes around the caller, outermost first."""
     return [mode for mode in private.function_modes() if isinstance(mode, Scope)]
 
 
 def replaying(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` under the scopes as they stand now, whenever it is called.
+    """Bind `fn` to copies of the current scopes, so that later calls run under them.
 
-    That may be on another thread, as CUDA's backward pass is, so context variables come along.
+    Context variables are captured too, because CUDA's backward pass runs on another thread.
     """
     scopes, context = [copy.copy(scope) for scope in active()], contextvars.copy_context()
 

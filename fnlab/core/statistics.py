@@ -18,13 +18,13 @@ _by_id = WeakValueDictionary[int, "RunningStatistics"]()
 
 
 class RunningStatistics:
-    """Whether the statistics that `apply` holds suit some parameters.
+    """Checks whether the running statistics that `apply` holds belong to given parameters.
 
-    They suit the module's own. After training with the statistics frozen, they suit any. The
-    parameters may have been trained in another process, so their values are compared.
+    They belong to the module's own parameters, and after training with frozen statistics, to any.
+    The parameters may have been trained in another process, so their values are compared.
 
     Attributes:
-        layers: By prefix, the layers whose statistics move in training.
+        layers: By name, the layers whose statistics are updated in training.
         updated_in_training: Whether the statistics were updated (True) or frozen (False) when
             gradients were taken. It is `None` before the first gradient.
     """
@@ -32,16 +32,18 @@ class RunningStatistics:
     def __init__(self, layers: Mapping[str, nn.Module], trainable: Mapping[str, Tensor]) -> None:
         self.layers, names = layers, list(trainable) if layers else []
         self.updated_in_training: bool | None = None
-        # Comparing every parameter would cost as much as a forward pass.
+        # Compare only a few parameters, since all of them would cost as much as a forward pass.
         affine = [name for name in names if name.rpartition(".")[0] in layers]
         self.own = {
             name: trainable[name].detach() for name in (*names[:1], *names[-1:], *affine[:1])
         }
 
     def require_match(self, params: Mapping[str, Tensor]) -> Tensor | None:
-        """Raise a `ValueError` unless they suit `params`.
+        """Raise a `ValueError` unless the statistics belong to `params`.
 
-        Under `jit` the check happens on every call, if the zero that it returns is used.
+        Returns:
+            A zero, or `None` if there are no statistics. Under `jit`, the check is repeated on
+            every call if the computation uses that zero.
         """
         if not self.own:
             return None

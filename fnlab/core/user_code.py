@@ -1,4 +1,4 @@
-"""Which line of the user's code an error came from."""
+"""Finding the line of the user's code that an error came from."""
 
 import functools
 import sysconfig
@@ -43,11 +43,11 @@ def _frames(error: BaseException) -> list[traceback.FrameSummary]:
     while current is not None and id(current) not in seen:
         seen.add(id(current))
         frames += traceback.extract_tb(current.__traceback__)
-        current = current.__cause__ or _handled_on_the_way(current)
+        current = current.__cause__ or _related_context(current)
     return frames
 
 
-def _handled_on_the_way(error: BaseException) -> BaseException | None:
+def _related_context(error: BaseException) -> BaseException | None:
     """The error's context, unless that is an unrelated error that some caller is handling."""
     context = error.__context__
     if context is None or context.__traceback__ is None:

@@ -7,17 +7,24 @@ from torch import Tensor, nn
 
 
 def rms_norm(x: Tensor) -> Tensor:
-    """RMSNorm over the last axis, with no gain: the matrix after it can learn one."""
+    """RMSNorm over the last axis. It has no gain, since the matrix after it can learn one.
+
+    References:
+        Zhang and Sennrich, "Root Mean Square Layer Normalization", 2019.
+    """
     return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
 
 
 def one_hot(ids: Tensor, count: int) -> Tensor:
-    """Booleans, and none for an id out of range. Unlike a scatter, it fuses with what reads it."""
+    """Boolean one-hot vectors, `[..., count]`, which are all false for an id out of range.
+
+    Unlike `F.one_hot`, which scatters, it can be fused with the operator that reads it.
+    """
     return ids[..., None] == torch.arange(count, device=ids.device)
 
 
 def linear(inputs: int, outputs: int, *, gain: float = 1.0, bias: bool = False) -> nn.Linear:
-    """A linear layer that scales its input's spread by `gain`. A gain of 0 starts it at zero."""
+    """A linear layer whose output starts with `gain` times the standard deviation of its input."""
     layer = nn.Linear(inputs, outputs, bias=bias)
     layer.gain = gain  # type: ignore[assignment]
     bound = gain * math.sqrt(3 / inputs)
@@ -28,16 +35,20 @@ def linear(inputs: int, outputs: int, *, gain: float = 1.0, bias: bool = False) 
 
 
 def embedding(rows: int, width: int, std: float = 0.1) -> nn.Embedding:
-    """A table that starts small, so that a rare row learns quickly."""
+    """An embedding table with small initial values, so that rare rows learn quickly."""
     weight = torch.empty(rows, width)
     # On the meta device, a normal draw would spend a second importing the compiler.
-    return nn.Embedding.from_pretrained(
-        weight if weight.is_meta else weight.normal_(std=std), False
-    )
+    if not weight.is_meta:
+        weight.normal_(std=std)
+    return nn.Embedding.from_pretrained(weight, freeze=False)
 
 
 class MLP(nn.Module):
-    """Squared ReLU between two matrices. It starts at zero, as a residual branch should."""
+    """Two linear layers around a squared ReLU. Its output starts at zero, for a residual branch.
+
+    References:
+        So et al., "Primer: Searching for Efficient Transformers for Language Modeling", 2021.
+    """
 
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
@@ -48,14 +59,26 @@ class MLP(nn.Module):
 
 
 def sinusoids(x: Tensor, size: int, highest: float) -> Tensor:
-    """`size` features of each number: waves of frequencies from 1 to `highest`."""
+    """Sinusoidal features, `[..., size]`, with frequencies from 1 to `highest`."""
     index = torch.arange(size, device=x.device)
     frequencies = highest ** ((index // 2) / (size // 2 - 1))
     return (x[..., None] * frequencies + index % 2 * (math.pi / 2)).sin()
 
 
 def rope_tables(positions: Tensor, size: int, base: float) -> tuple[Tensor, Tensor]:
-    """RoPE's factors for positions `[..., axes]`. The axes share a head's `size` equally."""
+    """The cosines and signed sines of a rotary position embedding (RoPE).
+
+    Args:
+        positions: `[..., axes]`. The axes share a head's features equally.
+        size: The number of features in a head.
+        base: The frequencies fall geometrically from 1 towards `1 / base`.
+
+    Returns:
+        The tables for `rotate`, of shapes `[..., 1, size / 2]` and `[..., 2, size / 2]`.
+
+    References:
+        Su et al., "RoFormer: Enhanced Transformer with Rotary Position Embedding", 2021.
+    """
     count = size // 2 // positions.shape[-1]
     frequencies = base ** (-torch.arange(count, device=positions.device) / count)
     angles = (positions[..., None] * frequencies).flatten(-2)[..., None, :]
@@ -64,6 +87,6 @@ def rope_tables(positions: Tensor, size: int, base: float) -> tuple[Tensor, Tens
 
 
 def rotate(x: Tensor, tables: tuple[Tensor, Tensor]) -> Tensor:
-    """RoPE: turn each pair of features, one from either half of the last axis."""
+    """Apply RoPE to `[..., size]`. Feature `i` is paired with feature `i + size / 2`."""
     halves, (cos, sin) = x.unflatten(-1, (2, -1)), tables
     return (halves * cos + halves.flip(-2) * sin).flatten(-2)

@@ -1,4 +1,7 @@
-"""Ways for the positions of a Sudoku grid to read each other. None of them is causal."""
+"""Blocks that mix information between the positions of a Sudoku grid. None of them is causal.
+
+Each maps hidden states `[batch, positions, width]` to new ones of the same shape.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -7,8 +10,8 @@ from fnlab.nn.attention import attention
 from fnlab.nn.layers import MLP, linear, rms_norm
 
 
-class Attention(nn.Module):
-    """Every cell attends to every other."""
+class AttentionMixer(nn.Module):
+    """A transformer block in which every cell attends to every other."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -21,8 +24,13 @@ class Attention(nn.Module):
         return h + self.mlp(rms_norm(h))
 
 
-class Across(nn.Module):
-    """An MLP across the 81 cells, and then one across the features, as in TRM."""
+class MlpMixer(nn.Module):
+    """An MLP across the 81 cells, and then one across the features.
+
+    References:
+        Tolstikhin et al., "MLP-Mixer: An all-MLP Architecture for Vision", 2021.
+        Jolicoeur-Martineau, "Less is More: Recursive Reasoning with Tiny Networks" (TRM), 2025.
+    """
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -33,10 +41,12 @@ class Across(nn.Module):
         return h + self.mlp(rms_norm(h))
 
 
-class Units(nn.Module):
-    """An MLP across each set of nine candidates of which one is true: a cell's digits, or one
-    digit's places in a row, a column or a box. All 324 sets share its weights, so the network
-    treats every symmetric copy of a puzzle alike.
+class ConstraintMixer(nn.Module):
+    """Message passing between Sudoku's 729 candidates (a digit in a cell) and its constraints.
+
+    A constraint is a set of nine candidates of which exactly one is true: the digits of a cell, or
+    the places of a digit in a row, a column or a box. All 324 constraints share their weights, so
+    the network treats all symmetric copies of a puzzle alike.
     """
 
     def __init__(self, width: int, heads: int) -> None:
@@ -46,19 +56,29 @@ class Units(nn.Module):
 
     def forward(self, h: Tensor) -> Tensor:
         # [batch, band, row in the band, stack, column in the stack, digit, width]
-        sent = self.send(rms_norm(h)).relu().square().unflatten(1, (3, 3, 3, 3, 9))
-        totals = [sent.sum(axes, keepdim=True) for axes in ((5,), (3, 4), (1, 2), (2, 4))]
+        messages = self.send(rms_norm(h)).relu().square().unflatten(1, (3, 3, 3, 3, 9))
+        # The sums over each cell, row, column and box.
+        totals = [messages.sum(axes, keepdim=True) for axes in ((5,), (3, 4), (1, 2), (2, 4))]
         pooled = (torch.cat([x.flatten(1, 5) for x in totals], 1) + 0.1).log()
         replies = self.reply(self.sets(pooled).relu()).chunk(4, 1)
-        heard = sum(reply.reshape(x.shape) for reply, x in zip(replies, totals, strict=True))
-        h = h + heard.flatten(1, 5)  # type: ignore[union-attr]
+        received = sum(reply.reshape(x.shape) for reply, x in zip(replies, totals, strict=True))
+        h = h + received.flatten(1, 5)  # type: ignore[union-attr]
         return h + self.mlp(rms_norm(h))
 
 
-MIXERS = {"units": Units, "mlp": Across, "attention": Attention}
+MIXERS = {"units": ConstraintMixer, "mlp": MlpMixer, "attention": AttentionMixer}
 
 
 class GridStack(nn.Sequential):
+    """A stack of mixer blocks with a final RMSNorm.
+
+    Args:
+        mixer: A key of `MIXERS`.
+        width: The size of the hidden state.
+        layers: The number of blocks.
+        heads: The number of attention heads. Only the attention mixer uses it.
+    """
+
     def __init__(self, mixer: str, width: int, layers: int, heads: int) -> None:
         super().__init__(*(MIXERS[mixer](width, heads) for _ in range(layers)))
 

@@ -1,5 +1,11 @@
-"""A causal transformer over packed documents, with a cache for generating."""
+"""A causal transformer over packed documents, with a key-value cache for generation.
 
+Each layer attends to a sliding window of recent positions through its own ("near") keys and values,
+and to earlier positions through "far" keys and values that a group of layers shares. The cache
+holds them in ring buffers of fixed size.
+"""
+
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,31 +13,43 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fnlab.core.ranges import require_at_least
 from fnlab.core.remat import remat
 from fnlab.nn.attention import attention
 from fnlab.nn.layers import MLP, linear, rms_norm, rope_tables, rotate
 from fnlab.nn.windowed import spans, visible, windowed_attention
 
-Pair = tuple[Tensor, Tensor]  # Keys and values, each [batch, heads, length, size].
+KeyValue = tuple[Tensor, Tensor]  # Keys and values, each [batch, heads, length, size].
 
-GROUP = 4  # Layers that share their far keys and values.
+LAYERS_PER_GROUP = 4  # Layers that share their far keys and values.
 
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
+    """The shape of a `Transformer`.
+
+    Attributes:
+        width: The size of the hidden state.
+        layers: The number of blocks.
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads, which must divide `heads`.
+        remat: Whether each block is recomputed in the backward pass, to save memory.
+    """
+
     width: int
     layers: int
     heads: int
     kv_heads: int
     context: int
-    """The training length, and how far back any position looks."""
+    """The training length, and how far back any position can attend."""
     swa_window: int = 128
-    """Positions that a layer reads through its own keys. The rest come from its group's."""
+    """The number of recent positions that a layer attends to through its own keys."""
     dropout: float = 0.0
-    """Of what each attention and MLP adds."""
+    """The dropout rate on the output of each attention and MLP."""
     remat: bool = False
 
     def __post_init__(self) -> None:
+        require_at_least(1, width=self.width, heads=self.heads, kv_heads=self.kv_heads)
         if self.width % (2 * self.heads):
             raise ValueError(f"the width, {self.width}, must be a multiple of twice the heads")
         if self.heads % self.kv_heads:
@@ -43,15 +61,16 @@ class TransformerConfig:
 
     @property
     def groups(self) -> int:
-        return -(-self.layers // GROUP) if self.context > self.swa_window else 0
+        """The number of layer groups with far keys. It is 0 if the window covers the context."""
+        return math.ceil(self.layers / LAYERS_PER_GROUP) if self.context > self.swa_window else 0
 
     def cache_lengths(self) -> list[int]:
-        """The positions that each layer keeps, and then each group."""
+        """The length of each ring buffer: first one for each layer, then one for each group."""
         return [min(self.context, self.swa_window)] * self.layers + [self.context] * self.groups
 
 
 class Transformer(nn.Module):
-    """Pre-norm blocks. `before` maps a layer's number to a function that adds to its input."""
+    """A stack of pre-norm blocks with rotary position embeddings and a final RMSNorm."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -66,46 +85,62 @@ class Transformer(nn.Module):
         before: Mapping[int, Callable[[Tensor], Tensor]] | None = None,
         cache: dict[str, Any] | None = None,
     ) -> tuple[Tensor, list[Any]]:
-        """Hidden states `[batch, length, width]`, and each layer's and group's keys and values.
+        """Run the blocks.
 
-        With a `cache`, which holds `rings` of those, `h` is the single next `position`.
+        Args:
+            h: The input embeddings, `[batch, length, width]`.
+            starts: `[batch, length]`, the position at which each position's document starts.
+            before: For some layer numbers, a function whose result is added to that layer's input.
+            cache: For generation, the ring buffers under `"rings"` and the next position under
+                `"position"`. `h` then has length 1.
+
+        Returns:
+            The hidden states, `[batch, length, width]`, and the keys and values of each layer and
+            then of each group.
         """
         config = self.config
         position = 0 if cache is None else cache["position"]
         index = position + torch.arange(h.shape[1], device=h.device)
         rope = rope_tables(index[:, None, None], config.head_size, 10_000)
-        rings = [None] * (config.layers + config.groups) if cache is None else list(cache["rings"])
+        rings: list[Any] = [None] * (config.layers + config.groups)
+        if cache is not None:
+            rings = list(cache["rings"])
         for i, block in enumerate(self.blocks):
-            h = h + before[i](h) if before and i in before else h
-            shared = config.layers + i // GROUP
-            if config.groups and i % GROUP == 0:
-                far = self.far[i // GROUP](rms_norm(h), rope)
-                rings[shared] = _written(rings[shared], far, index)
+            if before and i in before:
+                h = h + before[i](h)
+            shared = config.layers + i // LAYERS_PER_GROUP
+            if config.groups and i % LAYERS_PER_GROUP == 0:
+                far = self.far[i // LAYERS_PER_GROUP](rms_norm(h), rope)
+                rings[shared] = _write_to_ring(rings[shared], far, index)
             run = remat(block) if config.remat else block
             h, rings[i] = run(h, rope, index, starts, rings[i], rings[shared : shared + 1])
         return rms_norm(h), rings
 
-    def as_rings(self, kept: list[Pair]) -> list[Pair]:
-        """A prompt's cache at its fixed size, where position `p` lies at `p` modulo the length."""
+    def as_rings(self, kept: list[KeyValue]) -> list[KeyValue]:
+        """Turn a prompt's keys and values into ring buffers, with position `p` at `p % length`."""
 
         def ring(x: Tensor, length: int) -> Tensor:
-            return x[:, :, _held(x.shape[2] - 1, length, x.device).clamp_min(0)]
+            return x[:, :, _ring_positions(x.shape[2] - 1, length, x.device).clamp_min(0)]
 
         pairs = zip(kept, self.config.cache_lengths(), strict=True)
         return [(ring(k, n), ring(v, n)) for (k, v), n in pairs]
 
 
 class KeysAndValues(nn.Module):
+    """Projects the far keys and values that a group of layers shares."""
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.heads = config.kv_heads
         self.kv = linear(config.width, 2 * config.kv_heads * config.head_size)
 
-    def forward(self, x: Tensor, rope: Pair) -> Pair:
+    def forward(self, x: Tensor, rope: KeyValue) -> KeyValue:
         return _keys_and_values(self.kv(x).unflatten(-1, (2 * self.heads, -1)), rope)
 
 
 class Block(nn.Module):
+    """Windowed attention and an MLP, each as a pre-norm residual branch."""
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config, width = config, config.width
@@ -114,18 +149,24 @@ class Block(nn.Module):
         self.mlp, self.drop = MLP(width, 4 * width), nn.Dropout(config.dropout)
 
     def forward(
-        self, h: Tensor, rope: Pair, index: Tensor, starts: Tensor, ring: Any, far: list[Pair]
-    ) -> tuple[Tensor, Pair]:
+        self,
+        h: Tensor,
+        rope: KeyValue,
+        index: Tensor,
+        starts: Tensor,
+        ring: KeyValue | None,
+        far: list[KeyValue],
+    ) -> tuple[Tensor, KeyValue]:
         config = self.config
         projected = self.qkv(rms_norm(h)).unflatten(-1, (-1, config.head_size))
         q, kv = projected.split([config.heads, 2 * config.kv_heads], 2)
         q = rotate(rms_norm(q), rope).transpose(1, 2)
-        sources = [_written(ring, _keys_and_values(kv, rope), index), *far]
+        sources = [_write_to_ring(ring, _keys_and_values(kv, rope), index), *far]
         if ring is None:
             mixed = windowed_attention(q, sources, starts, config.swa_window, config.context)
         else:
             masks = [
-                visible(index, _held(index, k.shape[2], h.device), starts, span)
+                visible(index, _ring_positions(index, k.shape[2], h.device), starts, span)
                 for (k, _), span in zip(
                     sources, spans(config.swa_window, config.context), strict=True
                 )
@@ -136,17 +177,19 @@ class Block(nn.Module):
         return h + self.drop(self.mlp(rms_norm(h))), sources[0]
 
 
-def _keys_and_values(projected: Tensor, rope: Pair) -> Pair:
+def _keys_and_values(projected: Tensor, rope: KeyValue) -> KeyValue:
     k, v = projected.chunk(2, 2)
     return rotate(rms_norm(k), rope).transpose(1, 2), v.transpose(1, 2)
 
 
-def _written(ring: Any, new: Pair, index: Tensor) -> Any:
+def _write_to_ring(ring: KeyValue | None, new: KeyValue, index: Tensor) -> KeyValue:
+    """The ring buffers with the new keys and values at `index`, or just those without a cache."""
     if ring is None:
         return new
-    return tuple(x.index_copy(2, index % x.shape[2], y) for x, y in zip(ring, new, strict=True))
+    k, v = (x.index_copy(2, index % x.shape[2], y) for x, y in zip(ring, new, strict=True))
+    return k, v
 
 
-def _held(latest: Tensor | int, length: int, device: torch.device) -> Tensor:
-    """The position in each slot of a ring, negative where there is none yet."""
+def _ring_positions(latest: Tensor | int, length: int, device: torch.device) -> Tensor:
+    """The position that each slot of a ring buffer holds. It is negative for an empty slot."""
     return latest - (latest - torch.arange(length, device=device)) % length

@@ -1,4 +1,4 @@
-"""What fnlab asks of devices that are not here, seen through stand-ins."""
+"""Behaviour on GPUs and MPS, tested on a CPU with mock devices."""
 
 from contextlib import contextmanager
 from types import SimpleNamespace

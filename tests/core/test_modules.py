@@ -177,7 +177,7 @@ def stateful_step(apply):
     return fnlab.make_step(loss_fn, optim.sgd(0.3), model_state=apply.state)
 
 
-def twice(make):
+def two_copies(make):
     modules = []
     for _ in range(2):
         torch.manual_seed(0)
@@ -186,7 +186,7 @@ def twice(make):
 
 
 def assert_trains_as_a_plain_loop(make, way):
-    (module, plain), x = twice(make), torch.randn(3, 5, 4)
+    (module, plain), x = two_copies(make), torch.randn(3, 5, 4)
     params, apply = fnlab.functional(module)
     init, step = stateful_step(apply)
     state = params, init(params, KEY)
@@ -263,7 +263,7 @@ def test_a_checkpoint_frees_activations_and_repeats_dropout(wrap):
 
 
 def test_a_checkpoint_is_right_under_torchs_own_grad_and_to_second_order():
-    plain, ours = twice(lambda: Net(lambda m, x: m.body(x)))
+    plain, ours = two_copies(lambda: Net(lambda m, x: m.body(x)))
     ours.fn, results = lambda m, x: checkpoint(m.body, x, use_reentrant=False), []
     for module in (plain, ours):
         params, apply = fnlab.functional(module)
@@ -338,7 +338,7 @@ def normalized():
 
 @pytest.mark.parametrize("jit", ["trace", pytest.param("on", marks=pytest.mark.compiled)])
 def test_batch_norm_never_runs_on_the_statistics_of_other_parameters(jit):
-    (module, other), x = twice(normalized), torch.randn(8, 4) + 3
+    (module, other), x = two_copies(normalized), torch.randn(8, 4) + 3
     params, apply = fnlab.functional(other)
     init, step = stateful_step(apply)
     trained, opt_state, _ = step(params, init(params, KEY), x)

@@ -27,7 +27,7 @@ def dense(q, sources, starts, window, reach):
 def case(length, window, reach, documents, size=8):
     torch.manual_seed(0)
     starts = document_starts((torch.rand(2, length) < documents / length).long(), 1)
-    sources = [tuple(torch.randn(2, 2, 2, length, size)) for _ in range(1 + (reach > window))]
+    sources = [tuple(torch.randn(2, 2, 2, length, size)) for _ in range(2 if reach > window else 1)]
     return (torch.randn(2, 4, length, size), sources), (starts, window, reach)
 
 
@@ -36,18 +36,20 @@ def value_and_grads(fn):
         out = fn(*inputs, *rest)
         return out.sin().sum(), out
 
-    return lambda *args: (
-        (result := fnlab.value_and_grad(loss, has_aux=True)(*args))[0][1:] + result[1:]
-    )
+    def run(*args):
+        (_, out), grads = fnlab.value_and_grad(loss, has_aux=True)(*args)
+        return out, grads
+
+    return run
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.integers(1, 70), st.integers(1, 40), st.integers(1, 80), st.integers(0, 5), st.booleans())
-def test_both_paths_equal_a_dense_mask(length, window, reach, documents, following):
+def test_both_paths_equal_a_dense_mask(length, window, reach, documents, skipping):
     args = case(length, window, reach, documents)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(windowed, "BLOCK", 16)
-        patch.setattr(windowed, "LONG", 1 if following else 1000)
+        patch.setattr(windowed, "MIN_SKIPPING_LENGTH", 1 if skipping else 1000)
         got = value_and_grads(windowed_attention)(*args)
     assert_close(got, value_and_grads(dense)(*args), atol=2e-5, rtol=1e-4)
 
@@ -77,7 +79,7 @@ def test_the_triton_kernels_equal_a_dense_mask_in_the_interpreter():
     pytest.importorskip("triton")
     script = """
 from tests.nn.test_windowed import *
-windowed.LONG, windowed._has_kernels = 1, lambda q: True
+windowed.MIN_SKIPPING_LENGTH, windowed._has_kernels = 1, lambda q: True
 for sizes in [(150, 20, 150, 3), (70, 64, 40, 0), (131, 1, 90, 40), (1, 4, 8, 0)]:
     got, expected = (value_and_grads(fn)(*case(*sizes)) for fn in (windowed_attention, dense))
     assert_close(got, expected, atol=2e-5, rtol=1e-4)

@@ -1,4 +1,7 @@
-"""Every use of torch's private APIs. One that has gone costs speed and a message: see `compat`."""
+"""Every use of torch's private APIs in the core.
+
+If a later torch removes one of them, fnlab gets slower and warns once. See `compat`.
+"""
 
 import functools
 import gc
@@ -30,8 +33,11 @@ tracing_for_jit = ContextVar("tracing_for_jit", default=False)
 
 
 def _possible_transforms() -> list[str]:
-    """A gradient transform shows by wrapping new tensors. A `vmap` does not, so one is assumed:
-    whatever works under `vmap` works without it."""
+    """Guess the active transforms with public functions only.
+
+    A gradient transform can be detected, because it wraps new tensors. A `vmap` cannot, so one is
+    assumed: whatever works under `vmap` also works without it.
+    """
     probe = torch.empty(0)
     return ["Vmap"] if torch.func.debug_unwrap(probe) is probe else ["Vmap", "Grad"]
 
@@ -50,8 +56,8 @@ def is_tracing() -> bool:
     return torch.compiler.is_compiling() or tracing_for_jit.get()
 
 
-def _function_modes_on_the_way() -> list[Any]:
-    """Send a call through all the function modes, and see whose methods it passed."""
+def _function_modes_from_call_stack() -> list[Any]:
+    """Find the active function modes by sending a call through them and reading the stack."""
     start = inspect.currentframe()
 
     def probe() -> list[Any]:
@@ -67,7 +73,7 @@ def _function_modes_on_the_way() -> list[Any]:
     return probe()
 
 
-@compat.or_else(_function_modes_on_the_way)
+@compat.or_else(_function_modes_from_call_stack)
 def function_modes() -> list[Any]:
     """The active `TorchFunctionMode`s, the outermost first."""
     return torch.overrides._get_current_function_mode_stack()
@@ -76,19 +82,21 @@ def function_modes() -> list[Any]:
 @compat.or_else(lambda: True)
 def is_intercepted() -> bool:
     """Whether a mode, such as a FLOP counter or one of fnlab's scopes, must see each operator.
-    The mode that sets the default device does not count."""
+
+    The mode that sets the default device does not count.
+    """
     if torch._C._len_torch_dispatch_stack():
         return True
     return any(type(mode) is not torch.utils._device.DeviceContext for mode in function_modes())
 
 
-def _dispatch_mode_by_another_name() -> Any:
+def _reexported_dispatch_mode() -> Any:
     from torch.utils import checkpoint
 
     return getattr(checkpoint, "TorchDispatchMode", None)
 
 
-@compat.or_else(_dispatch_mode_by_another_name)
+@compat.or_else(_reexported_dispatch_mode)
 def _dispatch_mode() -> Any:
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -101,8 +109,10 @@ def can_intercept() -> bool:
 
 
 def intercepting(handler: Callable[..., Any]) -> Any:
-    """A context in which `handler(op, *args, **kwargs)` runs each ATen operator, backward too.
-    A higher-order operator, such as `cond`, comes to it as one operator."""
+    """A context in which `handler(op, *args, **kwargs)` runs every ATen operator.
+
+    That includes the backward pass. A higher-order operator, such as `cond`, counts as one.
+    """
     base = _dispatch_mode()
     return _intercepting_mode(base)(handler) if base else nullcontext()
 
@@ -151,7 +161,13 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 
 def define(schema: str, run: Callable[..., Any] | None, shapes: Callable[..., Any]) -> Any:
-    """An operator that a traced graph holds as one node, and that calls `run`."""
+    """Define a custom operator, which a traced graph holds as a single node.
+
+    Args:
+        schema: Its name and signature, in torch's schema language.
+        run: Its implementation, or `None` if it is only ever traced.
+        shapes: Returns empty tensors with the shapes and dtypes of its results.
+    """
     name = _library.define(schema)
     _library.impl(name, shapes, "Meta")
     if run:
@@ -159,11 +175,12 @@ def define(schema: str, run: Callable[..., Any] | None, shapes: Callable[..., An
     return getattr(torch.ops.fnlab, name).default
 
 
-# A copy that compiled code must really make.
+# A copy that the compiler cannot optimize away.
 STORE = define("stored(Tensor x) -> Tensor", torch.clone, torch.empty_like)
 
 
-# Inductor would make it a scatter, whose deterministic form adds a token's repeats one by one.
+# Inductor would lower the embedding's backward pass to a scatter, whose deterministic form is slow:
+# it adds up the gradients of a repeated token one at a time.
 EMBEDDING_BACKWARD = define(
     "embedding_backward(Tensor grad, Tensor ids, int rows, int padding, bool scaled) -> Tensor",
     lambda *args: aten.embedding_dense_backward(*args),
@@ -173,7 +190,7 @@ EMBEDDING_BACKWARD = define(
 
 @compat.or_else(lambda name: {})
 def _strictly_deterministic(name: str) -> dict[Any, Any]:
-    """The operator of this name, mapped to a twin that runs it with `warn_only=False`."""
+    """Map the operator of this name to a wrapper that runs it with `warn_only=False`."""
     op = getattr(aten, name).default
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -198,10 +215,11 @@ def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 @compat.or_else(_copy_each)
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In one kernel for each dtype."""
+    """Copy each source into its target, with one kernel for each dtype."""
     for dtype in {x.dtype for x in targets}:
-        to, of = ([x for x in part if x.dtype == dtype] for part in (targets, sources))
-        torch._foreach_copy_(to, of)
+        torch._foreach_copy_(
+            [x for x in targets if x.dtype == dtype], [x for x in sources if x.dtype == dtype]
+        )
 
 
 def blank_like(x: Tensor) -> Tensor:
@@ -213,8 +231,10 @@ def blank_like(x: Tensor) -> Tensor:
 
 @contextmanager
 def without_gc_or_stack_traces() -> Iterator[None]:
-    """Take the compiler for this thread, and spare it garbage collection and stack traces that
-    nobody reads, which are a third of a compile."""
+    """Take the compiler's lock, and turn off garbage collection and FX's stack traces.
+
+    Together those two take a third of the time of a compilation.
+    """
     with settings.compiler_lock, _without_stack_traces(), _without_torchs_future_warnings():
         collecting = gc.isenabled()
         gc.disable()
@@ -227,8 +247,10 @@ def without_gc_or_stack_traces() -> Iterator[None]:
 
 @contextmanager
 def _without_torchs_future_warnings() -> Iterator[None]:
-    """Its compiler calls its own deprecated functions. `catch_warnings` would also undo the filters
-    that other threads add meanwhile."""
+    """Silence the warnings that torch's compiler causes by calling its own deprecated functions.
+
+    `catch_warnings` would also undo the filters that other threads add in the meantime.
+    """
     filters: Any = warnings.filters
     entry = ("ignore", None, FutureWarning, re.compile(r"torch\."), 0)
     filters.insert(0, entry)

@@ -1,4 +1,4 @@
-"""What fnlab must know of torch's insides to run any module: its samplers, hooks and versions."""
+"""The private parts of torch that running any module needs: samplers, hooks and versions."""
 
 import functools
 import importlib
@@ -30,7 +30,7 @@ def is_seeded(name: str) -> bool:
 
 
 def version(x: Tensor | None) -> int:
-    """A count that every in-place write to `x`, or to a view of it, raises."""
+    """A counter that every in-place write to `x`, or to a view of it, increments."""
     return 0 if x is None or x.is_inference() else getattr(x, "_version", 0)
 
 
@@ -40,11 +40,12 @@ def base(x: Tensor) -> Tensor | None:
 
 
 def gradient_hooks(x: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
-    """What `x.register_hook` has been given."""
+    """The hooks that were registered with `x.register_hook`."""
     return list((getattr(x, "_backward_hooks", None) or {}).values())
 
 
 def has_accumulation_hooks(x: Tensor) -> bool:
+    """Whether `x.register_post_accumulate_grad_hook` has been called."""
     return bool(getattr(x, "_post_accumulate_grad_hooks", None))
 
 
@@ -76,7 +77,7 @@ def reads_only_shapes(op: Any) -> bool:
 
 
 def allow_saved_tensor_hooks() -> bool:
-    """Lift `torch.func`'s ban on them until its transform ends. False if that cannot be done."""
+    """Allow these hooks until the current `torch.func` transform ends. Return whether it worked."""
     enable = getattr(torch._C._autograd, "_saved_tensors_hooks_enable", None)
     if enable:
         enable()
@@ -84,7 +85,7 @@ def allow_saved_tensor_hooks() -> bool:
 
 
 def _wrap(module_name: str, name: str, wrapper: Callable[..., Any]) -> bool:
-    """Put `wrapper(original, ...)` in the place of one of torch's functions, if that exists."""
+    """Replace one of torch's functions with `wrapper(original, ...)`, if that function exists."""
     try:
         module = importlib.import_module(module_name)
         original = getattr(module, name)
@@ -138,7 +139,7 @@ def redirect_seeding(
         _wrap(module_name, "set_rng_state", set_state)
 
 
-# The samplers that loop until they accept a draw, which no fixed list of operators can do.
+# The rejection samplers. They loop until they accept a draw, which a fixed graph cannot do.
 _SAMPLERS = {
     "poisson": "poisson",
     "binomial": "binomial",
@@ -155,6 +156,8 @@ def _sample(name: str, seed: Tensor, inputs: list[Tensor]) -> Tensor:
 
 
 def _sample_each(info: Any, axes: Any, name: str, seed: Tensor, inputs: list[Tensor]) -> Any:
+    """The `vmap` rule of `SAMPLE`, which loops over the batch."""
+
     def member(x: Tensor, axis: int | None, i: int) -> Tensor:
         return x if axis is None else x.select(axis, i)
 
@@ -169,7 +172,7 @@ def _sample_each(info: Any, axes: Any, name: str, seed: Tensor, inputs: list[Ten
     return torch.stack(draws), 0
 
 
-# torch's own sampler on a generator with this seed. The inputs have one shape.
+# Runs torch's own sampler on a generator with this seed. All inputs have the same shape.
 SAMPLE = private.define(
     "sample(str name, Tensor seed, Tensor[] inputs) -> Tensor",
     _sample,
