@@ -21,11 +21,11 @@ from fnlab.distributed import ranks
 from fnlab.loop.console import warn
 from fnlab.loop.step_check import Expected
 
-# Writes a prepared step into the state, and gives its metrics. It must not be interrupted.
+# Applies a prepared step to the state, and returns its metrics. It must not be interrupted.
 Commit = Callable[[], dict[str, Tensor]]
 
-MAX_FAILED_TRACES = 3  # After so many, batches of yet another shape run eagerly without a try.
-# On CUDA: a plain run, the capture of a graph with its first replay, and a replay on new inputs.
+MAX_FAILED_TRACES = 3  # After this many, a new shape of batch runs eagerly without being traced.
+# On CUDA, the three are a plain run, a graph's capture and first replay, and a later replay.
 CHECKED_STEPS = 3
 
 
@@ -35,7 +35,10 @@ def needs_checking(device: torch.device) -> bool:
 
 
 def allows_fallback(error: Exception) -> bool:
-    """An impure step, an unknown mode and a warning that the user made an error must stop a run."""
+    """Whether training may continue eagerly after this error.
+
+    It may not after an impure step, an unknown `FNLAB_JIT`, or a warning that was made an error.
+    """
     known_mode = os.environ.get("FNLAB_JIT", "on") in ("on", "trace", "off")
     return known_mode and not isinstance(error, ImpureError | Warning)
 
@@ -47,19 +50,24 @@ class Notices:
         self.causes: set[str] = set()
 
     def tell(self, cause: str, message: str) -> None:
+        """Show the message, unless one with this cause has been shown."""
         if cause not in self.causes and ranks.index() == 0:
             warn(message)
         self.causes.add(cause)
 
-    def blame(self, error: Exception, consequence: str) -> None:
+    def explain(self, error: Exception, consequence: str) -> None:
+        """Say what follows from an error, and which line of the user's code raised it."""
         line = user_line(error)
-        self.tell(line, f"{consequence} The reason is at {line}: {_headline(error)}")
+        self.tell(line, f"{consequence} The reason is at {line}: {_first_line(error)}")
 
 
 class FallbackStepper:
     """Takes each step in two parts: `prepare` may be slow or fail, but leaves the state alone.
 
     Args:
+        step: The step, wrapped in `jit`.
+        state: `(params, opt_state)`, which each step overwrites.
+        notices: The messages that have been shown.
         check: On an accelerator, compare the first compiled steps with eager ones.
     """
 
@@ -69,34 +77,35 @@ class FallbackStepper:
         self.stepper, self.state, self.notices = Stepper(step, state), state, notices
         self.device = device_of(state)
         self.checks = CHECKED_STEPS if check and needs_checking(self.device) else 0
-        self.checks_left: dict[Hashable, int] = {}  # For each kind of batch that runs compiled.
+        # A batch's kind is its signature for `jit`. Each kind that runs compiled is a key here.
+        self.checks_left: dict[Hashable, int] = {}
         self.eager_kinds: set[Hashable] = set()
         self.tries_left = MAX_FAILED_TRACES
 
     def prepare(self, batch: Tree) -> Commit:
-        """The compiled step if there can be one, and otherwise the eager step."""
+        """Prepare the compiled step if there can be one, and otherwise the eager step."""
         commit, failure = self.prepare_compiled(batch)
         if commit is None:
             # A mistake in the step is raised here, as it would be in a plain loop.
             commit = self.prepare_eager(batch)
             if failure:
                 consequence = "The step cannot be compiled, so it runs eagerly, which is slower."
-                self.notices.blame(failure, consequence)
+                self.notices.explain(failure, consequence)
         return commit
 
     def prepare_eager(self, batch: Tree) -> Commit:
+        """Compute the step eagerly now. The commit copies its result into the state."""
         params, opt_state, metrics = self.stepper.eager(batch)
-        metrics = tree.map(lambda x: as_tensor(x, self.device), metrics)  # It may call `.item()`.
+        # An eager step may report Python numbers, from `.item()`.
+        metrics = tree.map(lambda x: as_tensor(x, self.device), metrics)
         return partial(self.stepper.adopt, (params, opt_state, metrics))
 
     def prepare_compiled(self, batch: Tree) -> tuple[Commit | None, Exception | None]:
-        """The compiled step if there is one, and the error if tracing has just failed."""
+        """Return the compiled step or `None`, and the error if tracing has just failed."""
         try:
             kind = describe(batch)[1]
-        except (
-            ValueError,
-            RuntimeError,
-        ) as error:  # The batch holds an object that `jit` cannot pass.
+        except (ValueError, RuntimeError) as error:
+            # The batch holds an object that `jit` cannot take as an argument.
             return None, error
         if kind not in self.checks_left:
             if kind in self.eager_kinds or not self.tries_left:
@@ -117,7 +126,7 @@ class FallbackStepper:
             if not allows_fallback(error):
                 raise
             failure = error
-        # A compiled step may hold other collectives than the eager one, so all ranks choose alike.
+        # The compiled and eager steps may run different collectives, so all ranks must agree.
         if not ranks.on_any(not compiles):
             self.checks_left[kind] = self.checks
         else:
@@ -145,10 +154,11 @@ class FallbackStepper:
             metrics = self.stepper(batch)
             problem, overflowed = expected.difference(self.state, metrics)
         except Exception as error:
-            problem, overflowed = f"it raised {_headline(error)}", False
+            problem, overflowed = f"it raised {_first_line(error)}", False
         problems, overflows = zip(*ranks.all_gather_object((problem, overflowed)), strict=True)
         if not any(problems):
-            self.checks_left[kind] -= not any(overflows)
+            if not any(overflows):  # A step that overflowed in fp16 was not fully compared.
+                self.checks_left[kind] -= 1
             return metrics
         self.notices.tell(
             "check",
@@ -163,18 +173,18 @@ class FallbackStepper:
 
 @contextmanager
 def _quiet_if_it_fails() -> Iterator[None]:
-    """Keep the warnings of a failed trace, and torch's log of its error, from the terminal."""
+    """Hide the warnings of a trace if it fails, and torch's own log of the error."""
     log = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, log.disabled = log.disabled, True
     try:
-        with warnings.catch_warnings(record=True) as held:
+        with warnings.catch_warnings(record=True) as caught:
             yield
     finally:
         log.disabled = was_disabled
-    for warning in held:
+    for warning in caught:
         warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
 
 
-def _headline(error: Exception) -> str:
+def _first_line(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:200]}"

@@ -1,24 +1,26 @@
-"""The one training loop."""
+"""`fit`, which trains one model, and how it hands back the weights when it is stopped."""
 
-import math
-import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
-from functools import partial
+import os
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fnlab.core.tree import Tree
 from fnlab.distributed import ranks
-from fnlab.loop.console import duration, progress, quiet, say, warn
-from fnlab.loop.jobs import DivergedError, Job, Result
-from fnlab.loop.record import Record
-from fnlab.loop.runners import Runner, SingleRunner, State
-from fnlab.loop.signals import Signals
+from fnlab.loop.console import quiet
+from fnlab.loop.jobs import Job, Result
+from fnlab.loop.runners import SingleRunner
 from fnlab.loop.sources import Data
+from fnlab.loop.tracker import Tracker
+from fnlab.loop.training import train
 from fnlab.step.make_step import Init, Step
+
+_WHERE_THE_WEIGHTS_ARE = (
+    "The weights are in this exception's `result`. If you did not catch it, as in a notebook, run "
+    "`import sys; result = sys.last_exc.result` next."
+)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -35,184 +37,156 @@ class Interrupted(KeyboardInterrupt):
         self.result = result
 
     def __str__(self) -> str:
-        return (
-            f"{self.args[0]}. The weights are in this exception's `result`. If you did not catch "
-            "it, as in a notebook, run `import sys; result = sys.last_exc.result` next."
-        )
+        return f"{self.args[0]}. {_WHERE_THE_WEIGHTS_ARE}"
 
 
-class RecordsInterrupted(KeyboardInterrupt):
-    """Raised by `train`, whose caller makes an `Interrupted` from the records."""
-
-    def __init__(self, records: list[Record]) -> None:
-        super().__init__()
-        self.records = records
-
-
-def fit(init: Init, step: Step, params: Tree, data: Data, **options: Any) -> Result:
-    """Compile `step` and train a copy of `params`. The options are those of `Job`.
+def fit(
+    init: Init,
+    step: Step,
+    params: Tree,
+    data: Data,
+    *,
+    num_steps: int,
+    output_dir: str | os.PathLike[str] | None = None,
+    resume: bool | str | os.PathLike[str] = False,
+    seed: int = 0,
+    device: torch.device | str | None = None,
+    evaluate: Callable[[Tree, Tree], Mapping[str, Any]] | None = None,
+    rehearse: bool = True,
+    finish: Callable[[Result], Mapping[str, Any]] | None = None,
+    predict: Callable[[Tree, Tree], object] | None = None,
+    num_params: int | None = None,
+    log_every: int = 100,
+    eval_every: int = 500,
+    save_every: int = 500,
+    keep: int = 3,
+    tensorboard: bool = False,
+    check_health: bool = False,
+    score_definitions: Mapping[str, Mapping[str, Any]] | None = None,
+    config: Mapping[str, Any] | None = None,
+    may_change: Collection[str] = (),
+    shard: bool = False,
+    cache_key: str | None = None,
+) -> Result:
+    """Compile a step and train a copy of the parameters, with logging, checkpoints and resuming.
 
     A step that cannot be compiled runs eagerly. Under `torchrun`, the ranks share each batch, and
-    rank 0 writes the folder.
+    rank 0 writes the folder. If an error stops a run that has begun, for example one in `data` or
+    `evaluate`, the exception has the weights so far in its attribute `result`.
+
+    Args:
+        init: `init(params, key) -> opt_state`, as from `make_step`.
+        step: `step(params, opt_state, batch) -> (params, opt_state, metrics)`, where `metrics` is
+            a dict of scalars that includes `"loss"`.
+        params: The initial parameters, a tree of tensors. They are not changed.
+        data: A function from the step number to a batch, or an iterable such as a `DataLoader`,
+            which is restarted whenever it ends.
+        num_steps: The step at which training ends, counted from the start of the run.
+        output_dir: The folder for the config, log, checkpoints, loss plot and summary. Without one,
+            nothing is written.
+        resume: `True` continues from the folder's newest readable checkpoint, and a path from that
+            checkpoint. Hyperparameters come from `init`, and everything else from the checkpoint.
+        seed: Seeds the key that `init` gets, and torch's CPU generator while batches are made.
+        device: Where to train. By default, where `params` are.
+        evaluate: `evaluate(params, opt_state)` returns a dict of scores. The checkpoint with the
+            lowest `"val_loss"` is kept as the best.
+        rehearse: Call `evaluate` once before training, so that a mistake in it shows early.
+        finish: `finish(result)` returns more scores for the summary, once training has ended.
+        predict: `predict(params, batch)`, whose latency `fnlab.perf.profile` measures for a `Job`.
+        num_params: The count for the summary, if it is not the number of elements in `params`.
+        log_every: Steps between rows of the log.
+        eval_every: Steps between calls of `evaluate`.
+        save_every: Steps between checkpoints.
+        keep: How many of the latest checkpoints are kept, besides the best and the last healthy.
+        tensorboard: Also log to the subfolder `tensorboard`.
+        check_health: Mark each checkpoint that has diverged or is worse than the start, for
+            `Run.load_healthy`. If a run looks wrong, this calls `evaluate` on the checkpoint and on
+            the initial state.
+        score_definitions: For a `Job` in a sweep, the scores that may rank it, in order of
+            preference, each with the settings that decide what it measures. Lower is better.
+        config: JSON that describes the run. A resume with a different one is refused. Keys that end
+            in `digest` identify the data.
+        may_change: The keys of `config` that a resume may change.
+        shard: With several ranks, each keeps only a part of the parameters and optimizer state.
+        cache_key: As for `jit`.
+
+    Returns:
+        The trained `params`, the `opt_state`, and the `summary` that `summary.json` holds.
 
     Raises:
         Interrupted: On Ctrl-C, with the weights so far.
+        DivergedError: If 25 steps in a row are not finite.
+        DataChangedError: If a resume finds other data than the run started with.
+        ValueError: If the folder already holds a run, or the run cannot be resumed as given.
+
+    Example:
+        >>> import fnlab
+        >>> def loss_fn(params, batch, key):
+        ...     return (params["w"] - batch).square(), {}
+        >>> init, step = fnlab.make_step(loss_fn, fnlab.optim.sgd(0.25))
+        >>> params, data = {"w": torch.zeros(())}, lambda step: torch.tensor(8.0)
+        >>> with quiet():
+        ...     result = fit(init, step, params, data, num_steps=3)
+        >>> result.params, result.summary["step"]
+        ({'w': tensor(7.)}, 3)
     """
-    return run(Job(init, step, params, data, **options))
+    job = Job(
+        init,
+        step,
+        params,
+        data,
+        num_steps=num_steps,
+        output_dir=output_dir,
+        resume=resume,
+        seed=seed,
+        device=device,
+        evaluate=evaluate,
+        rehearse=rehearse,
+        finish=finish,
+        predict=predict,
+        num_params=num_params,
+        log_every=log_every,
+        eval_every=eval_every,
+        save_every=save_every,
+        keep=keep,
+        tensorboard=tensorboard,
+        check_health=check_health,
+        score_definitions=score_definitions,
+        config=config,
+        may_change=may_change,
+        shard=shard,
+        cache_key=cache_key,
+    )
+    return run(job)
 
 
 def run(job: Job) -> Result:
-    """`fit`, for a job that has been made."""
+    """Do what `fit` does, with its arguments taken from a `Job`."""
     with ranks.spread(), quiet() if ranks.index() else nullcontext():
+        with torch.random.fork_rng(devices=[]):  # The job's `init` may draw from torch's generator.
+            tracker = Tracker(job)
         try:
-            (record,) = train([job], lambda states: SingleRunner(job, states[0], check=True))
-        except RecordsInterrupted as stop:
-            (record,) = stop.records
-            where = f"training stopped at step {record.step:,}"
-            raise Interrupted(where, record.result) from stop.__cause__
-        if record.failure:
-            raise record.failure
-        assert record.result
-        record.result.summary = ranks.broadcast_object(record.result.summary)
-        return record.result
-
-
-def train(
-    jobs: Sequence[Job], lanes: Callable[[list[State]], Runner], names: Sequence[str] = ("",)
-) -> list[Record]:
-    """Take runs to their ends side by side. Each keeps its own step, books and failure."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        signals = stack.enter_context(Signals())
-        records = [stack.enter_context(Record.opened(*x)) for x in zip(jobs, names, strict=True)]
-        loop = _Loop(records, signals)
-        try:
-            if loop.going:
-                loop.run(lanes)
-            for record in records:
-                record.close()
+            train([tracker], lambda states: SingleRunner(job, states[0], check=True))
         except KeyboardInterrupt as error:
-            signals.ignore_further()
-            if loop.going and ranks.size() > 1 and jobs[0].shard:
-                raise  # The ranks have not stopped together, so they cannot gather the state.
-            loop.collect_results()
-            raise RecordsInterrupted(records) from error
-        return records
-
-
-class _Loop:
-    def __init__(self, records: list[Record], signals: Signals) -> None:
-        self.records, self.signals = records, signals
-        self.going = [record for record in records if not record.ended]
-        self.lanes: Runner | None = None
-        self.unread: list[dict[str, Tensor]] = []  # Metrics of steps that no record counts yet.
-        self.data_interrupted = False
-
-    def run(self, lanes: Callable[[list[State]], Runner]) -> None:
-        if not self.records[0].name:
-            say(f"Compiling the step for {self.records[0].source.device}.")
-        self.going[0].try_evaluating()
-        self.lanes = lanes([record.state for record in self.records])
-        for record in self.going:
-            record.release()
-        # Compiling comes before signals are deferred: it is slow, and there is nothing to save yet.
-        self.advance(1)
-        self.signals.defers_first = True
-        stopped = self.train_until_stopped()
-        self.signals.defers_first = False
-        if stopped or self.signals.received:
-            self.signals.deliver()
-
-    def train_until_stopped(self) -> bool:
-        """Whether a request to stop came before the end."""
-        total = max(record.job.num_steps for record in self.going)
-        timed_from: tuple[int, float] | None = (self.going[0].step, time.perf_counter())
-        with progress(total) as show:
-            while self.log_and_checkpoint(show):
-                step = self.going[0].step
-                if timed_from and (elapsed := time.perf_counter() - timed_from[1]) > 1:
-                    left = elapsed / max(1, step - timed_from[0]) * (total - step)
-                    say(f"{total:,} steps, with about {duration(left)} to go.")
-                    timed_from = None
-                # Ranks stop together, so they ask each other about once a second.
-                pace = math.ceil((self.steps + 1) / (time.perf_counter() - self.began))
-                stop = bool(self.signals.received) or self.data_interrupted
-                stops, paces = zip(*ranks.all_gather_object((stop, pace)), strict=True)
-                if any(stops):
-                    self.stop()
-                    return True
-                self.advance(min(*paces, *(record.steps_to_next_entry() for record in self.going)))
-        return False
-
-    def advance(self, steps: int) -> None:
-        """Run some steps, and then read their metrics at once, since that makes a GPU wait."""
-        assert self.lanes
-        self.began, signals = time.perf_counter(), self.signals
-        going = {lane: r for lane, r in enumerate(self.records) if r in self.going}
-        may_stop_early = signals.defers_first and ranks.size() == 1
-        while len(self.unread) < steps and not (may_stop_early and signals.received):
-            try:
-                batches = {lane: r.source(r.step + len(self.unread)) for lane, r in going.items()}
-            except KeyboardInterrupt:
-                if signals.delivered or not may_stop_early:
-                    raise
-                self.data_interrupted = True  # It counts as a first Ctrl-C, so the run is saved.
-                break
-            except Exception:
-                if may_stop_early and signals.received:  # Ctrl-C ends a DataLoader's workers too.
-                    break
+            if tracker.result is None:
                 raise
-            commit = self.lanes.prepare(batches)
-            with signals.blocked():  # The state and the count of steps change together.
-                self.unread.append(commit())
-            del commit  # It may hold a second copy of the state.
-        self.steps = len(self.unread)
-        with signals.blocked():
-            self.read_metrics()
+            where = f"training stopped at step {tracker.step:,}"
+            raise Interrupted(where, tracker.result) from error
+        except Exception as error:
+            if tracker.result and tracker.step:
+                attach_result(error, tracker.result)
+            raise
+        if tracker.failure:
+            attach_result(tracker.failure, tracker.partial_result())
+            raise tracker.failure
+        assert tracker.result
+        tracker.result.summary = ranks.broadcast_object(tracker.result.summary)
+        return tracker.result
 
-    def read_metrics(self) -> None:
-        unread, self.unread = self.unread, []
-        if not unread:
-            return
-        columns = {name: torch.stack([x[name] for x in unread]) for name in unread[0]}
-        stacked = columns["loss"].ndim > 1
-        for record in self.going:
-            lane = self.records.index(record)
-            record.add({name: x[:, lane] for name, x in columns.items()} if stacked else columns)
 
-    def log_and_checkpoint(self, show: Callable[..., None]) -> bool:
-        """Whether any run goes on."""
-        for record in self.going if self.steps else ():
-            try:
-                show(record.step, record.enter(partial(self.state, record)))
-            except DivergedError as error:
-                record.failure = error
-        self.going = [record for record in self.going if not record.ended]
-        return bool(self.going)
-
-    def stop(self) -> None:
-        stopping = self.take_states()
-        for record in stopping:
-            record.save()
-        if stopping[0].run:
-            warn(f"Stopped and saved at step {stopping[0].step:,}. Resume to go on.")
-
-    def take_states(self) -> list[Record]:
-        """End the runs that are going, and give each record its state."""
-        for record in self.going if self.lanes else ():
-            record.state = self.state(record)
-        ended, self.going = self.going, []
-        return ended
-
-    def collect_results(self) -> None:
-        """After an interruption, give a result to each run that has none."""
-        self.read_metrics()
-        self.take_states()
-        for record in self.records:
-            if record.result is None:
-                summary = record.scores | record.best | record.history.summary()
-                record.result = Result(*record.state, {"step": record.step} | summary)
-
-    def state(self, record: Record) -> State:
-        assert self.lanes
-        return self.lanes.state(self.records.index(record))
+def attach_result(error: Exception, result: object) -> None:
+    """Let the caller reach what was trained before an error, which keeps its type and message."""
+    with suppress(AttributeError):  # An exception may be immutable.
+        if not hasattr(error, "result"):
+            error.result = result  # type: ignore[attr-defined]
+            error.add_note(_WHERE_THE_WEIGHTS_ARE)

@@ -1,8 +1,9 @@
-"""Telling a state that is fit to use from one that has diverged, or is worse than its start.
+"""Decides whether a training state is fit to use, or has diverged or is worse than its start.
 
-The training loss alone cannot tell, since one batch is noisy and a run may start at its optimum.
-Nor can `val_loss`, which also rises in a sound run that overfits. So the training loss raises the
-doubt, and `val_loss`, which is measured on fixed data, settles it.
+The training loss alone is a poor judge, since one batch is noisy and a run may start at its
+optimum. So is `val_loss` alone, which also rises in a sound run that overfits. The check therefore
+uses both: the training loss says whether the run is still learning, and `val_loss`, which is
+measured on fixed data, is held to a tighter limit if it is not.
 """
 
 import math
@@ -10,61 +11,80 @@ import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fnlab.loop.metrics import RECENT
+from fnlab.loop.metrics import RECENT_STEPS
 
 FAULT = "unhealthy"  # The key of the reason, in a checkpoint and in the summary.
-# Each is a share of the starting loss, or of 1 if that is smaller.
-LEAST_GAIN = 0.005  # A model that has gained less has learned nothing.
-TOLERANCE = 0.05  # A sound run may lose this much.
+# Each margin is a share of the loss that it is added to, or of 1 if that loss is smaller.
+MIN_IMPROVEMENT = 0.005  # A model that has improved by less has learned nothing.
+TOLERANCE = 0.05  # A sound run may get this much worse.
 CLEAR_RISE = 0.5  # More than the noise of a batch explains.
 EXPLOSION = 3.0  # More than overfitting explains.
-FLAT_STEPS = 5  # A model that has stopped reading its input gives the same loss on each of these.
+FLAT_STEPS = 5  # A model that ignores its input has the same loss for this many steps.
 
 
 def find_fault(
     history: Mapping[str, Any],
-    val_loss: float | None,
+    *,
+    latest_val_loss: float | None,
+    is_current: bool,
     best_val_loss: float,
-    validate: Callable[[], float],
-    validate_start: Callable[[], float],
+    validate: Callable[[], float | None],
+    validate_start: Callable[[], float | None],
 ) -> str | None:
-    """Why the present state should not be used, if there is a reason.
+    """Say why the present state should not be used, or return `None` if it is healthy.
+
+    The two functions are called only if something looks wrong, so a run that is learning does not
+    pay for them. If they return `None`, the run has no `val_loss`, and its training loss decides.
 
     Args:
         history: The state of the run's `History`.
-        val_loss: That of the present state, if it has been validated.
-        validate, validate_start: The `val_loss` of the present and of the initial state. They are
-            called only in doubt, so a run that is learning does not pay for them.
+        latest_val_loss: The result of the latest validation, if there has been one.
+        is_current: Whether that validation was of the present state.
+        best_val_loss: The lowest `val_loss` so far.
+        validate: Computes the `val_loss` of the present state.
+        validate_start: Computes the `val_loss` of the initial state.
     """
     learning = _is_learning(history)
-    if learning and (val_loss is None or val_loss <= history["first"][0]):
+    if learning and latest_val_loss is None:
         return None
-    now, start = validate() if val_loss is None else val_loss, validate_start()
+    if learning and latest_val_loss is not None:
+        limit = min(history["first"][0], _plus(best_val_loss, EXPLOSION))
+        if math.isfinite(latest_val_loss) and latest_val_loss <= limit:
+            return None
+    if (start := validate_start()) is None:
+        return _fault_in_training_loss(history)
+    if learning and latest_val_loss is not None and latest_val_loss <= _plus(start, EXPLOSION):
+        return None
+    if (now := latest_val_loss if is_current else validate()) is None:
+        return _fault_in_training_loss(history)
     if not math.isfinite(now):
         return f"its val_loss is {now}"
-    if now > _raised(start, EXPLOSION) or (not learning and now > _raised(start, TOLERANCE)):
+    if now > _plus(start, EXPLOSION if learning else TOLERANCE):
         return f"its val_loss is {now:.4g}, and was {start:.4g} before training"
-    if not learning and _has_collapsed(history) and _raised(now, LEAST_GAIN) > start:
+    if not learning and _has_collapsed(history) and _plus(now, MIN_IMPROVEMENT) > start:
         return f"its loss shot up to {history['highest']:.4g}, and it has lost all that it learned"
-    if not learning and now > _raised((start + best_val_loss) / 2, TOLERANCE):
+    if not learning and now > _plus((start + best_val_loss) / 2, TOLERANCE):
         return f"its val_loss has gone back up from {best_val_loss:.4g} to {now:.4g}"
     return None
 
 
 def recorded_fault(saved: Mapping[str, Any]) -> str | None:
-    """The fault that a checkpoint was saved with.
+    """Say why a checkpoint should not be used, or return `None` if it is healthy.
 
-    Release 0.1.0 recorded none, so its checkpoints are judged by the losses that they hold.
+    One that was saved without a health check, as in release 0.1.0, is judged by its own losses.
     """
-    history = saved["history"]
-    if "lowest" in history:
-        return saved.get(FAULT)
+    if FAULT in saved:
+        return saved[FAULT]
     if not math.isfinite(val_loss := saved["scores"].get("val_loss", 0)):
         return f"its val_loss is {val_loss}"
-    if history["streak"] >= RECENT or not history["first"]:
+    return _fault_in_training_loss(saved["history"])
+
+
+def _fault_in_training_loss(history: Mapping[str, Any]) -> str | None:
+    if history["streak"] >= RECENT_STEPS or not history["first"]:
         return f"its last {history['streak']} steps were not finite"
-    first, recent = history["first"][0], statistics.median_low(history["last"][-RECENT:])
-    if recent > _raised(first, CLEAR_RISE):
+    first, recent = history["first"][0], statistics.median_low(history["last"][-RECENT_STEPS:])
+    if recent > _plus(first, CLEAR_RISE):
         return f"its loss has risen from {first:.4g} to {recent:.4g}"
     return None
 
@@ -73,8 +93,8 @@ def _is_learning(history: Mapping[str, Any]) -> bool:
     """Whether the training loss has fallen, and has kept over half of its greatest fall."""
     if history["streak"] or not history["first"]:
         return False
-    first, recent = history["first"][0], statistics.fmean(history["last"][-RECENT:])
-    return bool(_raised(recent, TOLERANCE) < first and recent < (first + history["lowest"]) / 2)
+    first, recent = history["first"][0], statistics.fmean(history["last"][-RECENT_STEPS:])
+    return bool(_plus(recent, TOLERANCE) < first and recent < (first + history["lowest"]) / 2)
 
 
 def _has_collapsed(history: Mapping[str, Any]) -> bool:
@@ -82,13 +102,13 @@ def _has_collapsed(history: Mapping[str, Any]) -> bool:
 
     Weights that explode can saturate a model, which then guesses as evenly as it did at the start.
     """
-    if not history["first"] or history["highest"] <= _raised(history["first"][0], CLEAR_RISE):
+    if not history["first"] or history["highest"] <= _plus(history["first"][0], CLEAR_RISE):
         return False
     latest = history["last"][-FLAT_STEPS:]
-    flat = max(latest) < _raised(min(latest), TOLERANCE)
-    very_high = statistics.fmean(latest) > _raised(history["first"][0], EXPLOSION)
+    flat = max(latest) < _plus(min(latest), TOLERANCE)
+    very_high = statistics.fmean(latest) > _plus(history["first"][0], EXPLOSION)
     return bool(flat or history["streak"] or very_high)
 
 
-def _raised(loss: float, share: float) -> float:
-    return loss + share * max(abs(loss), 1)
+def _plus(loss: float, margin: float) -> float:
+    return loss + margin * max(abs(loss), 1)

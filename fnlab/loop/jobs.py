@@ -1,4 +1,4 @@
-"""What one run is made of."""
+"""A `Job` describes a training run, and a `Result` is what it ends with."""
 
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -10,18 +10,27 @@ from torch import Tensor
 
 from fnlab.core import random, tree
 from fnlab.core.devices import device_of
+from fnlab.core.ranges import require_at_least
 from fnlab.core.tree import Tree
 from fnlab.loop.sources import Data
 from fnlab.step.make_step import Init, Step
 
+State = tuple[Tree, Tree]  # (params, opt_state)
+
 
 class DivergedError(ValueError):
-    """Training has stopped giving finite numbers."""
+    """Training has stopped giving finite numbers, or a run has no healthy checkpoint to use."""
 
 
 @dataclass
 class Result:
-    """Where training ended. `summary` is what `summary.json` holds."""
+    """What training ended with.
+
+    Attributes:
+        params: The parameters after the last step, on the training device.
+        opt_state: The step's state after the last step.
+        summary: What `summary.json` holds, such as `step`, `val_loss` and `train_seconds`.
+    """
 
     params: Tree
     opt_state: Tree
@@ -30,27 +39,17 @@ class Result:
 
 @dataclass(frozen=True)
 class Job:
-    """The arguments of `fit`, to be run later, as a member of a sweep is.
+    """The arguments of `fit`, held for later use by `sweep`, the profiler or a command.
 
-    Args:
-        data: A function from the step number to a batch, or an iterable such as a `DataLoader`.
-        output_dir: Takes the config, log, checkpoints, loss plot and summary.
-        resume: `True` goes on from the folder's newest good checkpoint, and a path from that one.
-        device: By default, where `params` are.
-        evaluate: `(params, opt_state) -> scores`. The lowest `"val_loss"` is kept as best.
-        rehearse: Call `evaluate` once before training, so that a mistake in it shows early.
-        finish: `(result) -> scores` for the summary, called once training has ended.
-        predict: `(params, batch) -> anything`, whose latency `fnlab.perf.profile` measures.
-        num_params: For the summary, where it is not the size of `params`.
-        keep: How many of the latest checkpoints stay.
-        check_health: Mark each checkpoint that has diverged or is worse than the start, for
-            `Run.load_healthy`. In doubt, `evaluate` is called on it and on the initial state.
-        score_definitions: The scores that may rank a sweep, lowest first and in order of
-            preference, each with the settings that decide what it measures.
-        config: JSON that describes the run. Resuming with another is refused, except for the keys
-            in `may_change`.
-        shard: With several ranks, each keeps only a part of the parameters and optimizer state.
-        cache_key: As for `jit`.
+    Each field has the meaning and the default of the argument of `fit` with the same name.
+
+    Example:
+        >>> import fnlab
+        >>> init, step = fnlab.make_step(lambda w, x, key: (w * x, {}), fnlab.optim.sgd(0.1))
+        >>> job = Job(init, step, torch.ones(()), lambda i: torch.ones(()), num_steps=100)
+        >>> params, opt_state = job.initial_state()
+        >>> opt_state["step"]
+        tensor(0)
     """
 
     init: Init
@@ -81,12 +80,17 @@ class Job:
     cache_key: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("num_steps", "log_every", "eval_every", "save_every", "keep"):
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1, got {getattr(self, name)}")
+        require_at_least(
+            1,
+            num_steps=self.num_steps,
+            log_every=self.log_every,
+            eval_every=self.eval_every,
+            save_every=self.save_every,
+            keep=self.keep,
+        )
 
-    def initial_state(self) -> tuple[Tree, Tree]:
-        """Copies, since the loop overwrites its state, which may hold the caller's own tensors."""
+    def initial_state(self) -> State:
+        """Return `(params, opt_state)` at step 0, as copies that the loop may overwrite."""
         device = self.device or device_of(self.params)
 
         def copy(x: Tensor) -> Tensor:

@@ -1,39 +1,66 @@
 """Means of the metrics that steps and evaluations report."""
 
+import math
 import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
-ENDS = 100  # Steps in the summary's first and last mean loss.
-RECENT = 20  # Steps whose mean loss stands for the present one.
-LATEST = ("lr", "loss_scale")  # Logged as they stand, not as means.
+SUMMARY_STEPS = 100  # The summary has the mean loss of this many first and last steps.
+RECENT_STEPS = 20  # The mean loss of this many steps counts as the present loss.
+NOT_AVERAGED = ("lr", "loss_scale")  # The log has their latest value.
 
 
 def average(results: Iterable[Mapping[str, Tensor | float]]) -> dict[str, float]:
-    """The mean of each metric over batches, which count by their `"weight"` if they have one."""
+    """Average metrics over batches.
+
+    Args:
+        results: A dict of scalars for each batch. A batch counts by its `"weight"`, such as its
+            number of tokens, or else by 1.
+
+    Returns:
+        The weighted mean of each metric but `"weight"`. It is NaN if all weights are 0.
+
+    Example:
+        >>> average([{"loss": 1.0, "weight": 3}, {"loss": 5.0, "weight": 1}])
+        {'loss': 2.0}
+    """
     totals: dict[str, float] = {}
-    mass = 0.0
+    total_weight = 0.0
     for result in results:
         weight = float(result.get("weight", 1))
-        mass += weight
+        total_weight += weight
         for name, value in result.items():
             totals[name] = totals.get(name, 0) + (weight * float(value) if weight else 0)
     totals.pop("weight", None)
-    return {name: total / mass if mass else float("nan") for name, total in totals.items()}
+    return {
+        name: total / total_weight if total_weight else float("nan")
+        for name, total in totals.items()
+    }
 
 
 class History:
-    """What the loop remembers between log rows. `state` goes into each checkpoint."""
+    """The training metrics that the log, the summary and the health check still need.
+
+    Attributes:
+        state: Saved in each checkpoint. `window` has the metrics since the last row of the log,
+            `first` and `last` have the losses at the two ends of the run, and `skipped` and
+            `streak` count the skipped steps in all and in a row.
+    """
 
     def __init__(self, state: dict[str, Any] | None = None) -> None:
         self.state = state or {"window": [], "first": [], "last": [], "skipped": 0, "streak": 0}
-        self.state.setdefault("lowest", float("inf"))  # Of the means of `RECENT` losses.
-        self.state.setdefault("highest", float("-inf"))  # Of single losses.
+        self.state.setdefault("lowest", float("inf"))  # The lowest mean of recent losses.
+        self.state.setdefault("highest", float("-inf"))  # The highest single loss.
+
+    @property
+    def streak(self) -> int:
+        """The number of steps in a row, up to the latest, that were skipped as not finite."""
+        return int(self.state["streak"])
 
     def add(self, columns: Mapping[str, Tensor]) -> None:
-        """Take the metrics of several steps, each stacked."""
+        """Record several steps. Each metric has the shape `[steps]`."""
         for name, column in columns.items():
             if column.ndim != 1:
                 shape = list(column.shape[1:])
@@ -41,29 +68,33 @@ class History:
         state = self.state
         for values in zip(*(column.tolist() for column in columns.values()), strict=True):
             row = dict(zip(columns, values, strict=True))
-            if row.pop("skipped", 0) or not abs(row["loss"]) < float("inf"):
+            if row.pop("skipped", 0) or not math.isfinite(row["loss"]):
                 state["skipped"] += 1
                 state["streak"] += 1
                 continue
             state["streak"] = 0
             state["window"].append(row)
             state["last"].append(row["loss"])
-            state["lowest"] = min(state["lowest"], statistics.fmean(state["last"][-RECENT:]))
+            recent = statistics.fmean(state["last"][-RECENT_STEPS:])
+            state["lowest"] = min(state["lowest"], recent)
             state["highest"] = max(state["highest"], row["loss"])
-            if len(state["first"]) < ENDS:
+            if len(state["first"]) < SUMMARY_STEPS:
                 state["first"].append(row["loss"])
-        del state["last"][:-ENDS]
+        del state["last"][:-SUMMARY_STEPS]
 
     def flush(self) -> dict[str, Any]:
-        """The means since the last flush."""
+        """Return the means since the last call, for a row of the log."""
         window, self.state["window"] = self.state["window"], []
-        latest = {name: window[-1][name] for name in LATEST if window and name in window[-1]}
+        latest = {name: window[-1][name] for name in NOT_AVERAGED if window and name in window[-1]}
         skipped = {"skipped": self.state["skipped"]} if self.state["skipped"] else {}
         return {"loss": None} | average(window) | latest | skipped
 
     def summary(self) -> dict[str, Any]:
+        """Return the entries for the run's summary."""
         ends = {
-            f"{end}_{ENDS}_loss": statistics.fmean(self.state[end]) if self.state[end] else None
+            f"{end}_{SUMMARY_STEPS}_loss": statistics.fmean(self.state[end])
+            if self.state[end]
+            else None
             for end in ("first", "last")
         }
         return ends | {"skipped_steps": self.state["skipped"]}

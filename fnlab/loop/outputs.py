@@ -1,4 +1,4 @@
-"""Writing pictures and tables into a folder that may hold the user's own files.
+"""Writes pictures and tables into a folder that may hold the user's own files.
 
 Each folder has a ledger, with the name and the digest of every file that fnlab wrote there. Only
 such a file is ever replaced. One that the user has made or changed stays, and ours gets another
@@ -15,7 +15,7 @@ lazy from PIL import Image
 from fnlab.core.files import LEDGER, atomic_write
 from fnlab.loop.console import warn
 
-# How release 0.1.0, which kept no ledger, drew its pictures and began its one table.
+# Release 0.1.0 kept no ledger. Its pictures are known by their dpi, and its table by its header.
 OLD_DPI, OLD_TABLE = 110, b"series,forecaster,mse,mae,mase,crps,"
 
 
@@ -28,7 +28,7 @@ def is_ours(path: Path) -> bool:
 
 
 def free_place(path: Path) -> Path:
-    """`path` if it may be written, or else the first of `NAME-2`, `NAME-3`, ... that may."""
+    """Return the first of `path`, `NAME-2`, `NAME-3`, ... that is absent or is fnlab's own file."""
     others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
     candidates = itertools.chain([path], others)
     place = next(x for x in candidates if not x.exists(follow_symlinks=False) or is_ours(x))
@@ -38,9 +38,15 @@ def free_place(path: Path) -> Path:
 
 
 def write_output(path: Path, content: bytes) -> None:
-    """Write a result to `path`, or beside it if the user has a file there."""
+    """Write a result file without ever replacing one of the user's.
+
+    Args:
+        path: Where to write. If a file that fnlab did not write is there, the content goes to
+            `NAME-2`, `NAME-3` and so on, with a warning.
+        content: The whole file.
+    """
     place = free_place(path)
-    claim(place, content)  # First, so that a kill never leaves a file of ours unrecorded.
+    claim(place, content)  # This comes first, so that a kill leaves no unlisted file.
     with atomic_write(place) as file:
         file.write(content)
 

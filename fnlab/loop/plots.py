@@ -14,8 +14,8 @@ from fnlab.loop.outputs import write_output
 
 
 @contextmanager
-def figure(path: Path, width: float, height: float) -> Iterator[Any]:
-    """A matplotlib figure, in inches, that is saved as a PNG at the end of the block.
+def figure(path: Path, width: float, height: float) -> Iterator[Figure]:
+    """Yield a matplotlib figure of this size in inches, and save it as a PNG after the block.
 
     If the user has a file at `path`, the picture gets another name.
     """
@@ -29,6 +29,7 @@ def figure(path: Path, width: float, height: float) -> Iterator[Any]:
 
 
 def plot_losses(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    """Plot the training and validation losses of a run's log."""
     with figure(path, 6.4, 3.8) as drawn:
         axes = drawn.subplots()
         for name, label, style in (

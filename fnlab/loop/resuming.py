@@ -33,7 +33,6 @@ def open_folder(run: Run, job: Job, fresh: Tree) -> tuple[Tree | None, Row]:
         The checkpoint to resume from, with the structure of `fresh`, or `None` to start at step 0;
         and the `best_step` and `best_val_loss` so far, if there are any.
     """
-    config = {**(job.config or {}), "seed": job.seed, "num_steps": job.num_steps}
     resume = job.resume if isinstance(job.resume, bool) else Path(job.resume)
     if run.was_restarted() and (run.has_checkpoint() or not resume):
         resume = True
@@ -41,7 +40,7 @@ def open_folder(run: Run, job: Job, fresh: Tree) -> tuple[Tree | None, Row]:
     if not resume or origin.folder.resolve() != run.folder.resolve():
         run.require_new()
     if resume and origin.exists():
-        _require_same_config(origin, config, {"num_steps", *job.may_change})
+        require_same_config(origin, job)
     run.metrics()  # Raises if the log is damaged.
 
     source, stored, restored = None, None, None
@@ -64,7 +63,7 @@ def open_folder(run: Run, job: Job, fresh: Tree) -> tuple[Tree | None, Row]:
         if not (is_finished and source and source.resolve() == run.path(step).resolve()):
             outdated.append(run.folder / SUMMARY)
     run.note_launch()
-    run.write(CONFIG, config)
+    run.write(CONFIG, _config_of(job))
     run.rewind(step, source, outdated)
     if stored and not run.path(step).exists():
         # It came from best.msgpack, which will be replaced, or from another folder. A later resume
@@ -73,11 +72,12 @@ def open_folder(run: Run, job: Job, fresh: Tree) -> tuple[Tree | None, Row]:
     return restored, best
 
 
-def _require_same_config(run: Run, config: Row, may_change: set[str]) -> None:
-    """Refuse a config that differs from the stored one, and name the cause."""
+def require_same_config(run: Run, job: Job) -> None:
+    """Refuse to resume a run with a job whose config differs from its own, and name the cause."""
+    may_change = {"num_steps", *job.may_change}
     old, new = (
         {name: value for name, value in side.items() if name not in may_change}
-        for side in (run.config(), json.loads(to_json(config)))
+        for side in (run.config(), json.loads(to_json(_config_of(job))))
     )
     options = differences.changed_options(old, new)
     if data := differences.changed_data(old, new):
@@ -85,6 +85,10 @@ def _require_same_config(run: Run, config: Row, may_change: set[str]) -> None:
         raise DataChangedError(f"cannot resume {run.folder}: {'; '.join(causes)}")
     if causes := options or differences.all_changes(old, new):
         raise ValueError(f"cannot resume {run.folder}: {'; '.join(causes)}")
+
+
+def _config_of(job: Job) -> Row:
+    return {**(job.config or {}), "seed": job.seed, "num_steps": job.num_steps}
 
 
 def _best_so_far(run: Run, step: int) -> Row:

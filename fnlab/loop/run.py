@@ -18,17 +18,31 @@ from fnlab.core.tree import Tree
 from fnlab.distributed.launch import launch_name
 from fnlab.loop import outputs
 from fnlab.loop.console import warn
-from fnlab.loop.health import FAULT, recorded_fault
+from fnlab.loop.health import recorded_fault
 from fnlab.loop.jobs import DivergedError
 
 CONFIG, METRICS, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
-LAUNCH = ".launch"
+LAUNCH = ".launch"  # Names the `torchrun` launch that last wrote the folder.
 
 Row = dict[str, Any]
 
 
 class Run:
-    """Reads a folder that `fit` wrote. It holds no absolute path that it needs, so it can move."""
+    """The folder of a training run, as `fit` and the commands write it. It may have been moved.
+
+    Args:
+        folder: The run's `output_dir`. Nothing is read until a method is called.
+
+    Attributes:
+        folder: That folder, as a `Path`.
+        best: The path of the checkpoint with the lowest `val_loss`, which may not exist.
+
+    Example:
+        >>> run = Run("runs/first")
+        >>> run.path(500).as_posix()
+        'runs/first/checkpoints/step_000000500.msgpack'
+        >>> params = run.load(best=True)["params"]  # doctest: +SKIP
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
@@ -39,16 +53,34 @@ class Run:
         return bool(self._files())
 
     def has_checkpoint(self) -> bool:
+        """Whether the folder has a numbered checkpoint or a best one."""
         return bool(self.checkpoints()) or self.best.exists()
 
     def config(self) -> Row:
+        """Read `config.json`, which has the run's options.
+
+        Raises:
+            ValueError: If the file is missing or damaged.
+        """
         return self._read(CONFIG)
 
     def summary(self) -> Row:
+        """Read `summary.json`, which has the scores of a finished run.
+
+        Raises:
+            ValueError: If the file is missing or damaged.
+        """
         return self._read(SUMMARY)
 
     def metrics(self) -> list[Row]:
-        """The log's rows, without one that a kill has torn."""
+        """Read the rows of `metrics.jsonl`, without a last row that a kill has cut short.
+
+        Returns:
+            A dict for each row, with `step`, `seconds`, `loss` and the other metrics.
+
+        Raises:
+            ValueError: If an earlier row is damaged.
+        """
         path = self.folder / METRICS
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         try:
@@ -60,27 +92,39 @@ class Run:
         return rows
 
     def checkpoints(self) -> list[Path]:
-        """The numbered checkpoints, oldest first."""
+        """List the numbered checkpoints, oldest first."""
         return sorted(self.folder.glob("checkpoints/step_" + "[0-9]" * 9 + ".msgpack"))
 
     def last_step(self) -> int:
-        """Of the newest numbered checkpoint, or 0."""
+        """Return the step of the newest numbered checkpoint, or 0 if there is none."""
         return max((int(path.stem.removeprefix("step_")) for path in self.checkpoints()), default=0)
 
     def path(self, step: int) -> Path:
+        """Return the path of the checkpoint of a step, which may not exist."""
         return self.folder / "checkpoints" / f"step_{step:09}.msgpack"
 
     def load(self, *, best: bool = False, device: torch.device | str | None = None) -> Tree:
-        """The newest good checkpoint, or with `best` the one with the lowest `val_loss`."""
+        """Load the newest checkpoint that is not damaged, even if the run had diverged by then.
+
+        Args:
+            best: Prefer the checkpoint with the lowest `val_loss`.
+            device: Where to put the tensors. By default, on the CPU.
+
+        Returns:
+            A dict whose keys include `params`, `opt_state` and `step`.
+
+        Raises:
+            ValueError: If the folder has no checkpoint that can be read.
+        """
         return self.find(best=best, device=device)[1]
 
     def find(
         self, *, best: bool = False, device: torch.device | str | None = None
     ) -> tuple[Path, Tree]:
-        """What `load` gives, and its path. The best one is the last resort of the others."""
+        """Return the path and the content of the checkpoint that `load` chooses."""
         paths = self.checkpoints()[::-1]
         if self.best.exists():
-            paths.insert(0 if best else len(paths), self.best)
+            paths.insert(0 if best else len(paths), self.best)  # Otherwise it is the last resort.
         for path in paths:
             try:
                 return path, checkpoint.load(path, device=device)
@@ -91,38 +135,41 @@ class Run:
         raise ValueError(f"{self.folder} has no checkpoint yet")
 
     def load_healthy(self, *, best: bool = False) -> Tree:
-        """As `load`, but never a checkpoint that had diverged or was worse than the run's start.
+        """Load a checkpoint as `load` does, but never one that had diverged.
 
-        The last healthy one stands in for it, with a warning. Without one, raises `DivergedError`.
+        If the checkpoint had diverged or was worse than the run's start, the last healthy one is
+        used instead, with a warning. A run without `check_health` is judged by its logged losses.
+
+        Args:
+            best: Prefer the checkpoint with the lowest `val_loss`.
+
+        Returns:
+            A dict whose keys include `params`, `opt_state` and `step`.
+
+        Raises:
+            DivergedError: If no checkpoint is healthy.
         """
         chosen = self.load()
         trouble = f"{self.folder} had diverged at step {chosen['step']:,}"
-        fault = recorded_fault(chosen)
+        latest_fault = recorded_fault(chosen)
         if best and self.best.exists():
             chosen = self.load(best=True)
-        if own_fault := recorded_fault(chosen):
-            found = [*self._last_healthy(self.checkpoints()), *self._last_healthy([self.best])]
-            if not found:
+        if chosen_fault := recorded_fault(chosen):
+            candidates = (_last_healthy(self.checkpoints()), _last_healthy([self.best]))
+            healthy = [found[1] for found in candidates if found]
+            if not healthy:
                 raise DivergedError(
-                    f"{trouble} ({fault or own_fault}), and has no healthy checkpoint: "
+                    f"{trouble} ({latest_fault or chosen_fault}), and has no healthy checkpoint: "
                     "train again with a lower --lr"
                 )
-            chosen = max((saved for _, saved in found), key=lambda saved: saved["step"])
-        if fault:
-            warn(f"{trouble} ({fault}); using its healthy checkpoint of step {chosen['step']:,}")
+            chosen = max(healthy, key=lambda saved: saved["step"])
+        if latest_fault:
+            step = chosen["step"]
+            warn(f"{trouble} ({latest_fault}); using its healthy checkpoint of step {step:,}")
         return chosen
 
-    @staticmethod
-    def _last_healthy(paths: list[Path]) -> list[tuple[Path, Tree]]:
-        """The last of these checkpoints that is whole and healthy, or an empty list."""
-        for path in reversed(paths):
-            with suppress(checkpoint.CheckpointError, FileNotFoundError):
-                if not recorded_fault(saved := checkpoint.load(path)):
-                    return [(path, saved)]
-        return []
-
     def _files(self) -> list[Path]:
-        named = (*(self.folder / name for name in (CONFIG, METRICS, SUMMARY)), self.best)
+        named = [self.folder / CONFIG, self.folder / METRICS, self.folder / SUMMARY, self.best]
         return [path for path in named if path.exists(follow_symlinks=False)] + self.checkpoints()
 
     def _read(self, name: str) -> Row:
@@ -157,7 +204,7 @@ class Run:
         )
 
     def _has_own_config(self) -> bool:
-        """The ledger knows it, unless it was edited or is older. Then the rest must fit it."""
+        """Whether a run wrote the config, going by the ledger or else by the other files."""
         if outputs.is_ours(self.folder / CONFIG):
             return True
         keys = self._keys(CONFIG)
@@ -178,6 +225,7 @@ class Run:
             return set()
 
     def note_launch(self) -> None:
+        """Record which `torchrun` launch is writing the folder, for `was_restarted`."""
         if launch := launch_name():
             write_text(self.folder / LAUNCH, launch)
 
@@ -188,7 +236,7 @@ class Run:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Be the folder's one writer. The system frees the lock when its process dies."""
+        """Lock the folder against other writers. The lock is freed even if the process is killed."""
         self._require_own_files()
         self.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.folder / ".lock", timeout=0)
@@ -205,6 +253,7 @@ class Run:
             lock.release()
 
     def write(self, name: str, content: Row) -> None:
+        """Write the config or the summary as JSON."""
         path, text = self.folder / name, to_json(content, indent=2)
         if name == CONFIG:
             if path.exists():
@@ -213,18 +262,19 @@ class Run:
         write_text(path, text)
 
     def log(self, row: Row) -> None:
+        """Append a row to the log."""
         with (self.folder / METRICS).open("a") as file:
             file.write(to_json(row))
 
     def save(self, state: Tree, keep: int | None) -> None:
         """Write a checkpoint, and only then delete all but the last `keep` and the last healthy."""
         with (self.folder / METRICS).open("a") as file:
-            os.fsync(file.fileno())  # After a power cut, the log must reach the checkpoint.
+            os.fsync(file.fileno())  # After a power cut, the log must not end before it.
         checkpoint.save(self.path(state["step"]), state)
         old = self.checkpoints()[:-keep] if keep else []
-        healthy = dict(self._last_healthy(self.checkpoints())) if old and FAULT in state else {}
+        healthy = _last_healthy(self.checkpoints()) if old and recorded_fault(state) else None
         for path in old:
-            if path not in healthy:
+            if not healthy or path != healthy[0]:
                 path.unlink()
 
     def rewind(self, step: int, source: Path | None, outdated: Collection[Path]) -> None:
@@ -247,3 +297,12 @@ class Run:
                 path.rename(aside / path.name)
             warn(f"moved what the run had written past step {step:,} to {aside}")
         write_text(self.folder / METRICS, "".join(map(to_json, kept)))
+
+
+def _last_healthy(paths: list[Path]) -> tuple[Path, Tree] | None:
+    """Return the path and content of the last checkpoint in `paths` that is whole and healthy."""
+    for path in reversed(paths):
+        with suppress(checkpoint.CheckpointError, FileNotFoundError):
+            if not recorded_fault(saved := checkpoint.load(path)):
+                return path, saved
+    return None

@@ -1,4 +1,4 @@
-"""Where the loop's states live while they train: alone, split over ranks, or stacked."""
+"""Runners hold the training states and take the steps: for one run, or for members of a sweep."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -13,25 +13,31 @@ from fnlab.core.tree import Tree
 from fnlab.distributed import ranks, shards
 from fnlab.loop.console import say
 from fnlab.loop.fallback import Commit, FallbackStepper, Notices, allows_fallback
-from fnlab.loop.jobs import Job
+from fnlab.loop.jobs import Job, State
 from fnlab.step.data_parallel import require_data_parallel
-
-State = tuple[Tree, Tree]
 
 
 class Runner(Protocol):
-    def prepare(self, batches: Mapping[int, Tree]) -> Commit:
-        """One step of each run that has a batch under its lane's number. No state changes until
-        the result is called. A metric has an axis over the lanes, or none if there is one."""
+    """Holds the states of one or more runs, which are numbered from 0."""
 
-    def state(self, lane: int) -> State:
-        """A run's whole state, good until the next step. All ranks must ask together."""
+    def prepare(self, batches: Mapping[int, Tree]) -> Commit:
+        """Prepare one step of each run that has a batch under its number.
+
+        No state changes until the result is called. That call returns the metrics, which have an
+        axis over the runs if there is more than one.
+        """
+
+    def state(self, index: int) -> State:
+        """Return a run's whole state, valid until the next step. All ranks must call together."""
 
 
 class SingleRunner:
-    """One run, whose batches the ranks share.
+    """Runs one job. With several ranks, they share each batch, and may shard the state.
 
     Args:
+        job: The job whose step is compiled.
+        state: Its state, which the steps overwrite.
+        notices: The messages that have been shown, if other runners share them.
         check: On an accelerator, compare the first compiled steps with eager ones.
     """
 
@@ -50,7 +56,7 @@ class SingleRunner:
         self.started = False
 
     def __call__(self, batches: Sequence[Tree]) -> dict[str, Tensor]:
-        """Take a whole step."""
+        """Take one step on `batches[0]`, and return its metrics."""
         return self.prepare({0: batches[0]})()
 
     def prepare(self, batches: Mapping[int, Tree]) -> Commit:
@@ -60,7 +66,7 @@ class SingleRunner:
             self.started = True
         return self.stepper.prepare(batches[0])
 
-    def state(self, lane: int) -> State:
+    def state(self, index: int) -> State:
         state = self.stepper.state
         if self.layout is None:
             return state
@@ -68,29 +74,36 @@ class SingleRunner:
 
 
 class SequentialRunner:
-    """Members of a sweep, each of which runs its own step. Metrics have `width` lanes."""
+    """Runs members of a sweep in turn, each with its own step. Metrics are padded to `width`."""
 
     def __init__(
         self, jobs: Sequence[Job], width: int, states: Sequence[State], notices: Notices
     ) -> None:
         self.width = width
-        self.runs = [
-            SingleRunner(*run, notices, check=True) for run in zip(jobs, states, strict=True)
+        self.runners = [
+            SingleRunner(job, state, notices, check=True)
+            for job, state in zip(jobs, states, strict=True)
         ]
 
     def prepare(self, batches: Mapping[int, Tree]) -> Commit:
-        commits = {lane: self.runs[lane].prepare({0: batch}) for lane, batch in batches.items()}
-        return lambda: _stacked(self.width, {lane: commit() for lane, commit in commits.items()})
+        commits = {i: self.runners[i].prepare({0: batch}) for i, batch in batches.items()}
+        return lambda: _stack(self.width, {i: commit() for i, commit in commits.items()})
 
-    def state(self, lane: int) -> State:
-        return self.runs[lane].state(0)
+    def state(self, index: int) -> State:
+        return self.runners[index].state(0)
 
 
 class VmappedRunner:
-    """Members of a sweep. `step` takes `(batch, knobs)`, and is vmapped if `width` is above 1.
+    """Runs members of a sweep in one shared step, and falls back on running them in turn.
 
-    Spare lanes repeat a member, so that a short chunk needs no compile of its own. If the shared
-    step turns out not to work, the members go on in turn.
+    Args:
+        step: Takes `(batch, knobs)` as its batch, and is vmapped if `width` is above 1.
+        width: The size of the vmapped axis. If there are fewer jobs, copies of one fill it, so that
+            a short chunk needs no compile of its own.
+        jobs: The members.
+        states: Their states.
+        knobs: For each member, a vector of the values that its step reads through `knob`.
+        notices: The messages that have been shown.
     """
 
     def __init__(
@@ -103,37 +116,37 @@ class VmappedRunner:
         notices: Notices,
     ) -> None:
         self.width, self.jobs, self.notices = width, jobs, notices
-        self.knobs = _stacked(width, dict(enumerate(knobs)))
-        state = _stacked(width, dict(enumerate(states)))
-        self.runs: FallbackStepper | SequentialRunner = FallbackStepper(
-            step, state, notices, check=True
-        )
+        self.knobs = _stack(width, dict(enumerate(knobs)))
+        state = _stack(width, dict(enumerate(states)))
+        self.inner: FallbackStepper | SequentialRunner
+        self.inner = FallbackStepper(step, state, notices, check=True)
 
     def prepare(self, batches: Mapping[int, Tree]) -> Commit:
-        if isinstance(self.runs, SequentialRunner):
-            return self.runs.prepare(batches)
-        commit, failure = self._prepare_shared(self.runs, batches)
+        if isinstance(self.inner, SequentialRunner):
+            return self.inner.prepare(batches)
+        commit, failure = self._prepare_shared(self.inner, batches)
         if commit:
             return commit
-        states = [self.state(lane) for lane in range(len(self.jobs))]
-        self.runs = SequentialRunner(self.jobs, self.width, states, self.notices)
+        states = [self.state(i) for i in range(len(self.jobs))]
+        self.inner = SequentialRunner(self.jobs, self.width, states, self.notices)
         # A mistake in the step is raised here. A member that cannot be compiled says so itself.
-        commit = self.runs.prepare(batches)
+        commit = self.inner.prepare(batches)
         if failure and self.width > 1 and not self.notices.causes:
-            self.notices.blame(failure, "The step cannot be vmapped, so the members take turns.")
+            self.notices.explain(failure, "The step cannot be vmapped, so the members take turns.")
         return commit
 
     def _prepare_shared(
         self, stepper: FallbackStepper, batches: Mapping[int, Tree]
     ) -> tuple[Commit | None, Exception | None]:
+        """Return the shared step, or else `None` with the error that prevents it, if any."""
         try:
-            inputs = _stacked(self.width, batches), self.knobs
+            inputs = _stack(self.width, batches), self.knobs
         except RuntimeError, TypeError, ValueError:
             self.notices.tell("shapes", "The members' batches differ in shape, so they take turns.")
             return None, None
         commit, failure = stepper.prepare_compiled(inputs)
-        # Only a trace or vmap shows that the first member's Python code is right for the others,
-        # since both refuse a branch on a value.
+        # The shared step is the first member's Python code. It is right for the others only if it
+        # has no branch on a tensor's value. Tracing and vmap check that, and a plain call does not.
         if commit or failure or self.width == 1:
             return commit, failure
         try:
@@ -143,17 +156,17 @@ class VmappedRunner:
                 raise
             return None, error
 
-    def state(self, lane: int) -> State:
-        if isinstance(self.runs, SequentialRunner):
-            return self.runs.state(lane)
-        state = self.runs.state
-        return state if self.width == 1 else tree.map(lambda x: x[lane].clone(), state)
+    def state(self, index: int) -> State:
+        if isinstance(self.inner, SequentialRunner):
+            return self.inner.state(index)
+        state = self.inner.state
+        return state if self.width == 1 else tree.map(lambda x: x[index].clone(), state)
 
 
-def _stacked(width: int, trees: Mapping[int, Tree]) -> Tree:
-    """The lanes' trees as one. A lane that has none, because its run has ended, takes any."""
-    spare = next(iter(trees.values()))
-    return spare if width == 1 else tree.stack([trees.get(lane, spare) for lane in range(width)])
+def _stack(width: int, trees: Mapping[int, Tree]) -> Tree:
+    """Stack the runs' trees. A run that has none, because it has ended, is given another's."""
+    filler = next(iter(trees.values()))
+    return filler if width == 1 else tree.stack([trees.get(i, filler) for i in range(width)])
 
 
 def _bytes(state: Tree) -> int:

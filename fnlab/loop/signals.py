@@ -14,16 +14,16 @@ class Signals:
     A signal that the process ignores, as a background job does Ctrl-C, stays ignored.
 
     Attributes:
-        received: The signals that have come.
+        received: The signals that have arrived.
         defers_first: Whether the first signal waits for `deliver`. Otherwise it acts at once, as a
             second one always does.
-        delivered: Whether a signal has acted.
+        delivered: Whether a signal has been passed on to its handler.
     """
 
     def __init__(self) -> None:
         self.received: list[int] = []
         self.defers_first = self.delivered = False
-        self._blocked = self._overdue = False
+        self._blocked = self._pending = False
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -39,23 +39,23 @@ class Signals:
 
     @contextmanager
     def blocked(self) -> Iterator[None]:
-        """A block that no signal interrupts. One that would have acted does so afterwards."""
+        """Hold back all signals inside the block. One that was due is delivered afterwards."""
         self._blocked = True
         try:
             yield
         finally:
             self._blocked = False
-        if self._overdue:
+        if self._pending:
             self.deliver()
 
     def ignore_further(self) -> None:
-        """The work is already stopping, and must get to hand over its results."""
+        """Hold back all further signals, so that a run that is stopping can return its results."""
         self._blocked = True
 
     def deliver(self) -> NoReturn:
-        """Act on the latest signal, or as on Ctrl-C if the request to stop came another way."""
+        """Pass the latest signal on to its handler. If none has arrived, act as on Ctrl-C."""
         number = self.received[-1] if self.received else signal.SIGINT
-        self.delivered, self._overdue = True, False
+        self.delivered, self._pending = True, False
         if self.received and callable(handler := self._handlers[number]):
             handler(number, None)
         elif self.received:
@@ -66,11 +66,11 @@ class Signals:
     def _receive(self, number: int, frame: FrameType | None) -> None:
         self.received.append(number)
         for other, handler in self._handlers.items():
-            if not callable(handler):  # The system's default ends even a process that is stuck.
+            if not callable(handler):  # The default action kills even a process that is stuck.
                 signal.signal(other, handler)
         if self.defers_first and len(self.received) == 1:
             return
         if self._blocked:
-            self._overdue = True
+            self._pending = True
         else:
             self.deliver()

@@ -12,13 +12,14 @@ from fnlab.core import tree
 from fnlab.core.devices import as_tensor
 from fnlab.core.tree import Tree
 
+# A function from the step number to a batch, or an iterable of batches.
 Data = Callable[[int], Tree] | Iterable[Tree]
 
 _END = sentinel("_END")
 
 
 class Source:
-    """A function of the step, or an iterable that starts again whenever it ends."""
+    """Gives the batch for each step, on the training device. An iterable restarts when it ends."""
 
     def __init__(self, data: Data, seed: int, device: torch.device) -> None:
         self.data: Any = data
@@ -26,9 +27,11 @@ class Source:
         self.iterator: Iterator[Tree] | None = None
 
     def state(self) -> Tree:
+        """Return the data's `state_dict` for a checkpoint, or `None` if it has none."""
         return self.data.state_dict() if hasattr(self.data, "state_dict") else None
 
     def restore(self, state: Tree, step: int) -> None:
+        """Continue at `step`. An iterable that saved no state is replayed up to there."""
         if state is not None:
             self.data.load_state_dict(state)
         elif isinstance(self.data, Iterable):
@@ -36,14 +39,14 @@ class Source:
                 self._fetch(earlier)
 
     def __call__(self, step: int) -> Tree:
-        return self._all_placed(self._fetch(step))
+        return self._to_device(self._fetch(step))
 
     def _fetch(self, step: int) -> Tree:
-        # Whatever uses torch's global generator, such as a DataLoader's shuffle, then repeats.
+        # This makes anything that uses torch's global generator reproducible, such as shuffling.
         torch.default_generator.manual_seed((self.seed * 0x9E3779B1 + step) % 2**32)
         if not isinstance(self.data, Iterable):
             return self.data(step)
-        for _ in range(2):
+        for _ in range(2):  # The second try restarts an iterable that has ended.
             if self.iterator is None:
                 self.iterator = iter(self.data)
             if (batch := next(self.iterator, _END)) is not _END:
@@ -51,18 +54,20 @@ class Source:
             self.iterator = None
         raise ValueError(f"the data ran out of batches at step {step:,}")
 
-    def _all_placed(self, batch: Tree) -> Tree:
-        return tree.map(self._placed, batch, is_leaf=lambda x: isinstance(x, PackedSequence))
+    def _to_device(self, batch: Tree) -> Tree:
+        return tree.map(
+            self._leaf_to_device, batch, is_leaf=lambda x: isinstance(x, PackedSequence)
+        )
 
-    def _placed(self, leaf: Any) -> Any:
+    def _leaf_to_device(self, leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):  # Its batch sizes must stay on the CPU.
             return leaf.to(self.device)
         if isinstance(leaf, Mapping):  # Such as a tokenizer's output.
-            return self._all_placed(dict(leaf))
+            return self._to_device(dict(leaf))
         if isinstance(leaf, np.ndarray | np.generic | float):
             leaf = torch.tensor(leaf)
         if isinstance(leaf, Tensor) and leaf.is_cpu and self.device.type == "cuda":
-            # From pinned memory of its own, the copy need not wait for the step before it.
+            # A copy from pinned memory is asynchronous, so it overlaps with the previous step.
             pinned = torch.empty_like(leaf, pin_memory=True).copy_(leaf)
             return pinned.to(self.device, non_blocking=True)
         if isinstance(leaf, Tensor):

@@ -1,6 +1,6 @@
-"""Whether a compiled step did what the eager step does, allowing for rounding in 16 bits.
+"""Checks that a compiled step did what the eager step does, allowing for 16-bit rounding.
 
-No test of single elements can do that. Where a gradient is nearly zero, rounding decides its sign,
+Comparing single elements does not work. Where a gradient is nearly zero, rounding decides its sign,
 and Adam's first steps or a ternary vote then move a weight by a full step the other way. So errors
 are pooled over all parameters, and measured against how far the eager step moved them.
 """
@@ -21,8 +21,10 @@ from fnlab.core.tree import Tree
 # or went twice as far scores 1, and one in an unrelated direction 1.4.
 PARAMETER_LIMIT = 0.7  # An eighth of the signs may differ.
 MOMENT_LIMIT = 0.15  # Moments follow the gradient smoothly.
-OTHER_LIMIT = 0.5  # Over the norm of the value. In a recurrent carry, some rows may halt otherwise.
-INTEGER_LIMIT, FEW_INTEGERS = 0.6, 10  # A share of the trits or votes that moved, plus a number.
+# For other floats, relative to their norm. In a recurrent carry, some rows may halt differently.
+OTHER_LIMIT = 0.5
+# Of the trits or votes that changed, this share may differ, and this many more.
+INTEGER_LIMIT, INTEGER_SLACK = 0.6, 10
 METRIC_LIMITS = {"loss": (0.03, 0.01), "grad_norm": (0.15, 1e-6)}  # Relative and absolute.
 
 
@@ -47,9 +49,10 @@ class Expected:
     def difference(
         self, state: tuple[Tree, Tree], metrics: dict[str, Tensor]
     ) -> tuple[str | None, bool]:
-        """What differs, if anything, and whether an overflow in fp16 left only the loss to compare.
+        """Return what differs, if anything, and whether either step overflowed in fp16.
 
-        While the loss scale comes down, either step may overflow where the other does not.
+        While the loss scale comes down, one step may overflow where the other does not. Then only
+        the loss is compared.
         """
         overflowed = "loss_scale" in metrics and any(
             side["skipped"].any() for side in (metrics, self.metrics)
@@ -63,7 +66,7 @@ class Expected:
         return None if overflowed else self._state_difference(state), overflowed
 
     def restore(self, state: tuple[Tree, Tree]) -> dict[str, Tensor]:
-        """Write the eager result into `state`, whatever that now holds, and give its metrics."""
+        """Write the eager result into `state`, whatever that now holds, and return its metrics."""
         for name, x in _named(state).items():
             x.copy_(self.leaves[name])
         return tree.to(self.metrics, device_of(state))
@@ -83,17 +86,17 @@ class Expected:
                 old = self.old_integers[name]
                 if old.numel() and torch.equal(got, old) and (wanted != old).all():
                     return f"{name} has not changed"
-            elif _distance(got, wanted) > OTHER_LIMIT * max(
-                self.changes[name], _norm(wanted), 1e-6
-            ):
-                return f"{name} differs"
+            else:
+                size = max(self.changes[name], _norm(wanted), 1e-6)
+                if _distance(got, wanted) > OTHER_LIMIT * size:
+                    return f"{name} differs"
         # An average of the parameters inherits their error.
         moment_limit = max(MOMENT_LIMIT, 1.5 * floats["params"].error())
         for role, pool in floats.items():
             if pool.error() > (PARAMETER_LIMIT if role == "params" else moment_limit):
                 return f"the change to {role} is off by {pool.error():.0%}"
         for role, counts in integers.items():
-            if counts.differing > INTEGER_LIMIT * counts.moved + FEW_INTEGERS:
+            if counts.differing > INTEGER_LIMIT * counts.moved + INTEGER_SLACK:
                 return f"{counts.differing:,} of {counts.moved:,} changes to {role} differ"
         return None
 
@@ -129,7 +132,10 @@ class _IntegerPool:
 
 
 def _role(name: str, parameters: Collection[str]) -> str | None:
-    """The path of a leaf up to the name of the parameter that it belongs to, if there is one."""
+    """Name the group in which a leaf's error is pooled, such as `opt_state/optimizer/0/m`.
+
+    That is the leaf's path without the name of its parameter, or `None` if it belongs to none.
+    """
     parts = name.split("/")
     if parts[0] == "params":
         return "params"
@@ -146,7 +152,7 @@ def _on_cpu(x: Tensor) -> Tensor:
 
 
 def _distance(a: Tensor, b: Tensor) -> float:
-    """Over the elements that are finite in both."""
+    """Return the Euclidean distance, over the elements that are finite in both."""
     return (a.double() - b.double()).nan_to_num(0, 0, 0).norm().item()
 
 

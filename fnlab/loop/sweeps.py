@@ -1,10 +1,10 @@
-"""A grid of runs, of which those that share a step train as one vmapped, compiled step."""
+"""Trains a grid of runs. Those whose steps are the same function train as one vmapped step."""
 
 import dataclasses
 import itertools
 import math
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
@@ -16,20 +16,27 @@ from torch import Tensor
 from fnlab.compile.jit import Jitted
 from fnlab.compile.stepper import compiled
 from fnlab.core import knobs
+from fnlab.core.ranges import require_at_least
 from fnlab.core.tree import Tree
 from fnlab.distributed import ranks
-from fnlab.loop import fitting, grid as grids
+from fnlab.loop import grid as grids
 from fnlab.loop.console import quiet, say
 from fnlab.loop.fallback import Notices
-from fnlab.loop.jobs import Job
+from fnlab.loop.fitting import Interrupted, attach_result
+from fnlab.loop.jobs import Job, State
 from fnlab.loop.probe import Probe
-from fnlab.loop.ranking import Member, report
+from fnlab.loop.ranking import Member, rank_members, report
+from fnlab.loop.resuming import require_same_config
 from fnlab.loop.run import CONFIG, Run
-from fnlab.loop.runners import Runner, SingleRunner, State, VmappedRunner
+from fnlab.loop.runners import Runner, SingleRunner, VmappedRunner
+from fnlab.loop.tracker import Tracker
+from fnlab.loop.training import train
 
-# On a CPU, vmap gains while operators are so small that calling them costs more than their work.
-CPU_BYTES_AN_OPERATOR = 2**18
-MAX_WIDTH = 64
+# On a CPU, vmap helps only while operators are so small that calling them costs more than their
+# work. A vmapped operator should write no more than this many bytes on average.
+CPU_BYTES_PER_OPERATOR = 2**18
+CPU_BYTES_PER_STEP = 2**32
+MIN_CPU_WIDTH, MAX_WIDTH = 8, 64  # Members in one vmapped step.
 
 
 def sweep(
@@ -41,160 +48,204 @@ def sweep(
     chunk: int | None = None,
     config: Mapping[str, Any] | None = None,
 ) -> list[Member]:
-    """Train `make(**values)` for every combination in `grid`, and give the members, best first.
+    """Train one run for every combination of values in a grid, and rank the runs.
 
-    Each member is an ordinary run, in a folder of its own under `output_dir`. torch's generator is
-    seeded before each `make`, by the member's `seed` or else by 0. Under `torchrun`, the ranks
-    share out the members.
+    Members whose steps differ only in their states, batches and `knob` values share one compiled
+    step, and small ones train together under `vmap`. Under `torchrun`, each rank trains its share
+    of the members. If an error stops the sweep, the exception has the members so far in its
+    attribute `result`.
 
     Args:
-        chunk: Members in one vmapped step, where 1 loops. By default, what suits their size.
-        config: More JSON for the folder's `config.json`.
+        make: `make(**values)` returns a member's `Job`. Before each call, torch's generator is
+            seeded with the member's `seed`, or with 0 if the grid has none.
+        grid: The values to try for each argument of `make`.
+        output_dir: The sweep's folder. Each member is an ordinary run in a subfolder. Without one,
+            the members' final states are kept in memory.
+        resume: Continue the sweep in `output_dir`. The grid may have gained values.
+        chunk: How many members train in one vmapped step, where 1 trains them one by one. By
+            default, this depends on their size.
+        config: More JSON for the sweep's own `config.json`.
+
+    Returns:
+        The members, with the lowest score first and those that diverged last.
 
     Raises:
         Interrupted: On Ctrl-C, with the members that have begun.
+        ValueError: If the grid is not valid, or the folder cannot be started or resumed.
+
+    Example:
+        >>> import fnlab
+        >>> def make(lr):
+        ...     init, step = fnlab.make_step(lambda w, x, key: (w * x * w, {}), fnlab.optim.sgd(lr))
+        ...     return Job(init, step, torch.ones(()), lambda i: torch.ones(()), num_steps=3)
+        >>> with quiet():
+        ...     best, other = sweep(make, {"lr": [0.01, 0.25]})
+        >>> best.name, best.load()["params"]
+        ('lr=0.25', tensor(0.1250))
     """
     named, run = grids.members(grid), None if output_dir is None else Run(output_dir)
-    if chunk is not None and chunk < 1:
-        raise ValueError(f"chunk must be at least 1, got {chunk}")
+    require_at_least(1, chunk=chunk)
     if resume and run is None:
         raise ValueError("resume needs an output_dir")
     ended: list[Member] = []
-    with ranks.spread(), _handing_back(ended):
+    with ranks.spread(), _returning_on_failure(ended):
         rank, count = ranks.index(), ranks.size()
-        with (
-            run.writing() if run and not rank else nullcontext(),
-            quiet() if rank else nullcontext(),
-        ):
-            if run and not rank:
-                _check(run, resume, named)
-            ranks.broadcast_object(None)
+        writer = run if rank == 0 else None
+        with writer.writing() if writer else nullcontext(), quiet() if rank else nullcontext():
+            if writer:
+                _check_folder(writer, resume, named)
+            ranks.broadcast_object(None)  # No rank starts before the folder has been checked.
 
             @cache
-            def begun() -> None:
-                """Until a member has started, the options may yet be refused."""
-                if run and not rank:
-                    run.note_launch()
-                    run.write(CONFIG, {"sweep": grids.described(grid), **(config or {})})
+            def write_config() -> None:
+                """Called once a member has started, since until then it may still be refused."""
+                if writer:
+                    writer.note_launch()
+                    writer.write(CONFIG, {"sweep": grids.as_json(grid), **(config or {})})
 
             with ranks.spread(False), torch.random.fork_rng(devices=[]):
                 own = dict(list(named.items())[rank::count])
-                _train_all(make, own, run, resume, chunk, begun, ended)
-            begun()
-            everyone = itertools.chain(*ranks.all_gather_object(ended))
-            return report(list(everyone), None if rank else run)
+                _train_all(make, own, run, resume, chunk, write_config, ended)
+            write_config()
+            return report(
+                list(itertools.chain.from_iterable(ranks.all_gather_object(ended))), writer
+            )
 
 
 @contextmanager
-def _handing_back(ended: list[Member]) -> Iterator[None]:
-    """Turn Ctrl-C into an `Interrupted` that holds the members so far, best first."""
+def _returning_on_failure(ended: list[Member]) -> Iterator[None]:
+    """Put the members so far, best first, on the exception that Ctrl-C or an error raises."""
     try:
         yield
     except KeyboardInterrupt as error:
-        with quiet():
-            members = report(ended, None) if ended else []
-        where = f"the sweep stopped after starting {len(members)} of its members"
-        raise fitting.Interrupted(where, members) from error.__cause__ or error
+        where = f"the sweep stopped after starting {len(ended)} of its members"
+        raise Interrupted(where, rank_members(ended)) from error
+    except Exception as error:
+        if any(member.summary.get("step") for member in ended):
+            attach_result(error, rank_members(ended))
+        raise
 
 
-def _check(run: Run, resume: bool, names: Collection[str]) -> None:
+def _check_folder(run: Run, resume: bool, names: Collection[str]) -> None:
     if not (resume or run.was_restarted()):
         run.require_new()
-    if run.exists() and "sweep" not in run.config():
+    if not run.exists():
+        return
+    if "sweep" not in run.config():
         raise ValueError(f"{run.folder} holds a single run, not a sweep")
-    for name in grids.members(run.config()["sweep"]) if run.exists() else ():
+    for name in grids.members(run.config()["sweep"]):
         if name not in names and Run(run.folder / name).exists():
             raise ValueError(f"a sweep's grid can only grow, and this one leaves out {name}")
 
 
 def _train_all(
     make: Callable[..., Job],
-    named: dict[str, Any],
+    named: dict[str, dict[str, Any]],
     run: Run | None,
     resume: bool,
     chunk: int | None,
-    begun: Callable[[], None],
+    on_start: Callable[[], None],
     ended: list[Member],
 ) -> None:
-    """Members are made in turn, trained as soon as they fill a chunk, and added to `ended`."""
-    groups: dict[object, _Group] = {}
-    notices = Notices()
-    for place, (name, values) in enumerate(named.items()):
+    """Make the members in turn, train each chunk as soon as it is full, and add it to `ended`."""
+    groups: dict[str, _Group] = {}
+    notices, names = Notices(), list(named)
+    resumed = {name for name in names if resume and run and Run(run.folder / name).exists()}
+    # Members that already exist come first. If their settings have changed, the resume is then
+    # refused before any new member has trained with the changed ones.
+    order = sorted(range(len(names)), key=lambda place: names[place] not in resumed)
+    for place in order:
+        name, values = names[place], named[names[place]]
         torch.manual_seed(int(values.get("seed", 0)))
-        with quiet() if place else nullcontext():  # The members would all say the same.
+        with nullcontext() if place == order[0] else quiet():  # They would all say the same.
             job = make(**values)
         folder, seed = run.folder / name if run else None, int(values.get("seed", job.seed))
         job = dataclasses.replace(job, output_dir=folder, resume=resume, seed=seed)
-        if folder and resume:  # It may have gone on alone.
+        if folder and name in resumed:
+            require_same_config(Run(folder), job)
+            # The member may have been trained further by itself.
             job = dataclasses.replace(job, num_steps=max(job.num_steps, Run(folder).last_step()))
         probe = Probe.of(job)
         if (key := probe.signature or name) not in groups:
-            width = suitable_width(probe, len(named) - place, chunk)
-            groups[key] = _Group(job, probe, width, begun, notices)
+            width = suitable_width(probe, len(names) - place, chunk)
+            groups[key] = _Group(job, probe, width, on_start, notices)
         group = groups[key]
-        group.waiting.append((Member(name, values, job.output_dir), job, probe.values()))
+        group.waiting.append((Member(name, values, folder), job, probe))
         if len(group.waiting) == group.width:
-            group.train(ended)
+            group.train_waiting(ended)
     for group in groups.values():
         if group.waiting:
-            group.train(ended)
+            group.train_waiting(ended)
 
 
 def suitable_width(probe: Probe, members: int, chunk: int | None = None) -> int:
-    """Nothing here is timed, so a sweep that resumes is cut into the same chunks."""
+    """Choose how many of `members` train in one vmapped step.
+
+    Nothing is timed, so a sweep that resumes is cut into the same chunks as before.
+    """
     if probe.signature is None:
         return 1
     if chunk:
         return chunk
     if probe.device.type == "cpu":
-        most = CPU_BYTES_AN_OPERATOR * probe.operators // probe.produced
-        most = min(most, 2**32 // probe.produced)
-        most = most if most >= 8 else 1
+        budget = min(CPU_BYTES_PER_OPERATOR * probe.num_operators, CPU_BYTES_PER_STEP)
+        most = budget // probe.bytes_written
+        most = most if most >= MIN_CPU_WIDTH else 1
     else:
-        most = torch.accelerator.get_memory_info(probe.device)[1] // probe.produced
-    return math.ceil(members / math.ceil(members / max(1, min(most, MAX_WIDTH))))
+        most = torch.accelerator.get_memory_info(probe.device)[1] // probe.bytes_written
+    num_chunks = math.ceil(members / max(1, min(most, MAX_WIDTH)))
+    return math.ceil(members / num_chunks)
 
 
 @dataclass
 class _Group:
-    """Members whose steps are one function."""
+    """Members whose steps are the same function. They train in chunks of `width`."""
 
     first: Job
     probe: Probe
     width: int
-    begun: Callable[[], None]
+    on_start: Callable[[], None]
     notices: Notices
-    waiting: list[tuple[Member, Job, Tensor]] = field(default_factory=list)
+    waiting: list[tuple[Member, Job, Probe]] = field(default_factory=list)
     step: Jitted | None = None
 
-    def train(self, ended: list[Member]) -> None:
-        """Train the waiting members, and add them to `ended`, even if Ctrl-C stops them."""
-        (chunk, jobs, values), self.waiting = zip(*self.waiting, strict=True), []
+    def train_waiting(self, ended: list[Member]) -> None:
+        """Train the waiting members, and add them to `ended`, even if they are stopped early."""
+        members, jobs, probes = zip(*self.waiting, strict=True)
+        self.waiting = []
         if self.step is None:
             say(f"Compiling a step for {self.probe.device}.")
-            self.width, self.step = len(jobs), self._compiled(len(jobs))
-        names = [member.name for member in chunk]
-        say(f"Training {' '.join(names)}" + " together" * (len(names) > 1))
+            self.width, self.step = len(jobs), self._compile(len(jobs))
+        names = " ".join(member.name for member in members)
+        say(f"Training {names} together" if len(members) > 1 else f"Training {names}")
 
-        def lanes(states: list[State]) -> Runner:
-            self.begun()
+        def make_runner(states: list[State]) -> Runner:
+            self.on_start()
             if self.probe.signature is None:
                 return SingleRunner(jobs[0], states[0], self.notices, check=True)
             assert self.step
+            values = [probe.knob_values() for probe in probes]
             return VmappedRunner(self.step, self.width, jobs, states, values, self.notices)
 
+        trackers = [Tracker(job, member.name) for member, job in zip(members, jobs, strict=True)]
         try:
-            ended += map(Member.ended, chunk, fitting.train(jobs, lanes, names), strict=True)
-        except fitting.RecordsInterrupted as stop:
-            ended += map(Member.ended, chunk, stop.records, strict=True)
-            raise
+            train(trackers, make_runner)
+        finally:
+            for member, tracker, probe in zip(members, trackers, probes, strict=True):
+                if tracker.result or tracker.failure:
+                    ended.append(member.with_outcome(tracker, probe.knobs))
 
-    def _compiled(self, width: int) -> Jitted:
-        step, key, places = self.first.step, self.first.cache_key, list(self.probe.knobs)
+    def _compile(self, width: int) -> Jitted:
+        step, key, known_knobs = self.first.step, self.first.cache_key, list(self.probe.knobs)
 
-        def member(params: Tree, opt_state: Tree, inputs: Sequence[Any]) -> Any:
+        def member_step(params: Tree, opt_state: Tree, inputs: tuple[Tree, Tensor]) -> Tree:
             batch, values = inputs
-            with knobs.reading(lambda *knob: values[places.index(knob)] if places else knob[1]):
+
+            def read_knob(name: str, value: float) -> Tensor | float:
+                return values[known_knobs.index((name, value))] if known_knobs else value
+
+            with knobs.reading(read_knob):
                 return step(params, opt_state, batch)
 
-        return compiled(torch.func.vmap(member) if width > 1 else member, key and f"{key} sweep")
+        shared = torch.func.vmap(member_step) if width > 1 else member_step
+        return compiled(shared, key and f"{key} sweep")

@@ -23,7 +23,9 @@ def job(lr=0.25, num_steps=8, **options):
     pair = fnlab.make_step(lambda p, batch, key: (-p["w"], {}), optim.sgd(lr))
     options = {"log_every": 1, "eval_every": 2, "save_every": 2, "keep": 2} | options
     return fnlab.Job(
-        *(*pair, {"w": torch.zeros(())}, lambda i: ()),
+        *pair,
+        {"w": torch.zeros(())},
+        lambda i: (),
         num_steps=num_steps,
         evaluate=lambda params, state: {"val_loss": (params["w"] - 1).abs()},
         **options,
@@ -161,3 +163,16 @@ def test_parameters_in_a_frozendict_train_and_resume(tmp_path, monkeypatch):
         assert type(params) is type(params["layer"]) is frozendict
         assert torch.equal(params["layer"]["w"], whole["layer"]["w"])
     assert (whole["layer"]["w"] > 0.3).all()
+
+
+def test_resuming_a_finished_run_keeps_the_entries_of_its_summary(tmp_path):
+    train(tmp_path, num_steps=2, finish=lambda result: {"test_accuracy": 0.5})
+    train(tmp_path, num_steps=2, resume=True)
+    assert fnlab.Run(tmp_path).summary()["test_accuracy"] == 0.5
+
+
+def test_a_score_named_step_does_not_make_a_resume_cut_the_log(tmp_path):
+    for num_steps in (2, 4):
+        options = {"evaluate": lambda *state: {"step": 1000}, "resume": True}
+        fnlab.fit(**vars(job(num_steps=num_steps, output_dir=tmp_path)) | options)
+    assert [row["step"] for row in fnlab.Run(tmp_path).metrics()] == [1, 2, 3, 4]

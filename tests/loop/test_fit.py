@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 import signal
@@ -29,7 +30,9 @@ def train(folder, data=None, num_steps=30, width=8, **options):
     before = fnlab.tree.map(torch.clone, params)
     options = {
         "evaluate": lambda params, _: {"val_loss": F.mse_loss(apply(params, X), Y)},
-        **{"log_every": 4, "eval_every": 10, "save_every": 5},
+        "log_every": 4,
+        "eval_every": 10,
+        "save_every": 5,
     } | options
     data = batches((X, Y), 8) if data is None else data
     result = fnlab.fit(init, step, params, data, num_steps=num_steps, output_dir=folder, **options)
@@ -52,7 +55,7 @@ def failing_at(step, action):
     return data
 
 
-def test_a_run_leaves_its_books(tmp_path):
+def test_a_run_writes_its_log_checkpoints_and_summary(tmp_path):
     result = train(tmp_path, tensorboard=True)
     run = fnlab.Run(tmp_path)
     rows, summary = run.metrics(), run.summary()
@@ -178,7 +181,7 @@ def test_going_back_sets_the_later_best_aside(tmp_path):
     assert (tmp_path / "set_aside_1/best.msgpack").exists()
 
 
-def test_a_start_that_failed_can_be_repeated_and_a_loader_that_ctrl_c_ended_is_saved(tmp_path):
+def test_a_failed_start_can_be_repeated_and_ctrl_c_inside_the_loader_still_saves(tmp_path):
     with pytest.raises(ZeroDivisionError):
         train(tmp_path, failing_at(0, lambda: 1 / 0))
     with pytest.raises(KeyboardInterrupt):
@@ -198,3 +201,13 @@ def test_a_signal_that_is_ignored_does_not_stop_a_run(tmp_path):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     train(tmp_path, failing_at(7, lambda: signal.raise_signal(signal.SIGINT)))
     assert fnlab.Run(tmp_path).summary()["step"] > 8
+
+
+def test_fit_takes_the_fields_of_a_job_and_passes_each_one_on(monkeypatch):
+    def arguments(fn):
+        return [(x.name, x.kind, x.default) for x in inspect.signature(fn).parameters.values()]
+
+    assert arguments(fnlab.fit) == arguments(fnlab.Job)
+    monkeypatch.setattr("fnlab.loop.fitting.run", vars)
+    values = {name: number for number, (name, _, _) in enumerate(arguments(fnlab.Job), 1)}
+    assert fnlab.fit(**values) == values

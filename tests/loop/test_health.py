@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fnlab
-from fnlab.train import DivergedError
+from fnlab.loop.jobs import DivergedError
 
-STRETCH = 20  # Steps that each scripted loss lasts, and between validations.
+PERIOD = 20  # Each scripted loss lasts this many steps, and ends with a validation.
 
 
 def train(folder, losses, val_losses, **options):
@@ -18,19 +18,26 @@ def train(folder, losses, val_losses, **options):
 
     def evaluate(params, opt_state):
         evaluated.append(int(params["count"]))
-        return {"val_loss": val_losses[-(-evaluated[-1] // STRETCH)]}
+        return {"val_loss": val_losses[-(-evaluated[-1] // PERIOD)]}
 
     def data(i):
-        return torch.tensor(float(losses[i // STRETCH + 1] if i else losses[0]))
+        return torch.tensor(float(losses[i // PERIOD + 1] if i else losses[0]))
 
-    options = {"eval_every": STRETCH, "save_every": STRETCH, "keep": 1} | options
+    options = {
+        "evaluate": evaluate,
+        "check_health": True,
+        "eval_every": PERIOD,
+        "save_every": PERIOD,
+        "keep": 1,
+    } | options
     fnlab.fit(
-        *(lambda params, key: {}, step, {"count": torch.zeros(())}, data),
-        num_steps=STRETCH * (len(losses) - 1),
+        lambda params, key: {},
+        step,
+        {"count": torch.zeros(())},
+        data,
+        num_steps=PERIOD * (len(losses) - 1),
         output_dir=folder,
-        evaluate=evaluate,
         rehearse=False,
-        check_health=True,
         **options,
     )
     return fnlab.Run(folder), evaluated
@@ -109,3 +116,31 @@ def test_a_checkpoint_of_the_first_release_is_judged_by_its_losses(tmp_path, los
     else:
         with pytest.raises(DivergedError, match="loss has risen from 5 to 90"):
             run.load_healthy()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"evaluate": None}, {"evaluate": lambda *state: {"accuracy": 1}}, {"check_health": False}],
+    ids=["no evaluate", "no val_loss", "no health check"],
+)
+def test_without_a_verdict_from_val_loss_the_training_loss_decides(tmp_path, options):
+    run, _ = train(tmp_path, [5, 2, 90, 90], [5, 2, 90, 90], **options)
+    assert run.checkpoints() == [run.path(20), run.path(60)]
+    assert run.load_healthy()["step"] == 20
+
+
+def test_a_checkpoint_after_a_failed_validation_is_validated_too(tmp_path):
+    run, _ = train(tmp_path, [5, 3, 2, 2], [5, 2, 900, 900], save_every=25)
+    assert run.load_healthy()["step"] == 25  # Not 50, although the training loss was still low.
+
+
+def test_an_exploding_val_loss_is_seen_even_if_it_is_below_the_training_loss(tmp_path):
+    run, _ = train(tmp_path, [5000, 3000, 2000], [1, 0.5, 900])
+    assert run.load_healthy()["step"] == 20
+
+
+def test_a_run_that_ended_on_steps_that_were_not_finite_fails_again_when_resumed(tmp_path):
+    for resume in (False, True):
+        with pytest.raises(DivergedError, match="19 steps up to step 20 were not finite"):
+            train(tmp_path, [5, torch.nan], [5, 5], resume=resume)
+    assert not (tmp_path / "summary.json").exists()

@@ -143,3 +143,24 @@ print("params", result.params)
     done = subprocess.run([sys.executable, "-i"], input=typed, capture_output=True, text=True)
     assert "`import sys; result = sys.last_exc.result`" in done.stderr
     assert "params tensor(3.)" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("hook", "call", "step"),
+    [("data", 5, 5), ("step", 5, 5), ("evaluate", 3, 12), ("finish", 0, 12)],
+)
+def test_an_error_in_the_users_code_does_not_lose_the_weights(hook, call, step, monkeypatch):
+    monkeypatch.setenv("FNLAB_JIT", "off")
+    job = replace(make(), finish=lambda result: {})
+    job = replace(job, **{hook: on_call(call, lambda: 1 / 0, getattr(job, hook))})
+    with pytest.raises(ZeroDivisionError, match=r"sys\.last_exc\.result") as caught:
+        run(job)
+    assert_at_step(caught.value.result, step)
+
+
+def test_an_error_in_a_later_member_does_not_lose_the_finished_ones(monkeypatch):
+    monkeypatch.setenv("FNLAB_JIT", "off")
+    with pytest.raises(ZeroDivisionError) as caught:
+        fnlab.sweep(lambda inverse: make(lr=1 / inverse), {"inverse": [20, 0]}, chunk=1)
+    (first,) = caught.value.result
+    assert_close(first.load()["params"], run(make()).params)

@@ -31,7 +31,9 @@ def make(lr=0.05, seed=0, width=8, p=0.1, baked=1.0, pull=0.0, steps=12, data=No
         num_steps=steps,
         seed=seed,
         evaluate=lambda params, _: {"val_loss": F.mse_loss(apply(params, X), Y)},
-        **{"log_every": 2, "eval_every": 4, "save_every": 4},
+        log_every=2,
+        eval_every=4,
+        save_every=4,
     )
 
 
@@ -65,9 +67,9 @@ def test_members_that_read_iterables_are_looped():
 
 
 def test_a_member_that_diverges_leaves_the_others_untouched(tmp_path, capsys):
-    calm = fnlab.sweep(make, {"lr": [0.1, 0.01], "steps": [40]})
+    sound = fnlab.sweep(make, {"lr": [0.1, 0.01], "steps": [40]})
     good, bad = fnlab.sweep(make, {"lr": [0.1, 1e20], "steps": [40]}, output_dir=tmp_path)
-    assert_close(good.load()["params"], calm[0].load()["params"], rtol=0, atol=0)
+    assert_close(good.load()["params"], sound[0].load()["params"], rtol=0, atol=0)
     assert "not finite" in bad.error and "diverged" in capsys.readouterr().out
     listed = fnlab.Run(tmp_path).summary()["members"]
     assert [x["name"] for x in listed] == ["lr=0.1,steps=40", "lr=1e+20,steps=40"]
