@@ -1,4 +1,4 @@
-"""Arrays as a checkpoint sees them: row-major bytes, reached without a second whole copy.
+"""Reads and writes the row-major bytes of an array, without making a second copy of all of it.
 
 `Tensor.numpy` is avoided, because it marks a storage as never to be resized.
 """
@@ -15,7 +15,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def chunk_of(array: Array, start: int, stop: int) -> memoryview:
-    """The bytes of some elements in row-major order: a view where that is possible."""
+    """Return the bytes of the elements `start:stop` in row-major order, as a view if possible."""
     if isinstance(array, np.ndarray):
         flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
         return flat[start:stop].view(np.uint8).data
@@ -40,17 +40,17 @@ def _elements(x: Tensor, start: int, stop: int) -> Tensor:
 
 
 def allocate(leaf: Leaf, device: torch.device | str) -> Array:
-    """Uninitialised memory for a leaf."""
+    """Return an uninitialized array for a leaf."""
     if isinstance(leaf.dtype, np.dtype):
         return np.empty(leaf.shape, leaf.dtype)
     return torch.empty(leaf.shape, dtype=leaf.dtype, device=device)
 
 
 def byte_view(array: Array) -> Array:
-    """The writable bytes of a new array: in numpy, unless they are on an accelerator."""
+    """Return a writable view of a new array's bytes: a numpy array, except on an accelerator."""
     if isinstance(array, np.ndarray):
         return array.reshape(-1).view(np.uint8)
     if not array.is_cpu:
         return array.view(-1).view(torch.uint8)
-    # Valid only while `array` lives. Older numpy makes DLPack's arrays read-only.
+    # This view is valid only while `array` lives. Through DLPack it could be read-only.
     return np.ctypeslib.as_array((ctypes.c_uint8 * array.nbytes).from_address(array.data_ptr()))

@@ -9,9 +9,10 @@ import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from io import BufferedReader
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -35,7 +36,7 @@ _HEADER, _CHECKSUM, _LEAVES = map(msgpack.packb, ["header", "header_checksum", "
 _PREFIX = struct.Struct(">BI")
 _ARRAY, _BIN, _PAIR = 0xDD, 0xC6, b"\x92"
 _CHUNK_OVERHEAD = len(_PAIR) + _PREFIX.size + len(msgpack.packb(bytes(8)))
-_MAX_READERS, _BYTES_A_READER = 4, 16 << 20
+_MAX_READERS, _BYTES_PER_READER = 4, 16 << 20
 
 
 class CheckpointError(ValueError):
@@ -43,7 +44,23 @@ class CheckpointError(ValueError):
 
 
 def save(path: str | os.PathLike[str], tree: Tree) -> None:
-    """Write a tree of tensors, numpy arrays and plain Python values, whole or not at all."""
+    """Write a tree to a checkpoint file. The file appears whole or not at all.
+
+    Args:
+        path: The file, which is replaced if it exists. Missing folders are made.
+        tree: Tensors on any device, numpy arrays, numbers, strings, bytes and `None`, nested in
+            dicts, lists, tuples and named tuples. A dict's keys must be strings or integers.
+
+    Raises:
+        ValueError: If the tree holds anything else. The message names its path.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(f"{folder}/run.msgpack", {"params": {"w": torch.ones(2)}, "step": 7})
+        ...     load(f"{folder}/run.msgpack")
+        {'params': {'w': tensor([1., 1.])}, 'step': 7}
+    """
     path = Path(path)
     arrays: list[Array] = []
     header = msgpack.packb({"chunk_bytes": CHUNK_BYTES, "tree": encode(tree, arrays)})
@@ -59,7 +76,7 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
         file.write(_LEAVES + _PREFIX.pack(_ARRAY, len(arrays)))
         for array in arrays:
             count = array.numel() if isinstance(array, Tensor) else array.size
-            starts = _starts(count, array.itemsize, CHUNK_BYTES)
+            starts = _chunk_starts(count, array.itemsize, CHUNK_BYTES)
             file.write(_PREFIX.pack(_ARRAY, len(starts)))
             for start in starts:
                 data = chunk_of(array, start, min(start + starts.step, count))
@@ -70,10 +87,27 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
 def load(
     path: str | os.PathLike[str], *, like: Tree = None, device: torch.device | str | None = None
 ) -> Tree:
-    """Read a tree that `save` wrote, without importing or running anything.
+    """Read a tree that `save` wrote. Unlike unpickling, this imports nothing and runs no code.
 
-    With `like`, the paths, shapes and dtypes must match it, and the result has its container
-    types and devices. Tensors otherwise come to the CPU; `device` overrides both.
+    Args:
+        path: The file.
+        like: A tree whose paths, shapes and dtypes the file must match. The result then has its
+            container types, and each tensor is put on the device of its counterpart.
+        device: Where to put all tensors. Without it or `like`, they are put on the CPU.
+
+    Returns:
+        The tree, bit for bit as it was saved.
+
+    Raises:
+        CheckpointError: If the file is damaged, is not a checkpoint, or has a newer format.
+        ValueError: If the file does not match `like`. The message names the first difference.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(f"{folder}/run.msgpack", [torch.ones(2)])
+        ...     load(f"{folder}/run.msgpack", like=(torch.zeros(2),))
+        (tensor([1., 1.]),)
     """
     path = Path(path)
     paths, found, _ = optree.tree_flatten_with_path(like)
@@ -97,16 +131,17 @@ def load(
 class _Reader:
     """An open checkpoint whose header, framing and size have been checked."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BufferedReader) -> None:
         self.file, self.size = file, os.fstat(file.fileno()).st_size
         self.leaves: list[Leaf] = []
         self.offsets: list[int] = []
         header = self._header()
         try:
-            # Skipping allocates nothing, and proves that each list has the items it claims.
-            walker = msgpack.Unpacker()
-            walker.feed(header)
-            walker.skip()
+            # A damaged length could make `unpackb` allocate a huge list. `skip` allocates nothing,
+            # and fails unless every list really has as many items as it claims.
+            unpacker = msgpack.Unpacker()
+            unpacker.feed(header)
+            unpacker.skip()
             fields = msgpack.unpackb(header)
             self.tree, self.chunk_bytes = fields["tree"], int(fields["chunk_bytes"])
             decode(self.tree, self.leaves.append)
@@ -117,7 +152,7 @@ class _Reader:
             data_bytes = leaf.count * leaf.dtype.itemsize
             if file.tell() + data_bytes > self.size:
                 raise CheckpointError(f"is cut short in {name(leaf.path)}")
-            chunks = len(_starts(leaf.count, leaf.dtype.itemsize, self.chunk_bytes))
+            chunks = len(_chunk_starts(leaf.count, leaf.dtype.itemsize, self.chunk_bytes))
             _expect(file, _PREFIX.pack(_ARRAY, chunks % 2**32), name(leaf.path))
             self.offsets.append(file.tell())
             if file.seek(data_bytes + chunks * _CHUNK_OVERHEAD, os.SEEK_CUR) > self.size:
@@ -145,29 +180,31 @@ class _Reader:
 
     def fill(self, arrays: list[Array]) -> None:
         """Read every chunk into its array. Threads share the page faults and the hashing."""
-        count = min(_MAX_READERS, os.process_cpu_count() or 1, 1 + self.size // _BYTES_A_READER)
+        count = min(_MAX_READERS, os.process_cpu_count() or 1, 1 + self.size // _BYTES_PER_READER)
         if count == 1:
             return self._read(self.file, self._chunks(arrays))
         with ExitStack() as stack:
             files = [stack.enter_context(Path(self.file.name).open("rb")) for _ in range(count)]
             if not all(os.path.sameopenfile(f.fileno(), self.file.fileno()) for f in files):
-                # A save has replaced the file, and only the first handle has the old one.
+                # The file was replaced meanwhile, and only the first handle has the original.
                 return self._read(self.file, self._chunks(arrays))
             views = list(self._chunks(arrays))
             shares = [islice(views, i, None, count) for i in range(count)]
-            list(stack.enter_context(ThreadPoolExecutor(count)).map(self._read, files, shares))
+            pool = stack.enter_context(ThreadPoolExecutor(count))
+            list(pool.map(self._read, files, shares))  # Raises any error from a thread.
 
     def _chunks(self, arrays: list[Array]) -> Iterator[tuple[Leaf, int, int, Array]]:
+        """Yield each chunk's leaf, offset in the file, first element and destination bytes."""
         for leaf, offset, array in zip(self.leaves, self.offsets, arrays, strict=True):
             data, itemsize = byte_view(array), leaf.dtype.itemsize
-            starts = _starts(leaf.count, itemsize, self.chunk_bytes)
+            starts = _chunk_starts(leaf.count, itemsize, self.chunk_bytes)
             for start in starts:
                 target = data[start * itemsize : (start + starts.step) * itemsize]
                 yield leaf, offset, start, target
                 offset += len(target) + _CHUNK_OVERHEAD
 
     @staticmethod
-    def _read(file: Any, chunks: Iterator[tuple[Leaf, int, int, Array]]) -> None:
+    def _read(file: BufferedReader, chunks: Iterator[tuple[Leaf, int, int, Array]]) -> None:
         for leaf, offset, start, target in chunks:
             data = np.empty(len(target), np.uint8) if isinstance(target, Tensor) else target
             file.seek(offset)
@@ -178,17 +215,18 @@ class _Reader:
                 target.copy_(torch.from_numpy(data))
 
 
-def _starts(count: int, itemsize: int, chunk_bytes: int) -> range:
-    """The first element of each chunk."""
+def _chunk_starts(count: int, itemsize: int, chunk_bytes: int) -> range:
+    """Return the index of the first element of each chunk."""
     return range(0, count, max(1, chunk_bytes // itemsize))
 
 
 def _checksum(data: Any, start: int) -> bytes:
-    # Seeding with the position catches chunks that have changed places.
+    # The position seeds the hash, so that two chunks that were swapped are noticed.
     return msgpack.packb(xxh3_64_digest(data, seed=start))
 
 
-def _expect(file: BinaryIO, expected: bytes, where: str) -> None:
+def _expect(file: BufferedReader, expected: bytes, where: str) -> None:
+    """Read bytes that must equal `expected`. `where` names that part of the file in an error."""
     got = file.read(len(expected))
     if got != expected:
         raise CheckpointError(

@@ -1,4 +1,4 @@
-"""A tree as plain msgpack values for a checkpoint's header, with its arrays set aside."""
+"""Converts between a tree and a checkpoint's header, which describes everything but array data."""
 
 import math
 import re
@@ -34,7 +34,7 @@ _TORCH_DTYPES = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
 }
-# Flat values only: bytes read into an object dtype would become pointers.
+# Object dtypes are excluded, since bytes from a file would become pointers.
 _NUMPY_DTYPE = re.compile(r"[<>|][biufcmMSU][1-9]\d*(\[\w+\])?")
 
 
@@ -52,10 +52,10 @@ class Leaf:
 
 
 def encode(x: Tree, arrays: list[Array], path: Keys = ()) -> Any:
-    """The header node of `x`. Its arrays are appended to `arrays` in the order met."""
-    kind = type(x)  # Exact, since a subclass would silently come back as its base.
+    """Return the header node that describes `x`. Its arrays are appended to `arrays` in order."""
+    kind = type(x)  # Subclasses are refused, since they would be loaded as their base class.
     if len(path) > MAX_DEPTH:
-        raise _refusal(path, f"it is nested more than {MAX_DEPTH} deep")
+        raise _save_error(path, f"it is nested more than {MAX_DEPTH} deep")
     if kind is int and not -(2**63) <= x < 2**64:
         return ["int", hex(x)]
     if kind is str and re.search("[\ud800-\udfff]", x):  # As in undecodable file names.
@@ -65,7 +65,7 @@ def encode(x: Tree, arrays: list[Array], path: Keys = ()) -> Any:
     if kind in _MAPPINGS.values():
         for key in x:
             if type(key) not in (str, int):
-                raise _refusal(path, f"its key {key!r} is neither a str nor an int")
+                raise _save_error(path, f"its key {key!r} is neither a str nor an int")
         pairs = [[encode(key, arrays), encode(x[key], arrays, (*path, key))] for key in x]
         return [_TAGS[kind], pairs]
     if kind in (list, tuple) or optree.is_namedtuple_class(kind):
@@ -73,23 +73,25 @@ def encode(x: Tree, arrays: list[Array], path: Keys = ()) -> Any:
         if kind in _TAGS:
             return [_TAGS[kind], items]
         if len(x) > MAX_FIELDS:
-            raise _refusal(path, f"it has more than {MAX_FIELDS} fields")
+            raise _save_error(path, f"it has more than {MAX_FIELDS} fields")
         return ["named_tuple", kind.__module__, kind.__qualname__, x._fields, items]
     if kind in (Tensor, torch.nn.Parameter):
         if x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_meta:
-            raise _refusal(path, "it is a sparse, nested, quantized or meta tensor")
+            raise _save_error(path, "it is a sparse, nested, quantized or meta tensor")
         if not _is_shape(list(x.shape)):
-            raise _refusal(path, f"it has over {MAX_AXES} axes or {MAX_ELEMENTS:,} elements")
+            raise _save_error(path, f"it has over {MAX_AXES} axes or {MAX_ELEMENTS:,} elements")
         arrays.append(x.detach())
         return ["tensor", str(x.dtype).removeprefix("torch."), list(x.shape)]
     if kind in (bytes, np.ndarray, np.memmap) or isinstance(x, np.generic):
         array = np.frombuffer(x, np.uint8) if kind is bytes else np.asarray(x)
         if not _NUMPY_DTYPE.fullmatch(array.dtype.str):
-            raise _refusal(path, f"numpy's {array.dtype} is not a flat dtype")
+            raise _save_error(path, f"numpy's {array.dtype} is not a flat dtype")
         arrays.append(array)
         tag = "bytes" if kind is bytes else "scalar" if isinstance(x, np.generic) else "ndarray"
         return [tag, array.dtype.str, list(array.shape)]
-    raise _refusal(path, f"a {kind.__name__} is not an array, a plain value or a plain container")
+    raise _save_error(
+        path, f"a {kind.__name__} is not an array, a plain value or a plain container"
+    )
 
 
 def decode(node: Any, fetch: Callable[[Leaf], Any], path: Keys = ()) -> Tree:
@@ -120,7 +122,7 @@ def decode(node: Any, fetch: Callable[[Leaf], Any], path: Keys = ()) -> Tree:
         case ["named_tuple", str(module), str(qualname), list(fields), list(items)] if (
             len(fields) == len(items) <= MAX_FIELDS
         ):
-            # Going round the class's own `__new__` keeps a file from running any code.
+            # Bypassing the class's own `__new__` keeps a file from running any code.
             return tuple.__new__(_named_tuple(module, qualname, tuple(fields)), children(items))
         case ["tensor", str(dtype), list(shape)] if dtype in _TORCH_DTYPES and _is_shape(shape):
             return fetch(Leaf(path, _TORCH_DTYPES[dtype], shape))
@@ -128,7 +130,7 @@ def decode(node: Any, fetch: Callable[[Leaf], Any], path: Keys = ()) -> Tree:
             _NUMPY_DTYPE.fullmatch(dtype) and _is_shape(shape)
         ):
             if 0 in shape:
-                np.empty(shape, dtype)  # Raises here, with the header's faults, if too wide.
+                np.empty(shape, dtype)  # If the dtype is too large, this reports it early.
             array = fetch(Leaf(path, np.dtype(dtype), shape))
             if array is None or tag == "ndarray":
                 return array
@@ -137,13 +139,13 @@ def decode(node: Any, fetch: Callable[[Leaf], Any], path: Keys = ()) -> Tree:
 
 
 def shaped_like(tree: Tree, like: Tree, what: str) -> Tree:
-    """Put the leaves of `tree` in the containers of `like`."""
+    """Put the leaves of `tree` in the containers of `like`. `what` names the tree in an error."""
     check_like(tree, like, what)
     accessors, found, _ = optree.tree_flatten_with_accessor(tree)
     saved = {at.path: (at, leaf) for at, leaf in zip(accessors, found, strict=True)}
 
-    def pick(at: Any, expected: Any) -> Any:
-        # Names, which `check_like` compares, hide a key's type and a named tuple's fields.
+    def pick(at: optree.PyTreeAccessor, expected: Any) -> Any:
+        # `check_like` compares paths as text, which misses a key's type and a named tuple's fields.
         where = f"{what} differs at {name(at.path)}"
         if at.path not in saved:
             raise ValueError(f"{where}: the keys {list(at.path)} are not in the file")
@@ -166,12 +168,12 @@ def shaped_like(tree: Tree, like: Tree, what: str) -> Tree:
 def _is_shape(shape: list[Any]) -> bool:
     if len(shape) > MAX_AXES or not all(type(size) is int and size >= 0 for size in shape):
         return False
-    # The file's size bounds no axis of an empty array, but its strides must still fit.
+    # The file's size does not limit the axes of an empty array, but its strides must not overflow.
     return math.prod(size or 1 for size in shape) <= MAX_ELEMENTS
 
 
 def _named_tuple(module: str, qualname: str, fields: tuple[str, ...]) -> Any:
-    """The saved class if it is already imported and has these fields, or else a stand-in."""
+    """Return the saved class if it is imported and has these fields, and otherwise a stand-in."""
     found: Any = sys.modules.get(module)
     for part in qualname.split("."):
         found = getattr_static(found, part, None)  # `getattr` could set off a lazy import.
@@ -187,5 +189,5 @@ def _stand_in(module: str, qualname: str, fields: tuple[str, ...]) -> Any:
     return kind
 
 
-def _refusal(path: Keys, reason: str) -> ValueError:
+def _save_error(path: Keys, reason: str) -> ValueError:
     return ValueError(f"cannot save {name(path)}: {reason}")

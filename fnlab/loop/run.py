@@ -138,7 +138,7 @@ class Run:
         """Load a checkpoint as `load` does, but never one that had diverged.
 
         If the checkpoint had diverged or was worse than the run's start, the last healthy one is
-        used instead, with a warning. A run without `check_health` is judged by its logged losses.
+        used instead, with a warning. Without `check_health`, a run is judged by its losses.
 
         Args:
             best: Prefer the checkpoint with the lowest `val_loss`.
@@ -236,7 +236,7 @@ class Run:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Lock the folder against other writers. The lock is freed even if the process is killed."""
+        """Lock the folder against other writers. A process that is killed frees it too."""
         self._require_own_files()
         self.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.folder / ".lock", timeout=0)

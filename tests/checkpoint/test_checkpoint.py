@@ -62,16 +62,16 @@ def path(tmp_path):
 
 
 @pytest.fixture
-def trip(path):
-    def trip(tree, **options):
+def round_trip(path):
+    def round_trip(tree, **options):
         save(path, tree)
         return load(path, **options)
 
-    return trip
+    return round_trip
 
 
 def forge(path, header):
-    """Write a file whose header is whatever we like, under a right checksum."""
+    """Write a file with any header, and a valid checksum for it."""
     save(path, torch.zeros(4))
     data = path.read_bytes()
     start, end = data.index(b"\xa6header\xc6") + 8, data.index(b"\xa6leaves")
@@ -80,76 +80,76 @@ def forge(path, header):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_dtype_keeps_its_bits(trip, dtype):
+def test_every_dtype_keeps_its_bits(round_trip, dtype):
     bits = torch.randint(2 if dtype == torch.bool else 256, (3, 4, dtype.itemsize)).byte()
     x = bits.view(dtype)[..., 0]
-    got = trip([x, x.T, x[1, 2], x[:0]])
+    got = round_trip([x, x.T, x[1, 2], x[:0]])
     for a, expected in zip(got, [bits, bits.transpose(0, 1), bits[1, 2], bits[:0]], strict=True):
         assert (a.dtype, a.shape) == (dtype, expected.shape[:-1])
         assert torch.equal(a.view(-1).view(torch.uint8), expected.reshape(-1))
 
 
 @pytest.mark.parametrize("chunk_bytes", [1, 20, 100, 1 << 20])
-def test_views_across_chunks(trip, monkeypatch, chunk_bytes):
+def test_views_across_chunks(round_trip, monkeypatch, chunk_bytes):
     monkeypatch.setattr(checkpoint, "CHUNK_BYTES", chunk_bytes)
     x, z = torch.randn(3, 4, 5), torch.randn(4, 5, dtype=torch.complex128)
     tree = [x, x.permute(2, 0, 1), x[:, 1::2, 3], x[0, :1, 0], x[0, 0, :1].expand(9)]
     tree += [z.conj(), z.mH, z.T, z.conj().imag, z.conj().imag[0, 0], x.numpy().T, x.numpy()[::-1]]
-    assert_same(trip(tree), tree)
+    assert_same(round_trip(tree), tree)
 
 
-def test_several_threads_read_and_report(trip, path, monkeypatch):
+def test_several_threads_read_and_report(round_trip, path, monkeypatch):
     monkeypatch.setattr(checkpoint, "CHUNK_BYTES", 64)
-    monkeypatch.setattr(checkpoint, "_BYTES_A_READER", 64)
+    monkeypatch.setattr(checkpoint, "_BYTES_PER_READER", 64)
     tree = {"a": torch.randn(999), "b": torch.randn(50, 7)}
-    assert_same(trip(tree), tree)
+    assert_same(round_trip(tree), tree)
     path.write_bytes(path.read_bytes().replace(tree["b"][0, :4].numpy().tobytes(), bytes(16)))
     with pytest.raises(CheckpointError, match="damaged in b"):
         load(path)
 
 
-def test_values_and_containers(trip):
+def test_values_and_containers(round_trip):
     tree = {
         "z": [None, True, 2**64 - 1, 2**64, -(10**99), float("nan"), -0.0, "", "list", b"", ()],
         2**80: Moments({}, OrderedDict(b=1, a=(2,))),
         "a": [np.array(2.0), np.float64(3), np.bool_(True), np.array(["ab", "ü"]), np.ones((0, 2))],
         1: [np.arange(4, dtype=">u2"), np.array(["2020-01-02"], "M8[D]")],
     }
-    assert_same(trip(tree), tree)
-    assert optree.tree_structure(trip(tree)) == optree.tree_structure(tree)
-    assert trip(None) is None
+    assert_same(round_trip(tree), tree)
+    assert optree.tree_structure(round_trip(tree)) == optree.tree_structure(tree)
+    assert round_trip(None) is None
 
 
-def test_loaded_tensors_are_ordinary(trip):
+def test_loaded_tensors_are_ordinary(round_trip):
     weight = torch.nn.Parameter(torch.ones(3))
-    a, b, c = trip([weight, weight, weight * 2])
+    a, b, c = round_trip([weight, weight, weight * 2])
     assert type(a) is torch.Tensor and not a.requires_grad and a.data_ptr() % 64 == 0
     assert (a.add_(2).tolist(), b.tolist(), c.tolist()) == ([3] * 3, [1] * 3, [2] * 3)
     assert a.resize_(100).shape == (100,)
 
 
-def test_saving_leaves_a_tensor_resizable(trip):
+def test_saving_leaves_a_tensor_resizable(round_trip):
     x = torch.ones(3)
-    trip(x)
+    round_trip(x)
     assert x.resize_(100).shape == (100,)
 
 
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
-def test_devices(trip):
+def test_devices(round_trip):
     x = torch.randn(700, 900, device=torch.accelerator.current_accelerator()).T
-    assert_same(trip(x), x.cpu())
-    assert_same(trip(x, device=x.device), x)
-    assert_same(trip([x, x], like=[x, x.cpu()]), [x, x.cpu()])
+    assert_same(round_trip(x), x.cpu())
+    assert_same(round_trip(x, device=x.device), x)
+    assert_same(round_trip([x, x], like=[x, x.cpu()]), [x, x.cpu()])
 
 
-def test_named_tuples_import_and_run_nothing(trip):
-    assert type(trip(tuple.__new__(Guarded, [1]))) is Guarded
+def test_named_tuples_import_and_run_nothing(round_trip):
+    assert type(round_trip(tuple.__new__(Guarded, [1]))) is Guarded
     absent = namedtuple("Absent", "a b", module="antigravity")(1, 2)
-    got = trip(absent)
-    assert (repr(got), type(trip(got))) == ("Absent(a=1, b=2)", type(got))
+    got = round_trip(absent)
+    assert (repr(got), type(round_trip(got))) == ("Absent(a=1, b=2)", type(got))
     assert "antigravity" not in sys.modules
     older = namedtuple("Moments", "nu mu", module=__name__)(1, 2)
-    assert trip(older).mu == 2
+    assert round_trip(older).mu == 2
 
 
 @pytest.mark.parametrize(
@@ -186,20 +186,20 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     assert load(str(path)) == 1 and list(path.parent.iterdir()) == [path]
 
 
-def test_limits_hold_at_save(trip):
+def test_limits_hold_at_save(round_trip):
     tree = 0
     for _ in range(64):
         tree = {"a": tree}
-    assert trip(tree) == tree
+    assert round_trip(tree) == tree
     with pytest.raises(ValueError, match="64 deep"):
-        trip([tree])
+        round_trip([tree])
     with pytest.raises(ValueError, match="over the limit"):
-        trip("x" * checkpoint.MAX_HEADER_BYTES)
+        round_trip("x" * checkpoint.MAX_HEADER_BYTES)
 
 
-def test_like_gives_its_containers(trip):
+def test_like_gives_its_containers(round_trip):
     local = namedtuple("Local", "mu nu")
-    got = trip(
+    got = round_trip(
         {"b": [torch.ones(2), 5], "a": 1},
         like=OrderedDict(a=0, b=local(torch.empty(2, device="meta"), 0)),
     )
@@ -218,9 +218,9 @@ def test_like_gives_its_containers(trip):
         (Moments(1, 2), namedtuple("Moments", "nu mu")(1, 2), "w/0: expected the field nu"),
     ],
 )
-def test_a_mismatch_is_not_damage(trip, saved, like, message):
+def test_a_mismatch_is_not_damage(round_trip, saved, like, message):
     with pytest.raises(ValueError, match=f"x.msgpack differs at {message}") as caught:
-        trip({"w": saved}, like={"w": like})
+        round_trip({"w": saved}, like={"w": like})
     assert not isinstance(caught.value, CheckpointError)
 
 
@@ -279,13 +279,13 @@ def test_damage_is_named(path, damage, message):
     ],
     ids=str,
 )
-def test_a_lying_header_is_refused(path, tree):
+def test_an_invalid_header_is_refused(path, tree):
     forge(path, msgpack.packb({"chunk_bytes": 64, "tree": tree}))
     with pytest.raises(CheckpointError):
         load(path)
 
 
-def test_lying_lengths_allocate_nothing(path):
+def test_false_lengths_allocate_nothing(path):
     forge(path, (b"\xdd" + struct.pack(">I", 2**20)) * 500 + bytes(2**20))
     with pytest.raises(CheckpointError, match="invalid header"):
         load(path)

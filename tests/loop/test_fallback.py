@@ -168,7 +168,7 @@ def test_members_whose_batches_come_to_differ_in_shape_take_turns():
         assert_close(ended.load()["params"], run(member(**ended.values)).params)
 
 
-def test_batches_of_ever_new_shapes_are_not_all_traced(monkeypatch, capsys):
+def test_tracing_is_given_up_after_failing_for_several_shapes(monkeypatch, capsys):
     def data(step):
         return torch.linspace(-1, 1, 6 * (step + 2)).view(-1, 2, 3), None
 

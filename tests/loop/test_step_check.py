@@ -23,19 +23,19 @@ def checked(monkeypatch):
 
 
 @pytest.fixture
-def spoil(monkeypatch):
-    """Makes the compiled step go wrong from its call of some number on. Gives the calls so far."""
+def break_step(monkeypatch):
+    """Returns a function that breaks the compiled step from a given call on, and lists calls."""
     call, calls = Stepper.__call__, []
 
     def install(fault, first_call=0):
-        def spoiled(self, batch):
+        def break_steped(self, batch):
             before = tree.map(torch.clone, self.state)
             calls.append(metrics := call(self, batch))
             if len(calls) > first_call:
                 fault(self.state, before, metrics)
             return metrics
 
-        monkeypatch.setattr(Stepper, "__call__", spoiled)
+        monkeypatch.setattr(Stepper, "__call__", break_steped)
         return calls
 
     return install
@@ -55,8 +55,8 @@ FAULTS = {
 }
 
 
-def test_a_step_that_passes_stays_compiled_and_keeps_its_bits(spoil, monkeypatch, capsys):
-    calls = spoil(lambda *args: None)
+def test_a_step_that_passes_stays_compiled_and_keeps_its_bits(break_step, monkeypatch, capsys):
+    calls = break_step(lambda *args: None)
     result = run(make())
     assert len(calls) == 12 and not capsys.readouterr().err
     monkeypatch.setattr(fallback, "needs_checking", lambda device: False)
@@ -64,9 +64,11 @@ def test_a_step_that_passes_stays_compiled_and_keeps_its_bits(spoil, monkeypatch
 
 
 @pytest.mark.parametrize(("message", "first_call"), [*zip(FAULTS, [0, 0, 1, 2, 2], strict=True)])
-def test_a_step_that_fails_leaves_no_mark(message, first_call, spoil, monkeypatch, capsys):
+def test_a_step_that_fails_does_not_change_the_result(
+    message, first_call, break_step, monkeypatch, capsys
+):
     """On CUDA, calls 1 and 2 are a graph's first replays."""
-    calls = spoil(FAULTS[message], first_call)
+    calls = break_step(FAULTS[message], first_call)
     result = run(make())
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and "goes on eagerly" in line and len(calls) == first_call + 1
@@ -77,8 +79,8 @@ def test_a_step_that_fails_leaves_no_mark(message, first_call, spoil, monkeypatc
 
 
 @pytest.mark.parametrize("chunk", [1, 2])
-def test_a_sweep_is_checked_too(chunk, spoil, monkeypatch, capsys):
-    spoil(crash)
+def test_a_sweep_is_checked_too(chunk, break_step, monkeypatch, capsys):
+    break_step(crash)
     members = fnlab.sweep(make, {"pull": [0.0, 0.2]}, chunk=chunk)
     assert capsys.readouterr().err.count("goes on eagerly") == 1
     monkeypatch.setenv("FNLAB_JIT", "off")
@@ -86,12 +88,12 @@ def test_a_sweep_is_checked_too(chunk, spoil, monkeypatch, capsys):
         assert_close(member.load()["params"], run(make(**member.values)).params)
 
 
-def test_a_step_that_fits_only_when_compiled_is_kept(spoil, monkeypatch, capsys):
+def test_a_step_that_fits_only_when_compiled_is_kept(break_step, monkeypatch, capsys):
     def too_large(self, batch, on_copies):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Stepper, "eager", too_large)
-    calls = spoil(lambda *args: None)
+    calls = break_step(lambda *args: None)
     run(replace(make(), num_steps=3))
     assert len(calls) == 3 and capsys.readouterr().err.count("runs unchecked") == 1
 
@@ -105,7 +107,7 @@ def test_a_step_that_writes_to_its_inputs_is_not_applied_twice(capsys):
 
 
 def differences(rule, precision="fp32", gain=1.0):
-    """What the check finds in a step whose precision, or first layer's gradient, is another."""
+    """Return what the check finds if the precision or the first layer's gradient differs."""
     layers = nn.Linear(16, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Linear(32, 4)
     params, apply = fnlab.functional(nn.Sequential(*layers))  # The first bias gets only noise.
 
@@ -151,7 +153,7 @@ def test_trits_that_were_not_written_are_found():
     assert "changes to params differ" in expected.difference((before, ()), {})[0]
 
 
-def test_an_overflow_in_fp16_is_no_difference_and_no_check():
+def test_an_overflow_in_fp16_counts_neither_as_a_difference_nor_as_a_check():
     state = torch.zeros(3), ()
     metrics = {"loss": torch.tensor(1.0), "loss_scale": torch.tensor(2.0**16)}
     expected = Expected(state, (*state, metrics | {"skipped": torch.tensor(1.0)}))
