@@ -172,9 +172,3 @@ def gradients_by_name(grads: Tree, params: Tree) -> dict[str, Tensor | Rows]:
     """Return each parameter's gradient under the parameter's name, with `Rows` kept whole."""
     per_parameter = tree.flatten(params)[1].flatten_up_to(grads)
     return dict(zip(tree.named_leaves(params), per_parameter, strict=True))
-
-
-def require(ok: object, name: str, expected: str, value: object) -> None:
-    """Refuse a Python number that is out of range. A tensor is not checked."""
-    if not isinstance(value, Tensor) and not ok:
-        raise ValueError(f"{name} must be {expected}, got {value}")
