@@ -1,6 +1,8 @@
-"""Each of fnlab's patches to Inductor, on against off. One that gains under 5% should go."""
+"""Times a workload with and without each patch to Inductor. Delete a patch that gains under 5%."""
 
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -8,6 +10,12 @@ import torch.nn.functional as F
 
 import fnlab
 from fnlab.compile.private import patches
+
+
+class Workload(NamedTuple):
+    fn: Callable
+    args: tuple
+    donate: tuple[int, ...] = ()
 
 
 def decode():
@@ -19,33 +27,42 @@ def decode():
         return x
 
     weights = [(torch.randn(512, 128), torch.randn(128, 512)) for _ in range(4)]
-    return fn, (torch.randn(1, 128), weights), ()
+    return Workload(fn, (torch.randn(1, 128), weights))
 
 
-def widen():
+def wide_projection():
     """A narrow input projected to many features, as by a patch embedding."""
     args = torch.randn(8192, 16), torch.randn(256, 16), torch.randn(256)
-    return lambda x, weight, bias: F.linear(x, weight, bias).relu(), args, ()
+    return Workload(lambda x, weight, bias: F.linear(x, weight, bias).relu(), args)
 
 
 def write_one_row():
     """A token's keys written into a cache."""
     args = torch.zeros(4, 1024, 64), torch.tensor([3]), torch.randn(4, 1, 64)
-    return lambda cache, position, row: cache.index_copy(1, position, row), args, (0,)
+    return Workload(
+        lambda cache, position, row: cache.index_copy(1, position, row), args, donate=(0,)
+    )
 
 
-def rotate():
-    """Rotary positions: one table of sines for every head of every example."""
+def rotary_embeddings():
+    """Queries and keys are rotated by one table of sines, which every head and example shares."""
 
-    def fn(x, frequencies):
-        angles = torch.arange(x.shape[-2])[:, None] * frequencies
-        return x * angles.cos() + x.flip(-1) * angles.sin()
+    def fn(queries, keys, frequencies):
+        angles = torch.arange(queries.shape[-2])[:, None] * frequencies  # (length, head_dim / 2)
+        cos, sin = angles.cos(), angles.sin()
 
-    return fn, (torch.randn(16, 4, 128, 32), torch.rand(32)), ()
+        def rotate(x):  # (batch, heads, length, head_dim)
+            first, second = x.chunk(2, -1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+        return rotate(queries), rotate(keys)
+
+    queries, keys = torch.randn(8, 4, 128, 32), torch.randn(8, 4, 128, 32)
+    return Workload(fn, (queries, keys, 10_000 ** -torch.linspace(0, 1, 16)))
 
 
 def many_leaves(rate):
-    """A step on a state of many tensors. Another rate gives other source, which no cache has."""
+    """A step on a state of many tensors. Each new rate gives C++ source that no cache has."""
 
     def fn(weights, x):
         def loss(weights):
@@ -57,7 +74,7 @@ def many_leaves(rate):
         return fnlab.tree.map(lambda w, g: w - rate * g, weights, fnlab.grad(loss)(weights))
 
     weights = [(torch.randn(16, 16), torch.randn(16)) for _ in range(12)]
-    return fn, (weights, torch.randn(8, 16)), ()
+    return Workload(fn, (weights, torch.randn(8, 16)))
 
 
 @pytest.fixture
@@ -68,6 +85,7 @@ def compiled(monkeypatch, tmp_path_factory):
         fn, args, donate = workload
         with monkeypatch.context() as change:
             change.setenv("FNLAB_CACHE", str(tmp_path_factory.mktemp("cache")))
+            change.setenv("FNLAB_JIT", "on")
             kept = [patch for patch in patches.FOR_LIBRARIES if patch is not without]
             change.setattr(patches, "FOR_LIBRARIES", kept)
             variant = fnlab.jit(fn, donate=donate).variant(args, {})
@@ -81,9 +99,9 @@ def compiled(monkeypatch, tmp_path_factory):
     ("patch", "workload"),
     [
         (patches.one_row_products, decode),
-        (patches.fused_biases, widen),
+        (patches.fused_biases, wide_projection),
         (patches.puts_in_place, write_one_row),
-        (patches.stored_broadcasts, rotate),
+        (patches.stored_broadcasts, rotary_embeddings),
     ],
 )
 def test_a_patch_shortens_a_step(patch, workload, compiled, race, report):
@@ -91,16 +109,18 @@ def test_a_patch_shortens_a_step(patch, workload, compiled, race, report):
     report("speed-up", times["off"] / times["on"], ">= 1.05")
 
 
-@pytest.mark.parametrize("patch", [patches.parallel_build])
-def test_a_patch_shortens_a_compile(patch, compiled, once, report):
+def test_the_parallel_build_shortens_a_compile(compiled, once, report):
+    """This patch needs a second core to gain anything."""
+
     def measure():
-        compiled(rotate())  # The first compile also imports the compiler.
-        seconds = {None: [], patch: []}
-        for without in (None, patch, patch, None):
+        compiled(write_one_row())  # The first compile also imports the compiler.
+        seconds = {"on": [], "off": []}
+        for setting in ("on", "off", "off", "on"):
+            without = patches.parallel_build if setting == "off" else None
             start = time.perf_counter()
             compiled(many_leaves(rate=1 / time.time()), without)
-            seconds[without].append(time.perf_counter() - start)
-        return min(seconds[None]), min(seconds[patch])
+            seconds[setting].append(time.perf_counter() - start)
+        return min(seconds["on"]), min(seconds["off"])
 
     on, off = once(measure)
     report("on, s", on)

@@ -29,5 +29,6 @@ def timed_compilation() -> Iterator[None]:
     try:
         yield
     finally:
+        seconds = time.perf_counter() - start
         for timer in _running.get():
-            timer.seconds += time.perf_counter() - start
+            timer.seconds += seconds

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import fnlab
 
 VIEWS = ["{a}.T", "{a}[:]", "{a}.unsqueeze(0)[0]", "{a}.detach()", "{a}[None].unbind()[0].T"]
-FRESH = [
+NEW_TENSORS = [
     "{a} + {b}",
     "{a} * 0.5 - {b}",
     "{a} * 1",
@@ -43,11 +43,11 @@ WRITES = [
     "{a}[torch.tensor([3, 1])] = {b}[:2] * 2",
     "torch._foreach_add_([{a}], 1.0)",
 ]
-INPUTS = 3
+NUM_INPUTS = 3
 
 
 def source(seed, length=7):
-    """A function of three tensors that also closes over a fourth, `outer`."""
+    """Generate a function of three tensors that also closes over a fourth, `outer`."""
     rng, lines = random.Random(seed), ["def program(x0, x1, x2):"]
 
     def statements(names, writable, count, depth):
@@ -78,7 +78,7 @@ def source(seed, length=7):
                     names.append(name)
                     continue
             else:
-                lines.append(f"{indent}{name} = {add(rng.choice(FRESH))}")
+                lines.append(f"{indent}{name} = {add(rng.choice(NEW_TENSORS))}")
             names.append(name)
             writable.append(name)
 
@@ -89,14 +89,17 @@ def source(seed, length=7):
 
 
 def tensors(seed):
-    """Three inputs and `outer`. Some are transposed, or parts of a larger tensor."""
+    """Make the three inputs and `outer`. Some are transposed, or parts of a larger tensor."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    layouts = [lambda x: x[:4, :4].clone()] * 3 + [
-        lambda x: x[:4, :4].clone().T,
-        lambda x: x[1:, 2:],
-    ]
+    layouts = (
+        3 * [lambda x: x[:4, :4].clone()]
+        + [  # Most are contiguous.
+            lambda x: x[:4, :4].clone().T,
+            lambda x: x[1:, 2:],
+        ]
+    )
     # Multiples of 1 / 4096 have more digits than 16 bits hold, and add up exactly in float32.
-    values = torch.randint(-8192, 8192, (INPUTS + 1, 5, 6), generator=generator) / 4096
+    values = torch.randint(-8192, 8192, (NUM_INPUTS + 1, 5, 6), generator=generator) / 4096
     return [rng.choice(layouts)(x.clone()) for x in values]
 
 
@@ -117,13 +120,14 @@ def check(seeds, donate, length=7):
             programs.append(scope["program"])
 
         @wrap
-        def together(given, kept):
-            return [fn(*a, b) for fn, a, b in zip(programs, given, kept, strict=True)]
+        def together(donated, not_donated):
+            return [fn(*a, b) for fn, a, b in zip(programs, donated, not_donated, strict=True)]
 
-        kept = [x[2] for x in values]
-        together([tensors(seed)[:2] for seed in seeds], kept)
-        results = together([x[:2] for x in values], kept)
-        return [[*new, *old[2 * donate :]] for new, old in zip(results, values, strict=True)]
+        not_donated = [x[2] for x in values]
+        together([tensors(seed)[:2] for seed in seeds], not_donated)
+        results = together([x[:2] for x in values], not_donated)
+        readable = [x[2:] if donate else x for x in values]  # Donated inputs may not be read.
+        return [[*new, *old] for new, old in zip(results, readable, strict=True)]
 
     compiled = run(lambda fn: fnlab.jit(fn, donate=[0] if donate else []))
     for text, got, expected in zip(texts, compiled, run(lambda fn: fn), strict=True):

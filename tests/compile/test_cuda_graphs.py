@@ -12,15 +12,18 @@ from fnlab.compile import cuda_graphs
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Runs a list of inputs, and spells what happened: plain, Captured or replayed."""
+    """A function that makes a call for each list of inputs, and reports what happened.
+
+    In the report, p is a plain run, r is a replay, and C0 is a capture with input 0 static.
+    """
     events = []
 
-    def capture(run, first, steady):
+    def capture(run, first, static):
         def replay(tensors):
-            assert all(tensors[i] is first[i] for i in steady)
+            assert all(tensors[i] is first[i] for i in static)
             events.append("r")
 
-        events.append(f"C{''.join(map(str, sorted(steady)))}")
+        events.append(f"C{''.join(map(str, sorted(static)))}")
         return replay
 
     def play(inputs):
@@ -33,7 +36,7 @@ def calls(monkeypatch):
     return play
 
 
-def test_a_state_is_used_where_it_lies_until_another_comes(calls):
+def test_a_state_is_read_in_place_and_captured_again_when_it_moves(calls):
     (a, b), batches = torch.zeros(2, 4), torch.zeros(8, 4)
     assert calls(zip([a] * 4 + [b] * 4, batches, strict=True)) == "p C0 r r r p p C0 r r"
 
@@ -53,7 +56,7 @@ def test_a_capture_that_fails_is_not_tried_again(monkeypatch):
 
 
 def test_a_replay_gives_the_callers_state_and_fresh_results(monkeypatch):
-    """The stand-in graph, like a real one, computes nothing at first and then uses fixed memory."""
+    """Like a real graph, the fake one computes nothing when captured, and reads fixed memory."""
     captured = []
 
     def program(tensors):

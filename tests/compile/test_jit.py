@@ -1,4 +1,7 @@
+"""What `jit` accepts, caches and donates, and how it rewrites a graph."""
+
 import dataclasses
+import inspect
 import os
 import subprocess
 import sys
@@ -14,6 +17,7 @@ from torch.testing import assert_close
 import fnlab
 from fnlab import optim, random, tree
 from fnlab.compile import jit as jit_module
+from fnlab.compile.timer import CompileTimer
 from fnlab.core import private
 
 
@@ -27,6 +31,30 @@ def test_new_shapes_dtypes_and_constants_give_right_results():
             got, expected = fast(x, factor, mode=mode), fn(x, factor, mode=mode)
             assert_close(got["y"], expected["y"], equal_nan=True)
             assert got["mode"] == mode
+
+
+def test_it_keeps_the_functions_signature_and_docstring():
+    def scale(x: torch.Tensor, *, self: float = 2.0) -> torch.Tensor:
+        """Multiply."""
+        return x * self
+
+    fast = fnlab.jit(scale)
+    assert inspect.signature(fast) == inspect.signature(scale)
+    assert (fast.__name__, fast.__doc__) == ("scale", "Multiply.")
+    assert fast(torch.ones(()), self=3.0) == 3
+
+
+def test_a_timer_counts_only_the_compilations_inside_it():
+    fast, outer, inner = fnlab.jit(lambda x: x + 1), CompileTimer(), CompileTimer()
+    with outer.running():
+        fast(torch.ones(1))
+        first = outer.seconds
+        fast(torch.ones(1))
+        assert outer.seconds == first > 0
+        with inner.running():
+            fast(torch.ones(2))
+    fast(torch.ones(3))
+    assert inner.seconds > 0 and outer.seconds == first + inner.seconds
 
 
 def test_python_runs_once_and_closed_over_tensors_stay_live():
@@ -58,12 +86,12 @@ def test_it_composes_with_transforms_on_either_side():
         (lambda x: {"out": {x}}, torch.ones(2), "set at out"),
     ],
 )
-def test_what_cannot_be_traced_is_named(fn, argument, message):
+def test_the_error_names_what_cannot_be_traced(fn, argument, message):
     with pytest.raises(ValueError, match=message):
         fnlab.jit(fn)(argument)
 
 
-def test_endless_new_shapes_run_eagerly():
+def test_new_shapes_run_eagerly_after_too_many_variants():
     calls = []
     fast = fnlab.jit(lambda x: calls.append(private.is_tracing()) or x + 1)
     with pytest.warns(UserWarning, match="pad to a few shapes"):
@@ -141,7 +169,7 @@ def test_the_path_for_other_devices_needs_no_library(monkeypatch):
     assert_close(x, expected)
 
 
-def run(script, **env):
+def run_script(script, **env):
     env = os.environ | {"FNLAB_JIT": "on"} | env
     command = [sys.executable, "-c", "import sys, torch, fnlab\n" + textwrap.dedent(script)]
     return subprocess.run(command, env=env, capture_output=True, text=True, check=True)
@@ -152,25 +180,25 @@ def test_a_cached_trace_starts_without_the_compiler_and_a_damaged_one_is_rebuilt
         fast = fnlab.jit(lambda x: {"y": x.cumsum(0) * torch.tensor([2.0, 3.0])}, cache_key="a")
         print(fast(torch.ones(2))["y"].tolist(), "torch._inductor" in sys.modules)
     """
-    assert run(script, FNLAB_CACHE=str(tmp_path)).stdout == "[2.0, 6.0] True\n"
-    assert run(script, FNLAB_CACHE=str(tmp_path)).stdout == "[2.0, 6.0] False\n"
+    assert run_script(script, FNLAB_CACHE=str(tmp_path)).stdout == "[2.0, 6.0] True\n"
+    assert run_script(script, FNLAB_CACHE=str(tmp_path)).stdout == "[2.0, 6.0] False\n"
     (library,) = tmp_path.rglob("*.so")
     library.write_bytes(library.read_bytes()[:1000])
-    assert run(script, FNLAB_CACHE=str(tmp_path)).stdout == "[2.0, 6.0] True\n"
+    assert run_script(script, FNLAB_CACHE=str(tmp_path)).stdout == "[2.0, 6.0] True\n"
 
 
-def test_with_no_compiler_it_says_so_once(tmp_path):
+def test_with_no_compiler_it_warns_once_and_runs_eagerly(tmp_path):
     script = """
         for n in (2, 3):
             print(fnlab.jit(lambda x: x.exp().sum())(torch.zeros(n)).item())
     """
-    result = run(script, CXX=str(tmp_path / "absent"), FNLAB_CACHE=str(tmp_path))
+    result = run_script(script, CXX=str(tmp_path / "absent"), FNLAB_CACHE=str(tmp_path))
     assert result.stdout == "2.0\n3.0\n"
     assert result.stderr.count("runs eagerly") == 1
     assert "compiler" in result.stderr
 
 
-def test_the_order_of_a_dict_and_the_types_in_a_dataclass_count():
+def test_the_order_of_a_dict_and_the_types_in_a_dataclass_are_in_the_signature():
     fast = fnlab.jit(lambda parts, box: torch.cat(list(parts.values())) * box.gain)
     box = dataclasses.make_dataclass("Box", ["gain"], frozen=True)
     a, b = torch.tensor([0]), torch.tensor([1])
@@ -187,7 +215,7 @@ def test_a_donated_state_keeps_its_addresses_when_a_metric_is_one_of_its_leaves(
     assert (metrics["loss_scale"], new[1]["loss_scale"]["scale"]) == (2**16, 2**15)
 
 
-def test_a_large_product_is_used_up_before_the_next_is_made():
+def test_a_large_gradient_is_freed_before_the_next_is_made():
     def signs(x, ys, total):
         products = [x.T @ y for y in ys]
         return [(p > 0) for p in products], total + sum(p.square().sum() for p in products)
@@ -205,7 +233,7 @@ def test_a_wide_activation_does_not_cut_a_step_into_stages():
     assert len(fast.variant(args, {}).program.block) == 1
 
 
-def test_large_products_keep_all_of_float32_and_torchs_settings():
+def test_large_products_keep_full_precision_and_restore_torchs_settings():
     a, b = torch.randn(2, 4, 256, 256)
     got = fnlab.jit(lambda a, b: (a @ b, a[0].T @ b[0]))(a, b)
     exact = a.double() @ b.double(), a[0].T.double() @ b[0].double()
@@ -222,7 +250,7 @@ def test_a_16_bit_product_feeds_the_next_without_passing_through_float32():
     fast = fnlab.jit(mixed)
     assert_close(fast(*args), mixed(*args), atol=0, rtol=0)
     (stage,) = fast.variant(args, {}).program.block
-    assert stage.kernel.args[0].code.count("dtype = torch.bfloat16") == 3  # Of x, w and x again.
+    assert stage.kernel.args[0].code.count("dtype = torch.bfloat16") == 3  # Casts of x, w and x.
 
 
 def test_a_copy_through_float32_stays_a_copy():

@@ -155,7 +155,7 @@ def test_a_trace_is_used_only_under_the_settings_that_it_was_made_under(context,
     assert len(fast._variants) == 2
 
 
-def test_the_default_dtype_counts():
+def test_the_default_dtype_is_in_the_signature():
     fast, x = fnlab.jit(lambda x: x / 3), torch.arange(3)
     assert fast(x).dtype == torch.float32
     torch.set_default_dtype(torch.float64)
@@ -195,7 +195,7 @@ def test_cudas_attention_backward_becomes_a_strictly_deterministic_operator():
         mode = torch.get_deterministic_debug_mode
         library.impl(name, lambda *_, **__: seen.append(mode()) or expected, "CPU")
         assert_close(strict(*args), expected)
-        assert (seen, mode()) == ([2], 1)  # An error for that one operator, and else a warning.
+        assert (seen, mode()) == ([2], 1)  # Mode 2 is strict, and mode 1 only warns.
     assert len(private.STRICT_ATTENTION) == 2
 
 
@@ -225,7 +225,7 @@ def test_a_global_generator_is_refused_by_name_and_left_as_it_was(draw, name):
     assert "in users_function" in "".join(traceback.format_exception(caught.value))
 
 
-def test_other_generators_and_other_threads_raise_no_alarm():
+def test_other_generators_and_other_threads_are_not_refused():
     def fn(x):
         thread = threading.Thread(target=lambda: (python_random.random(), np.random.rand()))
         thread.start()

@@ -20,7 +20,7 @@ def test_a_write_that_a_loops_body_reads_first_is_also_seen_after_the_loop(seed)
 @pytest.mark.parametrize("donate", [False, True])
 def test_compiled_programs_equal_eager(donate):
     """Each scan adds two stages to compile, so only one program of the many has one."""
-    seeds = range(1000 * (1 + donate), 1000 * (2 + donate))
+    seeds = range(2000, 3000) if donate else range(1000, 2000)
     scans = {seed: random_programs.source(seed, 5).count("scan") for seed in seeds}
     chosen = [seed for seed in seeds if not scans[seed]][:16]
     chosen.insert(8, next(seed for seed in seeds if scans[seed] == 1))

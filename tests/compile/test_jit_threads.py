@@ -32,7 +32,8 @@ def global_settings():
 
 
 @pytest.fixture
-def quick_switches():
+def frequent_thread_switches():
+    """Switch threads very often, to make races likely."""
     before = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     yield
@@ -41,7 +42,7 @@ def quick_switches():
 
 @pytest.mark.parametrize("use_inductor", [False, pytest.param(True, marks=pytest.mark.compiled)])
 def test_threads_share_one_trace_and_get_their_own_results(
-    use_inductor, quick_switches, monkeypatch
+    use_inductor, frequent_thread_switches, monkeypatch
 ):
     monkeypatch.setattr(matmuls, "prefers_onednn", lambda nodes: True)
     traces, barrier, before = [], threading.Barrier(4), global_settings()
@@ -66,14 +67,14 @@ def test_threads_share_one_trace_and_get_their_own_results(
     assert global_settings() == before
 
 
-def test_a_calls_signature_is_the_same_in_every_thread(quick_switches):
+def test_a_calls_signature_is_the_same_in_every_thread(frequent_thread_switches):
     arguments = {"b": torch.ones(1), "a": torch.ones(1)}
     with ThreadPoolExecutor(4) as pool:
         found = pool.map(lambda _: {describe(arguments)[1] for _ in range(1000)}, range(4))
     assert len(set().union(*found)) == 1
 
 
-def test_threads_trace_different_functions_at_once(quick_switches):
+def test_threads_trace_different_functions_at_once(frequent_thread_switches):
     modules, x, before = [nn.Linear(4, n) for n in range(1, 5)], torch.ones(4), global_settings()
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda module: fnlab.jit(lambda x: module(x))(x), modules))

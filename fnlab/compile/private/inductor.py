@@ -17,6 +17,7 @@ from fnlab.core.private import blank_like, compat, deterministic, without_gc_or_
 
 Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 
+# These options are needed for correctness, whatever they cost in speed.
 _MATCH_EAGER = {
     "emulate_precision_casts": True,  # Fused 16-bit operators and casts would skip their rounding.
     "fallback_random": True,  # Inductor's own generator would draw other numbers.
