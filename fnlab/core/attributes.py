@@ -99,10 +99,15 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 class Snapshot:
-    """Shallow copies of the attributes of a module and its submodules, taken before a call."""
+    """Shallow copies of the attributes of a module and its submodules, taken before a call.
+
+    While `jit` traces, the tables of hooks are copied too. transformers installs hooks on the first
+    call and sets a flag, and undoing only the flag would install them twice.
+    """
 
     def __init__(self, module: nn.Module) -> None:
-        seen: set[int] = set()
+        seen = set[int]()
+        skipped = modules.BASE_ATTRIBUTES if observer.get() is None else frozenset()
         self._copies = [
             (
                 owner,
@@ -111,7 +116,7 @@ class Snapshot:
                 dict(container) if isinstance(container, dict) else [*container],
             )
             for owner in module.modules()
-            for name, container in _containers_of(owner, seen)
+            for name, container in _containers_of(owner, skipped, seen)
         ]
 
     def writes(self) -> list[Write]:
@@ -137,13 +142,16 @@ def _same_items(a: Any, b: Any) -> bool:
     return len(a) == len(b) and all(map(is_, a, b, strict=False))
 
 
-def _containers_of(owner: nn.Module, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _containers_of(
+    owner: nn.Module, skipped: frozenset[str], seen: set[int]
+) -> Iterator[tuple[str, Any]]:
     """Each container, with the attribute that holds it, or `""` if its keys are the attributes."""
     yield "", vars(owner)
     for table in modules.member_tables(owner):
+        seen.add(id(table))
         yield "", table
     for name, value in vars(owner).items():
-        if name not in modules.BASE_ATTRIBUTES and type(value) not in (int, float, bool):
+        if name not in skipped and type(value) not in (int, float, bool):
             for container in _containers_in(value, seen, MAX_DEPTH):
                 yield name, container
 

@@ -142,14 +142,14 @@ class Apply:
             self._caches.drop_stale(params)
             constants = [*(state or {}).values(), *(params.values() if inference else ())]
             with self._recording_writes(constants) as writes:
-                output, tensors = self._run(forward, dict(given), key, train)
+                output, tensors, read = self._run(forward, dict(given), key, train)
             self._refuse_new_parameters(params, tensors, writes)
             if inference and writes:
                 self._caches.add(writes, params, {id(p): n for n, p in self.trainable.items()})
             for name, version in versions.items():
                 if tensors[name] is not given[name] or modules.version(given[name]) != version:
                     tensors[name] = self._updated_buffer(
-                        name, given, tensors[name], writes, is_returned=state is not None
+                        name, given[name], tensors[name], writes, name in read, state is not None
                     )
         if state is None:
             return output
@@ -196,17 +196,24 @@ class Apply:
 
     def _run(
         self, forward: Callable[[], Any], tensors: Tensors, key: Tensor | None, train: bool
-    ) -> tuple[Any, Tensors]:
-        """The output of `forward()` while the module holds `tensors`, and its tensors after it."""
+    ) -> tuple[Any, Tensors, set[str]]:
+        """Call `forward()` while the module holds `tensors`.
+
+        Returns:
+            The output, the module's tensors after the call, and the names of the non-persistent
+            buffers that it read. Those are needed, and noted, only while it is differentiated.
+        """
         flags = self._modes.flags(train)
         # The keyed scope slows every operator, and plain inference does not need it.
         needs_scope = train or key is not None or self._modes.overridden or self._aliases
         transformed = private.is_tracing() or private.transforms() or is_differentiating()
         if not (needs_scope or transformed or keyed.innermost()):
-            return self._binding(tensors, flags, forward), tensors
+            return self._binding(tensors, flags, forward), tensors, set()
+        watched = self.state.keys() - self._persistent if is_differentiating() else ()
         with (
             keyed.keyed(key, dropout="off" if key is None else "on") as mode,
             self._aliases.redirected(tensors, mode),
+            mode.watching_reads({name: tensors[name] for name in watched}) as read,
         ):
             checked = partial(self._checked_forward, forward, tensors, flags, train, mode)
             output = mode.current(self._binding(tensors, flags, checked))
@@ -214,7 +221,7 @@ class Apply:
         if (calls := ForwardCalls.current.get()) and torch.is_grad_enabled():
             calls.latest[self._binding] = dict(tensors), flags
             calls.had_dropout |= key is not None
-        return output, tensors
+        return output, tensors, read
 
     @contextmanager
     def _recording_writes(self, constants: Sequence[Any]) -> Iterator[list[Write]]:
@@ -321,22 +328,28 @@ class Apply:
                 )
 
     def _updated_buffer(
-        self, name: str, given: Tensors, new: Any, writes: Sequence[Write], is_returned: bool
+        self,
+        name: str,
+        old: Any,
+        new: Any,
+        writes: Sequence[Write],
+        was_read: bool,
+        is_returned: bool,
     ) -> Any:
         """The value to return for a buffer that the call changed. An update may not be lost."""
-        owner, old = self._binding.owner_of(name), given[name]
-        own_writes = [write for write in writes if write.owner is owner]
-        reshaped = old is None or new is None or (old.shape, old.dtype) != (new.shape, new.dtype)
-        if name not in self._persistent and new is not old:
-            # It is a cache if it has grown, if attributes describe it, or if it was picked from
-            # the module's other tensors, as in transformers' rotary embeddings.
-            others = (*vars(owner).values(), *given.values())
-            is_cache = own_writes or any(new is x for x in others)
-            if reshaped or (is_cache and not is_returned):
-                # The next call starts from the old buffer, so attributes such as its length must
-                # go back as well.
-                attributes.undo([x for x in own_writes if not attributes.tensors_in(x.new)])
+        if name not in self._persistent:
+            owner = self._binding.owner_of(name)
+            # The attributes that describe the buffer, such as the length of a cached table.
+            described = [x for x in writes if x.owner is owner and not attributes.tensors_in(x.new)]
+            reshaped = (
+                old is None or new is None or (old.shape, old.dtype) != (new.shape, new.dtype)
+            )
+            if reshaped or (described and new is not old and not is_returned):
+                # It is a cache. The next call starts from the old one, and so must its attributes.
+                attributes.undo(described)
                 return old
+            if not (was_read or described):  # It is scratch space, which the next call overwrites.
+                return new
         if not is_returned and is_differentiating():
             raise ImpureError(
                 f"the module updates its buffer {name} as it trains, and that would be lost: "

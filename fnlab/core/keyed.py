@@ -10,7 +10,7 @@ The scope also handles what a trace or a transform would miss, such as assignmen
 import copy
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -51,6 +51,8 @@ class Keyed(scope.Scope):
         stream: The source of keys. Without one, noise comes from torch's global generator.
         dropout: Whether dropout is applied. See `Dropout`.
         replaced: By id, each tensor that could not be changed in place, and its new value.
+        unused: The ids of the tensors in `watching_reads` that no function has been given yet.
+        read: The ids of those whose first use was to read them, and not to overwrite them.
     """
 
     def __init__(self, replaced: dict[int, tuple[Tensor, Tensor]]) -> None:
@@ -58,6 +60,8 @@ class Keyed(scope.Scope):
         self.stream: Stream | None = None
         self.dropout: Dropout = "on"
         self.replaced = replaced
+        self.unused: set[int] = set()
+        self.read: set[int] = set()
 
     def __copy__(self) -> Self:
         duplicate = type(self)(dict(self.replaced))
@@ -66,6 +70,8 @@ class Keyed(scope.Scope):
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, rule = kwargs or {}, _rule(fn)
+        if self.unused:
+            self._note_first_uses(fn, args, kwargs)
         if rule is _assign_data:
             old, new = self.current(args)
             return self.replace(old, new.detach())
@@ -75,6 +81,24 @@ class Keyed(scope.Scope):
             out, rest = kwargs["out"], {name: x for name, x in kwargs.items() if name != "out"}
             return tree.map(self.write, out, self.__torch_function__(fn, types, args, rest))
         return rule(self, fn, types, args, kwargs) if rule else fn(*args, **kwargs)
+
+    @contextmanager
+    def watching_reads(self, tensors: Mapping[str, Tensor]) -> Iterator[set[str]]:
+        """After the block, the set names those of `tensors` whose initial values were read."""
+        ids, names = {id(x) for x in tensors.values()}, set[str]()
+        self.unused |= ids
+        try:
+            yield names
+        finally:
+            names |= {name for name, x in tensors.items() if id(x) in self.read}
+            self.unused -= ids
+            self.read -= ids
+
+    def _note_first_uses(self, fn: Any, args: Any, kwargs: Any) -> None:
+        if fn not in _METADATA:
+            overwritten, operands = (args[:1], args[1:]) if fn in _OVERWRITES else ((), args)
+            self.read |= self.unused.intersection(map(id, tree.leaves((operands, kwargs))))
+            self.unused -= self.read.union(map(id, overwritten))
 
     def drops(self) -> bool:
         """Whether dropout is on."""
@@ -250,6 +274,8 @@ def _validate(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
 
 
 _TENSOR: Any = Tensor
+_METADATA = {_TENSOR.shape.__get__, _TENSOR.dtype.__get__, _TENSOR.device.__get__, Tensor.size}
+_OVERWRITES = {Tensor.copy_, Tensor.fill_, Tensor.zero_}
 _OTHER_RULES: dict[Any, Rule] = {
     torch.autograd.grad: _run_inside_scope,  # Hooks and custom backward passes may draw too.
     _TENSOR.data.__set__: _assign_data,

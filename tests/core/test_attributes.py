@@ -60,11 +60,24 @@ def stores_its_loss(self, x):
     return x
 
 
+def overwrites_a_buffer(self, x):
+    """As transformers' LongRoPE does."""
+    self.table.copy_(self.frequencies.to(self.table.dtype) * len(x))
+    return x * (self.table + 1)
+
+
+def installs_a_hook_once(self, args):
+    if not self.hooked:
+        self.hooked = True
+        self[0].register_forward_hook(lambda module, args, y: 2 * y)
+
+
 CACHING = {
     "attribute": lambda: Layer(caches_in_an_attribute, length=0),
     "empty_buffer": lambda: Layer(caches_in_a_buffer, length=0),
     "short_buffer": lambda: Layer(caches_in_a_buffer, length=1, table=torch.ones(1, 4)),
     "helper": lambda: Layer(caches_in_a_helper_object, helper=SimpleNamespace(masks={})),
+    "scratch_buffer": lambda: Layer(overwrites_a_buffer, table=torch.ones(4)),
     "stored_loss": lambda: Layer(stores_its_loss),
 }
 
@@ -100,6 +113,24 @@ def test_a_cache_or_a_stored_loss_trains_as_in_a_plain_loop(name, way):
     if way != "eager":
         assert set(vars(module)) == names
     assert_close(apply.write_back(params)(X), plain(X))  # A fake tensor would not compare.
+
+
+def test_a_buffer_that_is_overwritten_before_it_is_read_needs_no_state():
+    module = CACHING["scratch_buffer"]()
+    params, apply = fnlab.functional(module)
+    grads = fnlab.grad(lambda p: apply(p, X).sum())(params)
+    module(X).sum().backward()
+    assert_close(grads["weight"], module.weight.grad)
+
+
+def test_a_hook_that_the_first_call_installs_is_not_installed_twice():
+    module = nn.Sequential(Layer(lambda self, x: x))
+    module.hooked = False
+    module.register_forward_pre_hook(installs_a_hook_once)
+    expected = 2 * module[0](X)
+    params, apply = fnlab.functional(module)
+    assert_close(fnlab.jit(apply)(params, X), expected)
+    assert_close(module(X), expected)
 
 
 def counts(self, x):
@@ -262,6 +293,7 @@ def averages(self, x):
         (builds_a_layer, r"creates Layer\.head"),
         (replaces_a_parameter, "parameter bias"),
         (averages, "buffer frequencies"),
+        (lambda self, x: x * self.frequencies.copy_(self.frequencies + 1), "buffer frequencies"),
         (lambda self, x: x * self.frequencies.add_(1), "buffer frequencies"),
     ],
 )
