@@ -10,7 +10,7 @@ import torch
 import fnlab
 from bench import commands
 from bench.figures import Figure, table
-from fnlab.perf.timing import seconds_a_call
+from fnlab.perf.timing import seconds_per_call
 
 FIGURES = []
 
@@ -113,9 +113,9 @@ def race(once, report):
         times, device = {name: [] for name in fns}, fnlab.find_device()
         for fn in fns.values():  # Compile, and warm up.
             fn()
-            seconds_a_call(fn, device, 1, seconds / 5)
+            seconds_per_call(fn, device, 1, seconds / 5)
         for _, (name, fn) in itertools.product(range(5), fns.items()):
-            times[name].append(seconds_a_call(fn, device, 1, seconds / 5))
+            times[name].append(seconds_per_call(fn, device, 1, seconds / 5))
         return {name: statistics.median(values) for name, values in times.items()}
 
     def run(fns, seconds=3.0):

@@ -56,7 +56,7 @@ def contest(name, members, rivals, once, report):
             report(rival, f"skipped: {absent}")
 
     def turn():
-        theirs = {rival: seconds_a_call(step) / count for rival, (step, count) in steps.items()}
+        theirs = {rival: seconds_per_call(step) / count for rival, (step, count) in steps.items()}
         return theirs | {"fnlab": through_the_loop(name, members)}
 
     turns = once(lambda: [turn() for _ in range(4)])[1:]  # The first compiles.
@@ -66,7 +66,7 @@ def contest(name, members, rivals, once, report):
     return times.pop("fnlab"), times
 
 
-def seconds_a_call(step):
+def seconds_per_call(step):
     count, seconds = timeit.Timer(step, "gc.enable()", globals={"gc": gc}).autorange()
     return seconds / count
 

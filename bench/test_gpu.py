@@ -12,7 +12,7 @@ import fnlab
 from fnlab import cli
 from fnlab.methods import ternary
 from fnlab.nn.windowed import document_starts, spans, visible, windowed_attention
-from fnlab.perf.timing import seconds_a_call
+from fnlab.perf.timing import seconds_per_call
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -24,7 +24,7 @@ def microseconds(fn, *args):
     with torch.cuda.graph(graph):
         for _ in range(20):
             fn(*args)
-    return 1e6 * seconds_a_call(graph.replay, torch.device("cuda"), 20, 0.2) / 20
+    return 1e6 * seconds_per_call(graph.replay, torch.device("cuda"), 20, 0.2) / 20
 
 
 def test_agent_l(once, report, tmp_path):

@@ -11,7 +11,7 @@ import torch
 
 from bench.memory import result_and_peak
 from fnlab.data import load_images, load_text, sudoku
-from fnlab.perf.timing import seconds_a_call
+from fnlab.perf.timing import seconds_per_call
 
 LARGE_BYTES, BPE_BYTES = 2 * 10**9, 25 * 10**6
 
@@ -60,11 +60,11 @@ def test_loading_images(once, report, real_data):
 
 def test_loading_puzzles(once, report, real_data):
     path, cpu = real_data("sudoku_hard.txt"), torch.device("cpu")
-    report("read_puzzles, s", seconds_a_call(partial(sudoku.read_puzzles, path), cpu, 3))
+    report("read_puzzles, s", seconds_per_call(partial(sudoku.read_puzzles, path), cpu, 3))
     report_loads(report, once(load_twice, sudoku.load_puzzles, path))
     report("first load of the built-in puzzles, s", load_twice(sudoku.load_puzzles)[0])
     draw = sudoku.puzzle_batches(
         sudoku.load_puzzles(path), batch_size=64, seed=0, most_clues=45, given_share=0.3
     )
     batches = map(draw, itertools.count())
-    report("a batch of 64, ms", 1e3 * seconds_a_call(partial(next, batches), cpu, 2000))
+    report("a batch of 64, ms", 1e3 * seconds_per_call(partial(next, batches), cpu, 2000))

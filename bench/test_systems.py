@@ -15,7 +15,7 @@ from bench import commands, loops, step_worker
 from bench.system_steps import compiled_step, job_of
 from fnlab import perf
 from fnlab.loop.console import quiet
-from fnlab.perf.timing import seconds_a_call
+from fnlab.perf.timing import seconds_per_call
 
 DEVICE = fnlab.find_device()
 SMALL = {
@@ -159,7 +159,7 @@ def test_against_another_checkout(name, compiled, race, report, request):
 def test_saving_inference_and_loading(name, compiled, once, report, tmp_path):
     job = job_of(SYSTEMS[name])
     save = partial(fnlab.save, tmp_path / "state", job.initial_state())
-    report("saving, ms", 1e3 * seconds_a_call(save, DEVICE, 3))
+    report("saving, ms", 1e3 * seconds_per_call(save, DEVICE, 3))
     row = once(lambda: perf.profile(**vars(job), steps=10, workers=[]))
     report("inference alone, ms", row["latency_one_ms"])
     report("inference in a batch, ms", row["latency_batched_ms"])
@@ -174,7 +174,7 @@ def test_the_loop_around_the_step(name, compiled, once, report, tmp_path):
     step()
 
     def overhead(i):
-        bare = seconds_a_call(step, DEVICE, steps)
+        bare = seconds_per_call(step, DEVICE, steps)
         changes = {"evaluate": None, "finish": None, "log_every": 25, "num_steps": steps + 25}
         with quiet():
             fnlab.fit(**vars(job) | changes | {"output_dir": tmp_path / str(i)})

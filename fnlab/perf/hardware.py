@@ -1,4 +1,4 @@
-"""What a measurement ran on, and the most that it can do."""
+"""The machine that a measurement runs on, and its peak matmul rate."""
 
 import platform
 from functools import partial
@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from fnlab.core.precision import compute_dtype
-from fnlab.perf.timing import seconds_a_call
+from fnlab.perf.timing import seconds_per_call
 
 
 def machine(device: torch.device) -> dict[str, object]:
+    """The host's name, the chip, the device, torch's version and the number of threads."""
     name = getattr(torch.get_device_module(device), "get_device_name", None)
     chip = name(device) if name else torch.cpu.get_capabilities().get("cpu_name")
     found = {"node": platform.node(), "chip": chip or platform.machine(), "device": str(device)}
@@ -18,12 +19,12 @@ def machine(device: torch.device) -> dict[str, object]:
 
 
 def matmul_rate(device: torch.device, precision: str = "auto") -> float:
-    """FLOPs a second of large square matmuls: the best of a few turns, sizes and libraries."""
+    """FLOPs per second of large square matmuls: the best of a few tries, sizes and libraries."""
     dtype, rates = compute_dtype(precision, device), []
     for side in (512, 1024) if device.type == "cpu" else (4096, 8192):
         pairs = [tuple(torch.randn(2, side, side, device=device).to(dtype))]
         if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
             pairs.append(tuple(x.to_mkldnn() for x in pairs[0]))
         for pair in pairs * 4:
-            rates.append(2 * side**3 / seconds_a_call(partial(F.linear, *pair), device, 2, 0.05))
+            rates.append(2 * side**3 / seconds_per_call(partial(F.linear, *pair), device, 2, 0.05))
     return max(rates)

@@ -29,12 +29,15 @@ def memory_limit(device: torch.device) -> int:
 
 
 def isolated(fn: Callable[..., dict[str, Any]], *args: Any, limit: int | None = None) -> Any:
-    """`fn(*args)`, or `{"error": "out of memory"}`. The process is ended once it holds `limit`
-    bytes of the host's memory, by default before the machine would swap."""
+    """The result of `fn(*args)` in a new process, or `{"error": "out of memory"}`.
+
+    The process is killed once it holds `limit` bytes of the host's memory. By default that is a
+    little less than would make the machine swap.
+    """
     limit = limit or memory_limit(torch.device("cpu"))
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_answer, args=(sender, fn, args))
+    child = context.Process(target=_run_and_send, args=(sender, fn, args))
     child.start()
     sender.close()
     try:
@@ -43,7 +46,7 @@ def isolated(fn: Callable[..., dict[str, Any]], *args: Any, limit: int | None = 
             if watched.memory_info().rss > limit:
                 return OUT_OF_MEMORY
         answer = receiver.recv()
-        child.join(10)  # It has locks and workers of its own to clear away.
+        child.join(10)  # Give it time to release its locks and stop its workers.
     except EOFError, psutil.NoSuchProcess:
         child.join()
         killed = child.exitcode == -getattr(signal, "SIGKILL", 0)
@@ -56,7 +59,7 @@ def isolated(fn: Callable[..., dict[str, Any]], *args: Any, limit: int | None = 
     return answer
 
 
-def _answer(sender: Any, fn: Callable[..., Any], args: Any) -> None:
+def _run_and_send(sender: Any, fn: Callable[..., Any], args: Any) -> None:
     try:
         with quiet():
             sender.send(fn(*args))

@@ -1,4 +1,4 @@
-"""How fast batches come, beside a `DataLoader`."""
+"""The speed of a source of batches, compared with a `DataLoader`."""
 
 import itertools
 import multiprocessing
@@ -11,21 +11,21 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 from fnlab.core import tree
 from fnlab.data.workers import worker
 from fnlab.loop.sources import Data, Source
-from fnlab.perf.timing import seconds_a_call
+from fnlab.perf.timing import seconds_per_call
 
 SECONDS = 0.5
 CPU = torch.device("cpu")
 
 
 def loader_rates(data: Data, workers: Sequence[int] = (0, 4, 8)) -> dict[str, float]:
-    """Examples a second from `data`, and from a `DataLoader` with each number of workers.
+    """Examples per second from `data`, and from a `DataLoader` with each number of workers.
 
     The `DataLoader` has the easier task: its examples are ready in memory.
     """
     source, steps = Source(data, 0, CPU), itertools.count()
     tensors = tree.split_tensors(source(next(steps)))[0]
     size = len(tensors[0])
-    rates = {"loader": size / seconds_a_call(lambda: source(next(steps)), CPU, 1, SECONDS)}
+    rates = {"loader": size / seconds_per_call(lambda: source(next(steps)), CPU, 1, SECONDS)}
     examples = TensorDataset(*(x for x in tensors if x.shape[:1] == (size,)))
     if not any(workers):
         return rates | _dataloader_rates(examples, workers)
@@ -40,9 +40,9 @@ def _dataloader_rates(examples: TensorDataset, workers: Sequence[int]) -> dict[s
     size, rates = len(examples), {}
     for count in workers:
         order = RandomSampler(range(size), True, 2**40)
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of too few cores.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # About too few cores.
             batches = iter(DataLoader(examples, size, sampler=order, num_workers=count))
-        seconds_a_call(batches.__next__, CPU, 1 + 2 * count)  # What was fetched ahead.
-        rates[f"dataloader_{count}"] = size / seconds_a_call(batches.__next__, CPU, 1, SECONDS)
+        seconds_per_call(batches.__next__, CPU, 1 + 2 * count)  # Use up the prefetched batches.
+        rates[f"dataloader_{count}"] = size / seconds_per_call(batches.__next__, CPU, 1, SECONDS)
         del batches
     return rates

@@ -15,7 +15,7 @@ from fnlab.loop.jobs import Job
 from fnlab.loop.runners import SingleRunner
 from fnlab.loop.sources import Data, Source
 from fnlab.perf.loaders import loader_rates
-from fnlab.perf.timing import peak_bytes, seconds_a_call, synchronize
+from fnlab.perf.timing import peak_bytes, seconds_per_call, synchronize
 from fnlab.step.make_step import Init, Step
 
 
@@ -29,9 +29,26 @@ def profile(
     workers: Sequence[int] = (0, 4, 8),
     **options: Any,
 ) -> dict[str, Any]:
-    """The rates of the data and of training, the peak memory, and with `predict` the latency.
+    """Measure a training step, its data and its inference. Nothing is written or changed.
 
-    The options are those of `Job`. Nothing is written, and `params` stay as they are.
+    Args:
+        init: The first result of `fnlab.make_step`.
+        step: The second result of `fnlab.make_step`. It is compiled as `fit` would compile it.
+        params: The initial parameters.
+        data: A function from the step number to a batch, or an iterable of batches.
+        steps: The number of timed steps, after a warm-up.
+        workers: The worker counts of the `DataLoader`s that `data` is compared with.
+        **options: Other options of `fnlab.Job`. With `predict`, its latency is measured too.
+
+    Returns:
+        `steps_per_second`, `examples_per_second`, `peak_gib`, `warmup_seconds`, whether the loss
+        stayed `finite`, each loader's examples per second, and the latencies in milliseconds.
+
+    Example:
+        ```python
+        row = fnlab.perf.profile(init, step, params, data, steps=20)
+        print(row["examples_per_second"])
+        ```
     """
     options["num_steps"] = steps
     job = Job(init, step, params, data, **options)
@@ -45,7 +62,7 @@ def profile(
         }.items():
             predict = torch.no_grad()(partial(job.predict, state[0], part))
             predict()
-            seconds = seconds_a_call(predict, device, 1, 0.3)
+            seconds = seconds_per_call(predict, device, 1, 0.3)
             row[f"latency_{name}_ms"] = 1e3 * seconds / _examples(part)
     rates = loader_rates(data, workers)
     return row | {f"{name}_examples_per_second": rate for name, rate in rates.items()}
@@ -67,7 +84,7 @@ def time_training(job: Job, steps: int = 1, seconds: float = 0.0) -> dict[str, A
     peak = peak_bytes(advance, device) + sum(x.nbytes for x in tree.leaves(state))
     advance()
     synchronize(device)
-    warm_up, each = time.perf_counter() - start, seconds_a_call(advance, device, steps, seconds)
+    warm_up, each = time.perf_counter() - start, seconds_per_call(advance, device, steps, seconds)
     return {
         "num_params": job.num_params or tree.size(job.params),
         "batch_size": size,

@@ -11,14 +11,15 @@ import torch
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until the device has done the work that is queued on it."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
-def seconds_a_call(
+def seconds_per_call(
     fn: Callable[[], object], device: torch.device, calls: int = 1, seconds: float = 0.0
 ) -> float:
-    """The mean over at least so many calls and seconds, once the device has done their work."""
+    """The mean time of `fn`, over at least `calls` calls and `seconds` seconds on `device`."""
     synchronize(device)
     count, start = 0, time.perf_counter()
     while count < calls or time.perf_counter() - start < seconds:
@@ -32,7 +33,7 @@ def seconds_a_call(
 
 def peak_bytes(fn: Callable[[], object], device: torch.device) -> int:
     """The most memory in tensors that a call adds at any moment."""
-    if device.type == "mps":  # It keeps no peak, and gives back nothing that it has taken.
+    if device.type == "mps":  # MPS records no peak, but its allocator never shrinks.
         before = torch.mps.current_allocated_memory()
         fn()
         return torch.mps.driver_allocated_memory() - before

@@ -1,15 +1,18 @@
 """The `System` protocol, and a system's commands. This module loads without torch."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TextIO
 
 import tyro
 
 from fnlab.core.files import to_json
 from fnlab.train.options import Options, TrainOptions
 lazy from fnlab.loop.jobs import Job
+lazy from fnlab.loop.outputs import claim
 lazy from fnlab.train.trained import TrainedModel
 
 
@@ -33,6 +36,21 @@ class Command(Options):
     def arguments(self, *without: str) -> dict[str, Any]:
         """The options that have a value, except `run`, `device` and those named in `without`."""
         return self.given(*(name for name in vars(self) if name not in ("run", "device", *without)))
+
+    @contextmanager
+    def output(self, path: Path | None) -> Iterator[TextIO]:
+        """A new text file to write the result to, or with `None` standard output."""
+        if path is None:
+            yield sys.stdout
+            return
+        with path.open("x", encoding="utf-8") as file:
+            yield file
+        self.record_output(path)
+
+    def record_output(self, path: Path) -> None:
+        """Mark a result that lies inside the run's folder, so that it is never read as data."""
+        if path.resolve().is_relative_to(self.run.resolve()):
+            claim(path, path.read_bytes())
 
 
 @dataclass(frozen=True, kw_only=True)

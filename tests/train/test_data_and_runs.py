@@ -50,3 +50,11 @@ def test_a_diverged_run_is_not_read(command, system, steps):
     command(name, *options, *too_fast, "--output_dir", "run")
     with pytest.raises(SystemExit, match="had diverged"):
         command(name, "evaluate", "run")
+
+
+def test_text_that_was_sampled_into_a_run_is_not_data(command, tmp_path):
+    name, *args, data = trainers.arguments("agent")
+    run = Path(data).parent / "run"
+    command(name, *args, run.parent, "--num_steps", 1, "--output_dir", run)
+    command(name, "sample", run, "--max_tokens", 5, "--out", run / "sample.txt")
+    assert "Resuming from step 1" in command(name, "--output_dir", run, "--resume")

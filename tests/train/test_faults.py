@@ -34,7 +34,12 @@ def test_a_run_survives(command, system, monkeypatch, capsys):
             command(*args)
 
     refused("already holds a run", name, *args, "--output_dir", RUN)
-    refused(f"data is not the same .* --init_from {RUN}$", *resume, "--data", trainers.write_data(system, 1))
+    refused(
+        f"data is not the same .* --init_from {RUN}$",
+        *resume,
+        "--data",
+        trainers.write_data(system, 1),
+    )
     refused("width was", *resume, "--width", 24)
     with run.writing():
         refused("another process is training", *resume)

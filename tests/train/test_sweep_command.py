@@ -1,5 +1,7 @@
 """One mechanism for every system."""
 
+import json
+
 import pytest
 from torch.testing import assert_close
 
@@ -66,3 +68,15 @@ def test_a_bad_grid_trains_nothing(command, tmp_path, axis, message):
     with pytest.raises(SystemExit, match=message):
         command("agent", "--output_dir", "all", "--sweep", axis)
     assert not (tmp_path / "all").exists()
+
+
+def test_a_sweep_that_stored_its_command_line_resumes(command, tmp_path):
+    """Release 0.1.0 recorded a sweep's options as the words that were typed."""
+    name, *args = trainers.arguments("agent")
+    args += ["--num-steps=1", "--betas", "0.5", "0.9", "--no_remat", "--sweep", "lr=1e-3,", "1e-2"]
+    command(name, *args, "--output_dir", "all")
+    config = fnlab.Run("all").config()
+    old = {"sweep": config["sweep"], "system": name, "arguments": [*args, "--output_dir", "all"]}
+    (tmp_path / "all/config.json").write_text(json.dumps(old))
+    command(name, "--output_dir", "all", "--resume")
+    assert fnlab.Run("all").config() == config

@@ -147,6 +147,7 @@ class Predict(ReadingOptions, Command):
         table = model.predict(**self.arguments("out", "quantiles"), **self._levels())
         if self.out:
             write_csv(table, self.out)
+            self.record_output(self.out)
             print(f"Wrote {len(table):,} rows, up to {table['time'].max()}, to {self.out}.")
         else:
             print(to_csv(table), end="")

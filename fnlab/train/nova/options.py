@@ -1,8 +1,6 @@
 """Nova's options, presets and commands. This module loads without torch."""
 
-import sys
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -198,7 +196,7 @@ class Solve(Command):
         _require_task(model, "sudoku")
         puzzles, wrong_lines = read_puzzles(self.data), []
         batches = model.answer_in_batches(puzzles, self.max_segments)
-        with self.out.open("x", encoding="ascii") if self.out else nullcontext(sys.stdout) as out:
+        with self.output(self.out) as out:
             for answers, lines in batches:
                 out.write(to_lines(answers))
                 wrong_lines += lines

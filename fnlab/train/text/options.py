@@ -1,7 +1,5 @@
 """The options and commands that every system on text has. This module loads without torch."""
 
-import sys
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,7 +66,7 @@ class SampleText(Command):
 
     def execute(self, model: TextModel) -> None:
         pieces = model.stream(**self.arguments("out"))  # Bad options fail here, and leave no file.
-        with self.out.open("x", encoding="utf-8") if self.out else nullcontext(sys.stdout) as out:
+        with self.output(self.out) as out:
             if self.num == 1:
                 for (piece,) in pieces:
                     print(piece, end="", file=out, flush=True)
