@@ -14,7 +14,7 @@ from fnlab.loop.outputs import write_output
 
 
 @contextmanager
-def figure(path: Path, width: float, height: float) -> Iterator[Figure]:
+def figure(path: Path, width: float, height: float) -> Iterator[Any]:
     """Yield a matplotlib figure of this size in inches, and save it as a PNG after the block.
 
     If the user has a file at `path`, the picture gets another name.

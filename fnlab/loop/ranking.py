@@ -64,10 +64,19 @@ class Member:
         return dataclasses.replace(
             self,
             summary=summary,
-            error=str(tracker.failure) if tracker.failure else summary.get(FAULT),
+            error=_divergence(tracker, summary),
             _state=None if self.folder else tree.to(state, "cpu"),
             _definitions=definitions,
         )
+
+
+def _divergence(tracker: Tracker, summary: Row) -> str | None:
+    """Say how a run diverged, if it did."""
+    if tracker.failure:
+        return str(tracker.failure)
+    if not math.isfinite(val_loss := tracker.scores.get("val_loss", 0)):
+        return f"its val_loss is {val_loss}"
+    return summary.get(FAULT)
 
 
 def rank_members(members: list[Member]) -> list[Member]:

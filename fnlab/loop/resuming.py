@@ -43,9 +43,13 @@ def open_folder(run: Run, job: Job, fresh: Tree) -> tuple[Tree | None, Row]:
         require_same_config(origin, job)
     run.metrics()  # Raises if the log is damaged.
 
-    source, stored, restored = None, None, None
+    source: Path | None = None
+    stored: Tree = None
+    restored: Tree = None
     if isinstance(resume, Path) or (resume and run.has_checkpoint()):
-        source, stored = run.find() if resume is True else (resume, checkpoint.load(resume))
+        source, stored = (
+            (resume, checkpoint.load(resume)) if isinstance(resume, Path) else run.find()
+        )
         restored = _restore(stored, fresh, job.num_steps, source)
         say(f"Resuming from step {restored['step']:,}.")
         planned = origin.config()["num_steps"] if origin.exists() else job.num_steps
@@ -79,6 +83,8 @@ def require_same_config(run: Run, job: Job) -> None:
         {name: value for name, value in side.items() if name not in may_change}
         for side in (run.config(), json.loads(to_json(_config_of(job))))
     )
+    if "sweep" in old and "sweep" not in new and "seed" not in old:
+        raise ValueError(f"cannot resume {run.folder} as a single run: it holds a sweep")
     options = differences.changed_options(old, new)
     if data := differences.changed_data(old, new):
         causes = [f"{data} is not the same as when the run started", *options]

@@ -135,7 +135,7 @@ class Tracker:
 
     def save(self) -> None:
         """Write a checkpoint. While steps are being skipped, no earlier one is deleted."""
-        if not all(x.isfinite().all() for x in tree.leaves(self.state[0])):
+        if not self._params_are_finite():
             raise DivergedError(f"the parameters are not finite at step {self.step:,}")
         if self.run:
             self.run.save(self._checkpoint(), None if self.history.streak else self.job.keep)
@@ -195,6 +195,9 @@ class Tracker:
         if not self.is_rank_0:
             self._restore(saved)
 
+    def _params_are_finite(self) -> bool:
+        return all(x.isfinite().all() for x in tree.leaves(self.state[0]))
+
     def _is_stuck(self) -> bool:
         """Whether too many steps in a row were skipped. A short run may never reach the limit."""
         streak, is_last = self.history.streak, self.step == self.job.num_steps
@@ -234,7 +237,9 @@ class Tracker:
                 if name != "step" and value is not None:
                     self._tensorboard.add_scalar(name, value, self.step)
         loss = self.scores.get("val_loss", math.nan)
-        if evaluates and math.isfinite(loss) and loss < self.best.get("best_val_loss", math.inf):
+        improved = math.isfinite(loss) and loss < self.best.get("best_val_loss", math.inf)
+        # A score such as an error rate is finite even if the weights are NaN.
+        if evaluates and improved and self._params_are_finite():
             self.best = {"best_step": self.step, "best_val_loss": loss}
             if self.run:
                 checkpoint.save(self.run.best, self._checkpoint())

@@ -144,3 +144,21 @@ def test_a_run_that_ended_on_steps_that_were_not_finite_fails_again_when_resumed
         with pytest.raises(DivergedError, match="19 steps up to step 20 were not finite"):
             train(tmp_path, [5, torch.nan], [5, 5], resume=resume)
     assert not (tmp_path / "summary.json").exists()
+
+
+def test_weights_that_are_nan_never_replace_the_best_checkpoint(tmp_path):
+    def step(w, opt_state, batch):
+        return w * batch, opt_state, {"loss": w.clone()}
+
+    with pytest.raises(DivergedError, match="parameters are not finite"):
+        fnlab.fit(
+            lambda params, key: {},
+            step,
+            torch.ones(()),
+            lambda i: torch.tensor(torch.nan if i else 0.5),
+            num_steps=2,
+            output_dir=tmp_path,
+            eval_every=1,
+            evaluate=lambda w, state: {"val_loss": w > 0},
+        )
+    assert fnlab.Run(tmp_path).load(best=True)["params"] == 0.5

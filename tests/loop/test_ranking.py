@@ -68,3 +68,11 @@ def test_no_new_member_trains_with_settings_that_the_old_members_refuse(tmp_path
         sweep([0.1, 0.2], width=9)
     assert fnlab.Run(tmp_path).config()["sweep"] == {"lr": [0.2]}
     assert not (tmp_path / "lr=0.1").exists()
+
+
+def test_a_member_whose_val_loss_is_not_finite_is_listed_as_diverged():
+    def member(lr):
+        return make(lr, evaluate=lambda w, state: {"val_loss": (1 - w * w).log()})
+
+    good, bad = fnlab.sweep(member, {"lr": [3.0, 0.1]})
+    assert (good.error, bad.error) == (None, "its val_loss is nan")

@@ -72,3 +72,9 @@ def test_a_branch_that_died_before_its_first_save_resumes_from_where_it_branched
     capsys.readouterr()
     train(tmp_path / "b", num_steps=4)
     assert "Resuming from step 2" in capsys.readouterr().out
+
+
+def test_a_sweep_is_not_resumed_as_a_single_run(tmp_path):
+    fnlab.Run(tmp_path).write("config.json", {"sweep": {"lr": [0.1]}})
+    with pytest.raises(ValueError, match="it holds a sweep"):
+        train(tmp_path)
