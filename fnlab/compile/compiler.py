@@ -21,6 +21,7 @@ from fnlab.compile.private.inductor import Kernel
 from fnlab.compile.signature import tensor_metadata
 from fnlab.core import settings
 from fnlab.core.cache import cached
+from fnlab.core.cpu import cpu_has_bf16
 
 ARTIFACT = "stage.bin"
 LIBRARY = "stage.so"
@@ -133,7 +134,8 @@ def _device_model(device: torch.device) -> tuple[str, int] | None:
 
 @functools.cache
 def _toolchain() -> tuple[object, ...]:
-    cpu = sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()
+    capabilities = sorted(torch.cpu.get_capabilities().items())
+    cpu = capabilities, torch.backends.cpu.get_cpu_capability(), cpu_has_bf16()
     options_and_patches = source_hash(Path(inductor.__file__).parent)
     return sys.version, torch.__version__, torch.__file__, cpu, options_and_patches
 

@@ -19,14 +19,14 @@ from fnlab.core.private import aten
 
 # oneDNN costs more for each call. At this many multiplications, both libraries take as long.
 BREAK_EVEN_MULTIPLICATIONS = 2_000_000
-_MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
 def prefers_onednn(nodes: Iterable[fx.Node]) -> bool:
     """Whether these traced operators run faster inside `use_onednn`."""
     sizes = []
     for node in nodes:
-        if node.target in _MATMULS:
+        if node.target in MATMULS:
             factors: Any = node.args[-2:]
             left, right = (factor.meta["val"] for factor in factors)
             if left.is_cpu and left.dtype == torch.float32:

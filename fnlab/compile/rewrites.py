@@ -8,7 +8,9 @@ import torch
 from torch import fx
 
 from fnlab.compile import aliasing
+from fnlab.compile.matmuls import MATMULS
 from fnlab.core import private, scan
+from fnlab.core.cpu import cpu_has_bf16
 from fnlab.core.private import aten
 
 LARGE_GRADIENT = 2**19  # A weight gradient with fewer elements is not worth freeing early.
@@ -28,6 +30,8 @@ def rewrite(graph: fx.Graph) -> None:
     }
     _select_among_rows(graph, mutated)
     _skip_float32_round_trips(graph, mutated)
+    if not cpu_has_bf16():
+        _multiply_bfloat16_as_float32(graph)
     _copy_before_overwriting(graph)
     _use_deterministic_kernels(graph)
     graph.eliminate_dead_code(lambda node: node.is_impure() or node.target in scan.MARKERS)
@@ -84,6 +88,30 @@ def _skip_float32_round_trips(graph: fx.Graph, mutated: set[fx.Node]) -> None:
                 source = graph.call_function(op, (source, *view.args[1:]))
             source.meta["val"] = view.meta["val"].to(result.dtype)
         downcast.replace_all_uses_with(source)
+
+
+def _multiply_bfloat16_as_float32(graph: fx.Graph) -> None:
+    """Turn a CPU's `mm(a, b)` in bfloat16 into `mm(a.float(), b.float()).bfloat16()`.
+
+    bf16 instructions compute just that, since they sum in float32. Without them torch's own loop
+    is up to 15 times slower, which a run would meet when it is resumed on an older processor.
+    """
+
+    def cast(x: fx.Node, dtype: torch.dtype) -> fx.Node:
+        node = graph.call_function(aten._to_copy.default, (x,), {"dtype": dtype})
+        node.meta["val"] = x.meta["val"].to(dtype)
+        return node
+
+    for node in [node for node in graph.nodes if node.target in MATMULS]:
+        result = node.meta.get("val")
+        if result is None or not result.is_cpu or result.dtype != torch.bfloat16:
+            continue
+        with graph.inserting_before(node):
+            factors = fx.map_arg(node.args, lambda x: cast(x, torch.float32))
+            product = graph.node_copy(node)
+            product.args, product.meta["val"] = factors, result.float()
+        node.target, node.args = aten._to_copy.default, (product,)
+        node.kwargs = {"dtype": torch.bfloat16}
 
 
 def _copy_before_overwriting(graph: fx.Graph) -> None:

@@ -1,41 +1,12 @@
 """Which precision a command's `--precision auto` stands for."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
+from fnlab.core.cpu import cpu_has_bf16
 from fnlab.core.devices import find_device
 from fnlab.core.precision import DTYPES, compute_dtype
 from fnlab.train.options import TrainOptions
-
-# The values of ONEDNN_MAX_CPU_ISA that keep oneDNN from using bf16 instructions on x86.
-ISAS_WITHOUT_BF16 = (
-    "SSE41",
-    "AVX",
-    "AVX2",
-    "AVX2_VNNI",
-    "AVX2_VNNI_2",
-    "AVX512_CORE",
-    "AVX512_CORE_VNNI",
-)
-
-
-def cpu_has_bf16() -> bool:
-    """Whether torch multiplies bf16 matrices with this processor's own instructions.
-
-    It does so through oneDNN, and on Arm through the Arm Compute Library behind that. Anywhere
-    else bf16 is emulated, which is slower than fp32.
-    """
-    onednn, capabilities = torch.backends.mkldnn, torch.cpu.get_capabilities()
-    if not (onednn.is_available() and onednn.enabled):
-        return False
-    if capabilities.get("bf16"):
-        return bool(onednn.is_acl_available())
-    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
-    native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
-    return bool(native) and limit.upper() not in ISAS_WITHOUT_BF16
 
 
 def step_precision(precision: str, device: str) -> str:

@@ -300,3 +300,12 @@ def test_a_stage_with_nothing_to_compute_works_on_the_path_for_other_devices(mon
     x = torch.randn(2, 3)
     for fn in (lambda x: x.T[0], lambda x: x * 1, lambda x: x.new_empty(0), total):
         assert_close(fnlab.jit(fn, cache_key=repr(fn))(x), fn(x))
+
+
+@pytest.mark.parametrize("mode", ["trace", pytest.param("on", marks=pytest.mark.compiled)])
+def test_without_bf16_instructions_a_product_is_rounded_once(mode, monkeypatch):
+    monkeypatch.setattr("fnlab.compile.rewrites.cpu_has_bf16", lambda: False)
+    # Small whole numbers make the float32 sums exact, and too long for bfloat16.
+    x, w = torch.randint(-99, 99, (2, 40, 40)).float()
+    result = fnlab.jit(lambda x, w: ((x + 0.01).bfloat16() @ w.bfloat16().T).float())(x + 400, w)
+    assert torch.equal(result, ((x + 400.01).bfloat16().float() @ w.T).bfloat16().float())
