@@ -31,7 +31,7 @@ LARGE = {
 }
 SYSTEMS = SMALL | LARGE
 ALL_NAMES = [*SMALL, *(pytest.param(name, marks=pytest.mark.long) for name in LARGE)]
-STEPS_A_REQUEST = 10  # So that talking to a worker costs nothing that shows.
+STEPS_PER_REQUEST = 10  # So that talking to a worker costs nothing that shows.
 FIRST_STEP = """
 import importlib, os, sys, time
 import torch
@@ -47,15 +47,17 @@ importlib.import_module("experiments." + sys.argv[1]).main(sys.argv[2:])
 
 
 @contextmanager
-def worker(words, other_python=None):
+def worker(words, other_python=None, **env):
     """A process with a system's compiled step. Gives its description, and a function that has it
-    take `STEPS_A_REQUEST` steps. Between requests it is blocked on its input."""
+    take `STEPS_PER_REQUEST` steps. Between requests it is blocked on its input."""
     if other_python:  # With -I it imports its own fnlab, whatever PYTHONPATH says.
         command = [other_python.absolute(), "-I", step_worker.__file__, words]
     else:
         command = [sys.executable, "-m", step_worker.__name__, words]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=commands.ROOT, text=True, **pipes) as process:
+    with subprocess.Popen(
+        command, cwd=commands.ROOT, env=os.environ | env, text=True, **pipes
+    ) as process:
 
         def answer():
             line = process.stdout.readline()
@@ -63,7 +65,7 @@ def worker(words, other_python=None):
             return line.strip()
 
         def take_steps():
-            print(STEPS_A_REQUEST, file=process.stdin, flush=True)
+            print(STEPS_PER_REQUEST, file=process.stdin, flush=True)
             answer()
 
         yield answer(), take_steps
@@ -148,11 +150,20 @@ def test_against_another_checkout(name, compiled, race, report, request):
     with worker(SMALL[name]) as ours, worker(SMALL[name], other_python) as theirs:
         sides = {"this checkout": ours, "the other": theirs}
         steps = {
-            f"{STEPS_A_REQUEST} steps of {side}, on {description}": take_steps
+            f"{STEPS_PER_REQUEST} steps of {side}, on {description}": take_steps
             for side, (description, take_steps) in sides.items()
         }
         our_seconds, their_seconds = race(steps, seconds=2.5).values()
     report("speed over the other", their_seconds / our_seconds, ">= 1")
+
+
+@pytest.mark.parametrize("name", ["agent", "iris"])
+def test_keeping_freed_memory(name, compiled, race, report):
+    """Any `MALLOC_` variable makes fnlab leave the allocator alone. This one changes nothing."""
+    with worker(SMALL[name]) as (_, kept), worker(SMALL[name], MALLOC_PERTURB_="0") as (_, freed):
+        steps = {f"{STEPS_PER_REQUEST} steps with the tuning": kept, "without it": freed}
+        tuned, untuned = race(steps, seconds=2.5).values()
+    report("speed-up", untuned / tuned, ">= 1.05")
 
 
 @pytest.mark.parametrize("name", ALL_NAMES)

@@ -8,7 +8,6 @@ import difflib
 import os
 import typing
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, Union
@@ -34,9 +33,10 @@ def converted(kind: type[Options], values: Mapping[str, object]) -> dict[str, An
 
 def from_words(kind: type[Options], words: Mapping[str, Sequence[str]]) -> dict[str, Any]:
     """The values of options, from the words that were typed after each."""
+    hints = _hints(kind)
     values: dict[str, object] = {}
     for name, typed in words.items():
-        hint = _hints(kind).get(kind.ALIASES.get(name, name))
+        hint = hints.get(kind.ALIASES.get(name, name))
         if NoneType in typing.get_args(hint) and list(typed) == ["None"]:
             values[name] = None
         elif typing.get_origin(_without_none(hint)) is tuple:
@@ -64,8 +64,7 @@ def typed_words(kind: type[Options], args: Sequence[str]) -> dict[str, list[str]
     return words
 
 
-@cache
-def _hints(kind: Any) -> dict[str, Any]:
+def _hints(kind: type[Options]) -> dict[str, Any]:
     hints = typing.get_type_hints(kind)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
 
