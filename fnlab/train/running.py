@@ -11,9 +11,9 @@ import torch
 from fnlab.core.extras import require
 from fnlab.distributed import ranks
 from fnlab.loop import grid
-from fnlab.loop.console import duration, figures, quiet, say
+from fnlab.loop.console import duration, figures, quiet, say, warn
 from fnlab.loop.fitting import run
-from fnlab.loop.jobs import Job
+from fnlab.loop.jobs import Job, Result
 from fnlab.loop.resuming import DataChangedError
 from fnlab.loop.run import Run
 from fnlab.loop.sweeps import sweep
@@ -47,7 +47,30 @@ def make_job[O: TrainOptions](system: System[O], options: O) -> Job:
     if model is None:
         return job
     say(f"The initial weights are those of {options.init_from}.")
-    return dataclasses.replace(job, params=model.initial_params(job.params))
+    return _compared_with_start(dataclasses.replace(job, params=model.initial_params(job.params)))
+
+
+def _compared_with_start(job: Job) -> Job:
+    """The job, with the `val_loss` of its initial weights in its summary.
+
+    Trained weights can overfit a small set at once, and the user should know if nothing was gained.
+    """
+
+    def finish(result: Result) -> dict[str, Any]:
+        scores = dict(job.finish(result)) if job.finish else {}
+        best = result.summary.get("best_val_loss")
+        if job.evaluate is None or best is None:
+            return scores
+        with torch.no_grad():
+            initial = float(job.evaluate(*job.initial_state())["val_loss"])
+        if best > initial:
+            warn(
+                f"The weights of --init_from had a val_loss of {initial:.4g} on this data, and the "
+                f"best since is {best:.4g}: try a lower --lr, or fewer --num_steps"
+            )
+        return scores | {"initial_val_loss": initial}
+
+    return dataclasses.replace(job, finish=finish)
 
 
 def _base_run(options: TrainOptions) -> Path | None:

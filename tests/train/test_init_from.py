@@ -77,3 +77,10 @@ def test_the_forecaster_fits_its_window_to_data_that_is_too_short_for_the_old_on
     assert model.framing.context < 48 and "start afresh" in capsys.readouterr().out
     name = "blocks.0.q.weight"
     torch.testing.assert_close(model.params[name], fnlab.load_model("base").params[name])
+
+
+def test_the_summary_has_the_loss_that_the_run_started_from(command):
+    command(*trainers.arguments("agent"), "--num_steps", 2, "--output_dir", "base")
+    base = fnlab.load_model("base")
+    model = fnlab.train_model("agent", base.config["data"], init_from="base", num_steps=2)
+    assert model.summary["initial_val_loss"] == pytest.approx(base.summary["best_val_loss"])
