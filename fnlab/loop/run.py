@@ -295,7 +295,7 @@ class Run:
             write_text(aside / METRICS, "".join(map(to_json, rows)))
             for path in moved:
                 path.rename(aside / path.name)
-            warn(f"moved what the run had written past step {step:,} to {aside}")
+            warn(f"The results that going on from step {step:,} replaces are kept in {aside}")
         write_text(self.folder / METRICS, "".join(map(to_json, kept)))
 
 
