@@ -22,6 +22,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     Args:
         argv: The words after `fnlab`. By default, those of this process.
+
+    Example:
+        ```python
+        fnlab.cli.main(["agent", "--config", "nano", "--num_steps", "100"])
+        ```
     """
     name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):

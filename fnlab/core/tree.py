@@ -21,9 +21,13 @@ from fnlab.core import settings
 Tree = Any
 
 map: Callable[..., Tree] = optree.tree_map
+"""`map(fn, tree, *rest)` applies `fn` to each leaf, with the matching leaves of `rest`."""
 leaves: Callable[..., list[Any]] = optree.tree_leaves
+"""`leaves(tree)` lists the leaves."""
 flatten: Callable[..., tuple[list[Any], Any]] = optree.tree_flatten
+"""`flatten(tree)` returns the list of leaves, and the tree's structure."""
 unflatten: Callable[..., Tree] = optree.tree_unflatten
+"""`unflatten(structure, leaves)` builds the tree that `flatten` took apart."""
 
 
 def name(path: Sequence[object]) -> str:

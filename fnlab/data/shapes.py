@@ -30,11 +30,11 @@ PLACES = {
 RADIUS, JITTER = (0.19, 0.24), 0.03
 
 _PARTS = {" ".join(parts): parts for parts in product(COLOURS, SHAPES, PLACES)}
-# Captions that are never drawn for training: two for each colour and three for each shape. No two
-# share a pair of parts, so training shows every pair, and only the whole combination is new.
 HELD_OUT = tuple(
     f"{list(COLOURS)[i // 2]} {SHAPES[i % 4]} {list(PLACES)[i % 5]}" for i in range(12)
 )
+"""Captions that are never drawn for training: two for each colour and three for each shape. No two
+share a pair of parts, so training shows every pair, and only the whole combination is new."""
 SEEN = tuple(caption for caption in _PARTS if caption not in HELD_OUT)
 
 

@@ -94,6 +94,7 @@ class Agent(LanguageModel):
         self.engrams = nn.ModuleDict({str(layer): memory() for layer in config.engram_layers})
 
     def hidden(self, grams: Tensor, starts: Tensor, cache: Tree) -> Hidden:
+        """Compute the hidden states from the two results of `read`, and from a cache or None."""
         memories = {int(i): partial(engram, grams=grams) for i, engram in self.engrams.items()}
         h = rms_norm(self.embed((grams[..., 0] - 1).clamp_min(0)))
         h, kv_cache = self.body(h, starts, memories, cache)

@@ -94,6 +94,7 @@ class Arb(LanguageModel):
             self.stack = nn.ModuleList(MLP(width, 4 * width) for _ in range(config.layers))
 
     def hidden(self, grams: Tensor, starts: Tensor, cache: Tree) -> Hidden:
+        """Compute the hidden states from the two results of `read`, and from a cache or None."""
         tables = (self.config.vocab_size + 1) * torch.arange(3, device=grams.device)
         h, kv_cache, metrics = rms_norm(self.embed(grams + tables).sum(-2)), (), {}
         if self.codes:

@@ -18,7 +18,19 @@ CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 
 
 def memory_limit(device: torch.device) -> int:
-    """The bytes that a new process can have on the device."""
+    """Estimate how much memory a new process can have on a device.
+
+    Args:
+        device: A CPU or an accelerator.
+
+    Returns:
+        A number of bytes. For a CPU or MPS, that is 90% of what the machine or its container has
+        available. For another accelerator, it is all of its memory.
+
+    Example:
+        >>> memory_limit(torch.device("cpu")) <= psutil.virtual_memory().total
+        True
+    """
     if device.type not in ("cpu", "mps"):
         return torch.get_device_module(device).get_device_properties(device).total_memory
     limits = [psutil.virtual_memory().available]
@@ -29,10 +41,25 @@ def memory_limit(device: torch.device) -> int:
 
 
 def isolated(fn: Callable[..., dict[str, Any]], *args: Any, limit: int | None = None) -> Any:
-    """The result of `fn(*args)` in a new process, or `{"error": "out of memory"}`.
+    """Call a function in a new process, so that running out of memory does not end this one.
 
-    The process is killed once it holds `limit` bytes of the host's memory. By default that is a
-    little less than would make the machine swap.
+    Args:
+        fn: A function that can be pickled, and that returns a dict.
+        *args: Its arguments.
+        limit: The process is killed once it holds this many bytes of the host's memory. By default
+            that is a little less than would make the machine swap.
+
+    Returns:
+        The result of `fn(*args)`, or `{"error": "out of memory"}`. If the process dies in another
+        way, `"error"` gives its exit code.
+
+    Raises:
+        ValueError: If `fn` raises a `ValueError` or an `OSError`. The message is the same.
+
+    Example:
+        ```python
+        row = fnlab.perf.isolated(fnlab.perf.machine, torch.device("cpu"), limit=2**30)
+        ```
     """
     limit = limit or memory_limit(torch.device("cpu"))
     context = multiprocessing.get_context("spawn")

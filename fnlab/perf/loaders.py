@@ -18,9 +18,21 @@ CPU = torch.device("cpu")
 
 
 def loader_rates(data: Data, workers: Sequence[int] = (0, 4, 8)) -> dict[str, float]:
-    """Examples per second from `data`, and from a `DataLoader` with each number of workers.
+    """Measure how fast `data` makes batches, and how fast a `DataLoader` would.
 
-    The `DataLoader` has the easier task: its examples are ready in memory.
+    The `DataLoader` has the easier task, since its examples are ready in memory.
+
+    Args:
+        data: A function from the step number to a batch, or an iterable of batches.
+        workers: The worker counts of the `DataLoader`s to compare with.
+
+    Returns:
+        Examples per second, under `"loader"` for `data` and under `"dataloader_N"` for N workers.
+
+    Example:
+        ```python
+        rates = fnlab.perf.loader_rates(fnlab.data.batches(x, 64), workers=[0, 2])
+        ```
     """
     source, steps = Source(data, 0, CPU), itertools.count()
     tensors = tree.split_tensors(source(next(steps)))[0]

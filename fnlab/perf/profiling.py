@@ -69,7 +69,22 @@ def profile(
 
 
 def time_training(job: Job, steps: int = 1, seconds: float = 0.0) -> dict[str, Any]:
-    """Train for at least so many steps and seconds, after a warm-up that compiles."""
+    """Time a job's training steps, after a warm-up that compiles. Nothing is written.
+
+    Args:
+        job: The step, its initial parameters and its data.
+        steps: The least number of steps to time.
+        seconds: The least time to train for.
+
+    Returns:
+        `num_params`, `batch_size`, `steps_per_second`, `examples_per_second`, `peak_gib`,
+        `warmup_seconds`, and whether the loss stayed `finite`.
+
+    Example:
+        ```python
+        row = fnlab.perf.time_training(fnlab.Job(init, step, params, data, num_steps=20), steps=20)
+        ```
+    """
     start, state = time.perf_counter(), job.initial_state()
     device, counter, losses = device_of(state), itertools.count(), list[torch.Tensor]()
     source, runner = Source(job.data, job.seed, device), SingleRunner(job, state)

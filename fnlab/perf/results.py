@@ -9,7 +9,15 @@ from fnlab.core.files import to_json, write_text
 
 
 class Results:
-    """The machine's description and its `results`. A case replaces only its own earlier row."""
+    """A JSON file that holds a machine's description, and its measurements under `results`.
+
+    Args:
+        path: The file. If it exists, its rows are kept.
+        machine: The description from `fnlab.perf.machine`.
+
+    Raises:
+        ValueError: If the file exists and holds something else.
+    """
 
     def __init__(self, path: Path, machine: Mapping[str, Any]) -> None:
         self.path, self.machine = path, machine
@@ -23,6 +31,7 @@ class Results:
         path.parent.mkdir(parents=True, exist_ok=True)
 
     def add(self, case: Mapping[str, Any], row: Mapping[str, Any]) -> None:
+        """Write the measurements `row` for the settings `case`, replacing its earlier row."""
         case = {"data": None, **case, **self.machine}
         kept = [x for x in self.rows if any(x.get(key) != value for key, value in case.items())]
         self.rows = [*kept, {**case, **row}]

@@ -6,7 +6,8 @@ from fnlab.data.batching import in_order
 
 _CELLS = np.arange(81).reshape(9, 9)
 BOXES = _CELLS.reshape(3, 3, 3, 3).swapaxes(1, 2).reshape(9, 9)
-UNITS = np.concatenate([_CELLS, _CELLS.T, BOXES])  # [27, 9]: rows, then columns, then boxes.
+UNITS = np.concatenate([_CELLS, _CELLS.T, BOXES])
+"""The indices of the cells in each row, then each column, then each box, as `[27, 9]`."""
 BITS = np.array([0, *(1 << digit for digit in range(9))], np.uint16)  # By digit; a blank has none.
 CHUNK = 1 << 13  # Grids handled at once, which bounds temporary arrays.
 

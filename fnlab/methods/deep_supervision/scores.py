@@ -25,7 +25,8 @@ class Score(NamedTuple):
     real: Tensor | None = None
 
 
-type Scorer = Callable[[Tree, Tree], Score]  # Called with (output, batch).
+type Scorer = Callable[[Tree, Tree], Score]
+"""A function `(output, batch) -> Score`, which scores the output of one segment."""
 
 
 def classification(logits: Tensor, targets: Tensor, *, stablemax: bool = False) -> Score:

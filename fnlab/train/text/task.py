@@ -123,6 +123,11 @@ def saved_tokenizer(config: Config) -> Tokenizer:
 
     Returns:
         The tokenizer. `fnlab.load_model(DIR).tokenizer` is the same.
+
+    Example:
+        ```python
+        tokenizer = fnlab.train.saved_tokenizer(fnlab.Run("runs/agent-1").config())
+        ```
     """
     return Tokenizer.from_json(config["saved_tokenizer"])
 
