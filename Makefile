@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-compiled lint wheel bench
+.PHONY: run test test-compiled lint docs wheel bench
 
 run: .venv/installed
 	$(BIN)/python -m experiments.iris
@@ -17,6 +17,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build
 
 wheel: .venv/installed
 	.ci/wheel

@@ -1,0 +1,65 @@
+site_name: fnlab
+site_description: JAX's way of training, in PyTorch
+strict: true
+exclude_docs: "*.py"
+use_directory_urls: false  # The built pages then open straight from the disk.
+theme:
+  name: readthedocs
+  highlightjs: false  # Pygments highlights the code as the pages are built.
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - admonition
+  - pymdownx.superfences
+  - pymdownx.highlight:
+      noclasses: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: [docs/example_sections.py]
+            filters: ["!^_", "^__call__$"]
+            heading_level: 3
+            merge_init_into_class: true
+            members_order: source
+            separate_signature: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - Tutorial: tutorial.md
+  - The library:
+      - functional.md
+      - modules.md
+      - compiling.md
+      - training.md
+      - sweeps.md
+      - checkpoints.md
+      - measuring.md
+      - recipes.md
+      - from-torch-optim.md
+  - The five systems:
+      - iris.md
+      - nova.md
+      - ternary.md
+      - forecast.md
+      - agent.md
+      - adding-a-system.md
+  - Data:
+      - text-data.md
+      - image-data.md
+      - series-data.md
+      - puzzle-data.md
+  - Look-up:
+      - reference.md
+      - performance.md
+      - architecture.md
