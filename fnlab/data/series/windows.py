@@ -16,7 +16,7 @@ from fnlab.data.series.stored import stored
 
 PARTS = ("train", "validation", "test")
 Batch = dict[str, Tensor]
-"""A batch of windows, as tensors by name, such as `past` and `target`. `Windows` makes them."""
+"""A batch of windows: the tensors `past`, `future` and `target`, from `Windows.batch`."""
 
 
 class Windows:
