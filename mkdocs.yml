@@ -25,6 +25,9 @@ plugins:
         python:
           paths: [.]
           options:
+            docstring_options:  # A `Returns:` section is one text, however many lines it has.
+              returns_multiple_items: false
+              returns_named_value: false
             extensions: [docs/example_sections.py]
             filters: ["!^_", "^__call__$"]
             heading_level: 3
@@ -48,6 +51,7 @@ nav:
       - recipes.md
       - from-torch-optim.md
   - The five systems:
+      - python.md
       - iris.md
       - nova.md
       - ternary.md

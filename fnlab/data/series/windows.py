@@ -70,9 +70,9 @@ class Windows:
 
         Returns:
             `past` is `[n, context, 1 + covariates]`, and `target` is `[n, horizon]`. `future` is
-                `[n, horizon, 3 + future covariates]`, and begins with the phases of the day, the
-                week and the year. A value is NaN if it is missing, or beyond the origin's number of
-                targets.
+            `[n, horizon, 3 + future covariates]`, and begins with the phases of the day, the
+            week and the year. A value is NaN if it is missing, or beyond the origin's number of
+            targets.
         """
         places, length = origins[:, 0], origins[:, 1]
         context, horizon = self.framing.context, self.framing.horizon
