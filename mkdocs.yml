@@ -28,7 +28,7 @@ plugins:
             docstring_options:  # A `Returns:` section is one text, however many lines it has.
               returns_multiple_items: false
               returns_named_value: false
-            extensions: [docs/example_sections.py]
+            extensions: [docs/docstring_sections.py]
             filters: ["!^_", "^__call__$"]
             heading_level: 3
             merge_init_into_class: true
