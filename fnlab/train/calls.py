@@ -13,9 +13,10 @@ from fnlab.loop.run import Run
 from fnlab.train.configs import read_config
 from fnlab.train.in_memory import cached_file, is_in_memory, without_path_in_errors
 from fnlab.train.lookup import find_system, system_names
+from fnlab.train.options import PATH_OPTIONS
 from fnlab.train.running import train
 from fnlab.train.system import System
-from fnlab.train.values import converted
+from fnlab.train.values import checked_path, converted
 
 
 def train_model(
@@ -39,7 +40,8 @@ def train_model(
         val_data: Data to validate on, in the same forms. By default a part of `data` is held out.
         resume: `True` continues the run in `output_dir`, and a path continues from that checkpoint.
         sweep: Values to try for some options, such as `{"lr": [1e-3, 3e-3]}`. Every combination is
-            trained, and the best model is returned.
+            trained, and the best model is returned. If the members cannot all be compared, as over
+            `data`, it is the best of the first group in the printed table.
         **options: Any other option of the command, such as `output_dir`, `num_steps` or
             `init_from`. `fnlab NAME --help` lists them.
 
@@ -67,6 +69,8 @@ def train_model(
         if resume:
             options["resume"] = () if resume is True else resume
         if sweep:
+            if not isinstance(sweep, Mapping):
+                raise ValueError(f"sweep takes a dict such as {{'lr': [0.1, 0.3]}}, got {sweep!r}")
             options["sweep"] = [_axis(name, values) for name, values in sweep.items()]
         # Training seeds torch and may set its threads. The caller gets both back as they were.
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -76,7 +80,9 @@ def train_model(
 
 
 def load_model(
-    path: str | os.PathLike[str], device: str | torch.device = "auto", system: System | None = None
+    path: str | os.PathLike[str],
+    device: str | torch.device = "auto",
+    system: str | System | None = None,
 ) -> Any:
     """Open the trained model of a run or of an export.
 
@@ -99,7 +105,8 @@ def load_model(
         texts = model.sample("ROMEO:", num=3)
         ```
     """
-    path = Path(path).expanduser()
+    path = Path(checked_path("load_model", path))
+    system = None if system is None else find_system(system)
     name = read_config(path, system.name if system else None).get("system")
     if name is None:
         raise ValueError(
@@ -115,9 +122,20 @@ def _axis(name: str, values: Iterable[object]) -> str:
     """One option's values, spelled as after `--sweep`, since they name the members' folders."""
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise ValueError(f"the sweep's {name} must be a list of values, got {values!r}")
-    words = [" ".join(map(str, x)) if isinstance(x, tuple | list) else str(x) for x in values]
-    if any("," in word for word in words):
-        raise ValueError(f"a value in a sweep cannot have a comma, and one of {name} has")
+    if hasattr(values, "tolist"):  # An array or a tensor.
+        values = values.tolist()
+    words = []
+    for value in values:
+        if name in PATH_OPTIONS and is_in_memory(value):
+            raise ValueError(f"a sweep takes its values of {name} as paths, and not in memory")
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        word = " ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+        if "," in word or not word.strip():
+            raise ValueError(
+                f"a value in a sweep cannot be empty or have a comma, and {name} has {value!r}"
+            )
+        words.append(word)
     return f"{name}={','.join(words)}"
 
 

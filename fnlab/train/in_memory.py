@@ -11,6 +11,7 @@ from typing import Any
 from fnlab.core.cache import cached, checksum
 from fnlab.core.files import cache_dir
 from fnlab.data.cache import digest
+from fnlab.train.values import checked_path
 
 type Writer = Callable[[Any, Path], Path]  # As `System.write_data`.
 
@@ -27,6 +28,7 @@ def is_in_memory(data: object) -> bool:
 
 def cached_file(data: object, write: Writer) -> Path:
     """Write `data` to the cache, named by its content, so a run can be resumed and scored later."""
+    _refuse_paths(data)
     with tempfile.TemporaryDirectory(dir=cache_dir("given")) as folder:
         path = write(data, Path(folder))
 
@@ -40,8 +42,9 @@ def cached_file(data: object, write: Writer) -> Path:
 def as_path(data: Any, write: Writer) -> Iterator[Path | None]:
     """The path of `data`. Data in memory is written to a file that lasts for the `with` block."""
     if not is_in_memory(data):
-        yield None if data is None else Path(data)
+        yield None if data is None else Path(checked_path("the data", data))
         return
+    _refuse_paths(data)
     with tempfile.TemporaryDirectory() as folder:
         path = write(data, Path(folder))
         with without_path_in_errors(path):
@@ -57,3 +60,14 @@ def without_path_in_errors(path: Path) -> Iterator[None]:
         if str(path) in str(error):
             error.args = (str(error).replace(str(path), NAME),)
         raise
+
+
+def _refuse_paths(data: object) -> None:
+    """A list of files would otherwise be learned as documents that hold the files' names."""
+    if not isinstance(data, list | tuple | set) or not data:
+        return
+    # `os.path.isfile` answers False where a long document is no valid name of a file.
+    if all(isinstance(x, str | os.PathLike) and os.path.isfile(x) for x in data):  # noqa: PTH113
+        raise ValueError(
+            "the data is a list of files: give one path, which may be a folder that holds them"
+        )

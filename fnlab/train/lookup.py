@@ -23,9 +23,13 @@ def system_names() -> list[str]:
 def find_system(system: str | System) -> System:
     """The system of this name. A system itself is returned as it is."""
     if not isinstance(system, str):
+        if isinstance(system, type) or not hasattr(system, "job"):
+            found = "a class" if isinstance(system, type) else f"a {type(system).__name__}"
+            raise ValueError(f"give a system by its name or as an instance of System, not {found}")
         return system
     if system in BUILT_IN:
         return pkgutil.resolve_name(BUILT_IN[system])
     if system not in system_names():
-        raise ValueError(f"there is no system {system}: there are {', '.join(system_names())}")
+        names = ", ".join(system_names())
+        raise ValueError(f"there is no system {system[:40]}: there are {names}")
     return entry_points(group=ENTRY_POINTS)[system].load()

@@ -180,8 +180,11 @@ class TrainOptions(Options):
         return preset(cls.PRESETS, given.get("config", cls.config))
 
     @classmethod
-    def inherited(cls, config: Mapping[str, Any]) -> dict[str, Any]:
-        """The options that `--init_from` takes over from the run with this config."""
+    def inherited(cls, config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that `--init_from` takes over from the run with this config.
+
+        A system may also refuse here the `given` options that do not suit that run.
+        """
         names = ("config", *cls.SHAPE_OPTIONS, *cls.INHERITED_OPTIONS)
         return {name: config[name] for name in names if name in config}
 

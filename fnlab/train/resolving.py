@@ -33,6 +33,9 @@ def resolve_options[O: TrainOptions](system: System[O], given: Mapping[str, Any]
         defaults = vars(stored_options(system.options, stored))
     else:
         inherited = _inherited(system, given) if given.get("init_from") else {}
+        # `None` leaves the choice of a shape to fnlab, and the earlier run has made it.
+        shapes = inherited.keys() & system.options.SHAPE_OPTIONS
+        given = {name: x for name, x in given.items() if not (x is None and name in shapes)}
         defaults = system.options.defaults(inherited | given) | inherited
     options = system.options(**defaults | given)
     if options.output_dir and options.resume is None and not launch_name():
@@ -63,7 +66,10 @@ def _resumed_run(given: Mapping[str, Any]) -> Path | None:
     if origin is None:
         raise ValueError("--resume needs --output_dir, or the path of a checkpoint")
     if resume and not resume[0].is_file():
-        raise ValueError(f"{resume[0]} is not a file, and --resume takes a checkpoint")
+        raise ValueError(
+            f"{resume[0]} is not a file, and --resume takes a checkpoint. To resume a run from its "
+            "folder, give that as --output_dir, and --resume alone"
+        )
     # A whole command with --resume also starts a run, so that a scheduler can repeat it. With no
     # other option, a folder that holds no run was mistyped, and reading its config will say so.
     is_bare = given.keys() <= {"output_dir", "resume"}
@@ -73,11 +79,13 @@ def _resumed_run(given: Mapping[str, Any]) -> Path | None:
 def _inherited(system: System, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that a run takes over from the one that `--init_from` names."""
     kind, base = system.options, given["init_from"]
-    inherited = converted(kind, kind.inherited(read_config(Path(base), system.name)))
+    inherited = converted(kind, kind.inherited(read_config(Path(base), system.name), given))
     for name in ("config", *kind.SHAPE_OPTIONS):
-        if name in inherited and given.get(name, inherited[name]) != inherited[name]:
-            raise ValueError(
-                f"--init_from keeps the model of {base}, whose --{name} is {inherited[name]}, not "
-                f"{given[name]}: leave out --{name}"
-            )
+        if given.get(name) in (None, inherited.get(name)):
+            continue
+        # An export of release 0.1.0 holds its tokenizer, but not the options that chose it.
+        value = f"is {inherited[name]}, not {given[name]}" if name in inherited else "is fixed"
+        raise ValueError(
+            f"--init_from keeps the model of {base}, whose --{name} {value}: leave out --{name}"
+        )
     return inherited

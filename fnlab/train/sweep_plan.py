@@ -8,7 +8,7 @@ from typing import Any
 from fnlab.loop import grid as grids
 from fnlab.loop.run import Run
 from fnlab.train.configs import Config
-from fnlab.train.options import TrainOptions, with_absolute_paths
+from fnlab.train.options import PATH_OPTIONS, TrainOptions, with_absolute_paths
 from fnlab.train.precisions import stored_precision
 from fnlab.train.resolving import new_folder, resolve_options
 from fnlab.train.system import System
@@ -48,11 +48,20 @@ def plan_sweep(system: System, given: Mapping[str, Any], stored: Config) -> Swee
     members = {}
     for name, words in grids.members(grid).items():
         own = from_words(system.options, {option: x.split(" ") for option, x in words.items()})
-        start = {"resume": ()} if stored and Run(folder / name).exists() else precision
+        start = precision
+        if stored and Run(folder / name).exists():
+            start = {"resume": ()}
+            own |= _recorded_paths(own, Run(folder / name).config())
         members[name] = resolve_options(
             system, shared | start | own | {"output_dir": folder / name}
         )
     return SweepPlan(folder=folder, resumes=bool(stored), grid=grid, shared=shared, members=members)
+
+
+def _recorded_paths(own: Config, config: Config) -> dict[str, Any]:
+    """A member's swept paths as its config has them, so that it resumes from any working folder."""
+    paths = {name: config.get(name) for name in PATH_OPTIONS if name in own}
+    return {name: path for name, path in paths.items() if path and Path(path).exists()}
 
 
 def _stored_options(system: System, stored: Config) -> dict[str, Any]:

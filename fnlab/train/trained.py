@@ -21,7 +21,8 @@ class TrainedModel:
         device: A device's name. `"auto"` is the accelerator if there is one.
 
     Attributes:
-        path: As given.
+        path: The run's folder or the export. The model itself may be given in its place, as in
+            `init_from=model`.
         device: The `torch.device` that `params` are on.
         config: The run's `config.json`, with every option that it was trained with.
         summary: The run's `summary.json`. It is empty for an export or an unfinished run.
@@ -29,13 +30,16 @@ class TrainedModel:
     """
 
     def __init__(self, path: str | os.PathLike[str], device: str = "auto") -> None:
-        self.path, self.device = Path(path), find_device(device)
+        self.path, self.device = Path(path).expanduser(), find_device(device)
         self.config = read_config(self.path)
-        self.summary = Run(path).summary() if (self.path / SUMMARY).exists() else {}
+        self.summary = Run(self.path).summary() if (self.path / SUMMARY).exists() else {}
         self.params = tree.to(self.load_params(), self.device)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} from {self.path}, on {self.device}>"
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
 
     def load_params(self) -> Tree:
         """Read the parameters to use: by default, those of the best healthy checkpoint."""

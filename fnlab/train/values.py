@@ -12,10 +12,10 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, Union
 
-from fnlab.train.options import Options
+from fnlab.train.options import PATH_OPTIONS, Options
 
 BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", Path: "a path"}
+EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
 def converted(kind: type[Options], values: Mapping[str, object]) -> dict[str, Any]:
@@ -46,8 +46,13 @@ def from_words(kind: type[Options], words: Mapping[str, Sequence[str]]) -> dict[
     return converted(kind, values)
 
 
-def typed_words(kind: type[Options], args: Sequence[str]) -> dict[str, list[str]]:
-    """Each option on a valid command line, with its words. A flag gets `true` or `false`."""
+def typed_words(
+    kind: type[Options], args: Sequence[str], joined: Sequence[str] = ()
+) -> dict[str, list[str]]:
+    """Each option on a valid command line, with its words. A flag gets `true` or `false`.
+
+    An option that is typed twice keeps its last words, or all of them if it is one of `joined`.
+    """
     hints = _hints(kind)
     words: dict[str, list[str]] = {}
     current: list[str] = []
@@ -58,10 +63,21 @@ def typed_words(kind: type[Options], args: Sequence[str]) -> dict[str, list[str]
         if flag.startswith("--") and hints.get(name.removeprefix("no_")) is bool:
             words[name.removeprefix("no_")] = ["false" if name.startswith("no_") else "true"]
         elif flag.startswith("--") and name in hints:
-            words[name] = current = [value] if equals else []
+            words[name] = current = words.get(name, []) if name in joined else []
+            if equals:
+                current.append(value)
         else:
             current.append(arg)
     return words
+
+
+def checked_path(name: str, value: object) -> str:
+    """A path with `~` expanded. An empty one would silently stand for the working folder."""
+    if not isinstance(value, str | os.PathLike) or value == "":
+        found = "an empty string" if isinstance(value, str) else f"a {type(value).__name__}"
+        raise ValueError(f"{name} takes a path, got {found}")
+    # Unlike `Path.expanduser`, this leaves the rest of the text as it was typed.
+    return os.path.expanduser(value)  # noqa: PTH111
 
 
 def _hints(kind: type[Options]) -> dict[str, Any]:
@@ -90,6 +106,8 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
         if len(items) != len(kinds):
             raise ValueError(f"--{name} takes {len(kinds)} values, got {value!r}")
         return tuple(_convert(name, item, kind) for item, kind in zip(items, kinds, strict=True))
+    if hint is Path or (hint is str and name in PATH_OPTIONS):
+        value = checked_path(f"--{name}", value)
     try:
         return _convert_scalar(value, hint)
     except ValueError, TypeError, KeyError, OverflowError:

@@ -125,6 +125,13 @@ def test_images_and_puzzles_in_every_form_give_the_same_files(tmp_path):
         ("agent", {"data": ["short"]}, "^the given data is too short"),
         ("agent", {"data": pd.DataFrame({"text": ["a"]})}, "not a DataFrame"),
         ("agent", {"sweep": {"lr": 0.1}}, "lr must be a list"),
+        ("agent", {"sweep": ["lr=0.1"]}, "sweep takes a dict"),
+        ("agent", {"sweep": {"engram_layers": [(), (0,)]}}, "cannot be empty"),
+        ("agent", {"sweep": {"data": ["a\nb"]}}, "as paths, and not in memory"),
+        ("agent", {"sweep": {"lr": torch.tensor([-1.0])}}, "--lr must be above 0"),
+        ("agent", {"data": ""}, "--data takes a path, got an empty string"),
+        ("ternary", {"optimizer": "muon"}, "ternary takes no --optimizer"),
+        (pd.DataFrame(), {}, "give a system by its name"),
         ("iris", {"data": [Image.new("L", (4, 4))]}, r"\(image, caption\) pairs"),
         ("nova", {"data": [[1, 2, 3]]}, "give each puzzle as a string of 81 cells"),
     ],
@@ -147,3 +154,31 @@ def test_sampling_has_the_same_defaults_as_its_command():
     defaults = vars(SampleText(run=Path()))
     shared = defaults.keys() - {"run", "device", "out"}
     assert {name: parameters[name].default for name in shared} == {n: defaults[n] for n in shared}
+
+
+def test_a_tilde_is_the_home_folder(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    home.mkdir()
+    (home / "text.txt").write_text("the quick brown fox. " * 100)
+    model = fnlab.train_model("agent", "~/text.txt", output_dir="~/run", **keywords("agent")[1])
+    assert (model.path, model.config["data"]) == (home / "run", str(home / "text.txt"))
+    command("agent", "sample", "~/run", "--max_tokens", 1, "--out=~/sample.txt")
+    assert (home / "sample.txt").exists() and not Path("~").exists()
+
+    assert fnlab.load_model(model, system="agent").path == model.path
+    with pytest.raises(SystemExit, match="--data takes a path, got an empty string"):
+        command("agent", "evaluate", "~/run", "--data", "")
+    with pytest.raises(ValueError, match="got an empty string"):
+        model.evaluate("")
+    with pytest.raises(ValueError, match="must be one string"):
+        model.sample(["a", "b"])
+    with pytest.raises(ValueError, match="has no option max_new_tokens"):
+        model.sample(max_new_tokens=1)
+
+
+def test_a_task_of_none_is_found_from_the_data(command):
+    options = keywords("sudoku")[1] | {"task": None}
+    assert (
+        fnlab.train_model("nova", trainers.write_data("sudoku"), **options).config["task"]
+        == "sudoku"
+    )

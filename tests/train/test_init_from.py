@@ -84,3 +84,32 @@ def test_the_summary_has_the_loss_that_the_run_started_from(command):
     base = fnlab.load_model("base")
     model = fnlab.train_model("agent", base.config["data"], init_from="base", num_steps=2)
     assert model.summary["initial_val_loss"] == pytest.approx(base.summary["best_val_loss"])
+
+
+def test_a_model_of_text_does_not_learn_puzzles_as_text(command):
+    command(*trainers.arguments("nova"), "--num_steps", 1, "--output_dir", "base")
+    with pytest.raises(ValueError, match="base was trained on text"):
+        fnlab.train_model("nova", trainers.write_data("sudoku"), init_from="base")
+
+
+def test_an_export_fixes_its_parts_and_its_tokenizer(command):
+    command(*trainers.arguments("ternary"), "--num_steps", 1, "--output_dir", "base")
+    export, ternary = fnlab.load_model("base").export(), find_system("ternary")
+    for name, value in {"parts": "none", "tokenizer": "bpe"}.items():
+        with pytest.raises(ValueError, match=f"leave out --{name}"):
+            resolve_options(ternary, {"init_from": export, name: value})
+    assert resolve_options(ternary, {"init_from": export, "parts": "all"}).width == 16
+
+
+def test_covariates_stay_covariates_where_the_new_data_has_them(command):
+    frame = demand(200).iloc[:, :2].bfill().set_axis(["sales", "rain"], axis=1)
+    small = {"width": 12, "layers": 1, "context": 24, "horizon": 4, "num_steps": 1}
+    base = fnlab.train_model("forecast", frame, past_covariates="rain", **small)
+    model = fnlab.train_model("forecast", frame + 1, init_from=base, num_steps=1)
+    assert set(model.predict(quantiles=0.5)["series"]) == {"sales"}
+    resumed = fnlab.train_model("forecast", output_dir=model.path, resume=True)
+    assert resumed.layout.past_covariates == ("rain",)
+    with pytest.raises(ValueError, match="past_covariates is fixed by training"):
+        model.predict(past_covariates=())
+    alone = fnlab.train_model("forecast", frame["sales"], init_from=base, num_steps=1)
+    assert alone.layout.covariates == ()

@@ -6,6 +6,10 @@ import pytest
 from torch.testing import assert_close
 
 import fnlab
+from fnlab.cli.parsing import parse_given
+from fnlab.train.lookup import find_system
+from fnlab.train.resolving import resolve_options
+from fnlab.train.running import make_job
 from tests.train import trainers
 
 AXES = {
@@ -80,3 +84,29 @@ def test_a_sweep_that_stored_its_command_line_resumes(command, tmp_path):
     (tmp_path / "all/config.json").write_text(json.dumps(old))
     command(name, "--output_dir", "all", "--resume")
     assert fnlab.Run("all").config() == config
+
+
+def test_a_second_sweep_option_adds_to_the_first():
+    args = ["--sweep", "lr=1,2", "--num_steps", "1", "--sweep=seed=1,2"]
+    assert parse_given(find_system("agent").options, "", args)["sweep"] == ("lr=1,2", "seed=1,2")
+
+
+def test_a_sweep_over_data_resumes_from_another_folder(command, tmp_path, monkeypatch):
+    *args, _, data = trainers.arguments("agent")
+    command(*args, "--num_steps", 1, "--output_dir", "all", "--sweep", f"data={data}")
+    monkeypatch.chdir(tmp_path / "all")
+    command("agent", "--output_dir", ".", "--resume", "--num_steps", 2)
+    assert fnlab.Run(".").summary()["members"][0]["step"] == 2
+
+
+@pytest.mark.parametrize("system", trainers.OPTIONS)
+def test_every_seed_has_the_same_validation(command, system):
+    """The same weights get the same score, so the ranking of seeds is fair."""
+    name, *args = trainers.arguments(system)
+    system = find_system(name)
+    given = parse_given(system.options, name, args)
+    jobs = [make_job(system, resolve_options(system, given | {"seed": seed})) for seed in (0, 1)]
+    state = jobs[0].initial_state()
+    jobs[0].output_dir.mkdir(parents=True)
+    first, second = (float(job.evaluate(*state)["val_loss"]) for job in jobs)
+    assert first == second

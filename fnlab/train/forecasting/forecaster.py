@@ -25,7 +25,7 @@ from fnlab.models.mrpt import Mrpt, MrptConfig
 from fnlab.train.configs import read_config, require_same_data
 from fnlab.train.forecasting.calibration import Calibration
 from fnlab.train.forecasting.in_memory import write_table
-from fnlab.train.forecasting.options import ForecastOptions
+from fnlab.train.forecasting.options import READING_OPTIONS, ForecastOptions
 from fnlab.train.forecasting.prediction import QUANTILES, predict
 from fnlab.train.forecasting.task import Task
 from fnlab.train.in_memory import as_path
@@ -84,7 +84,7 @@ class Forecaster(TrainedModel):
         self,
         data: Any = None,
         future: Any = None,
-        quantiles: Sequence[float] = QUANTILES,
+        quantiles: float | Sequence[float] = QUANTILES,
         **reading: Any,
     ) -> pd.DataFrame:
         """Forecast the steps after the data's end.
@@ -113,7 +113,7 @@ class Forecaster(TrainedModel):
             panel = series.to_panel(records, self.clock, self.framing.horizon, coming)
         self._warn_of_ignored_columns(panel)
         windows = Windows(panel, self.framing, spreads=self.config["spreads"])
-        return predict(windows, self, quantiles)
+        return predict(windows, self, np.atleast_1d(quantiles).tolist())
 
     def evaluate(self, data: Any = None, split: Any = None, **reading: Any) -> dict[str, Any]:
         """Backtest on the test period, beside baselines that are fitted to the training period.
@@ -154,7 +154,10 @@ class Forecaster(TrainedModel):
         }
         if len(kept) < len(network):
             changed = len(network) - len(kept)
-            say(f"This data has another window, so {changed} input or output layers start afresh.")
+            say(
+                f"This data has another window or other covariates, so {changed} input or output "
+                "layers start afresh."
+            )
         return fresh | kept
 
     def __call__(self, origins: np.ndarray, batch: Batch) -> StudentT:
@@ -170,7 +173,7 @@ class Forecaster(TrainedModel):
 
     def _layout(self, reading: dict[str, Any]) -> Layout:
         options = ForecastOptions(**converted(ForecastOptions, reading))
-        if unknown := reading.keys() - vars(self.layout).keys():
+        if unknown := reading.keys() - set(READING_OPTIONS):
             raise ValueError(f"{unknown.pop()} is fixed by training, and cannot be given here")
         return replace(self.layout, **options.given_lists(*reading))
 

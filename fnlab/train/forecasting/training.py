@@ -45,11 +45,13 @@ LENGTHS = {
     "base": Length(batch_size=256, max_steps=20_000, epochs=3),
 }
 MIN_STEPS = 300
+COLUMN_ROLES = ("targets", "past_covariates", "future_covariates")
 
 
 def forecast_job(options: ForecastOptions) -> Job:
     """Read the series, fit the linear path, and build MRPT and its job."""
-    task, device = load_task(options), find_device(options.device)
+    device = find_device(options.device)
+    options, task = _task_with_earlier_columns(options)
     say(task)
     options = _with_length(options, len(task.origins["train"]))
     if options.init_from:  # Recorded, so that resuming does not need the earlier run.
@@ -90,8 +92,8 @@ def forecast_job(options: ForecastOptions) -> Job:
 
 def load_task(options: ForecastOptions) -> Task:
     """The series that the options name, split by time and cut into windows."""
-    columns = ("targets", "past_covariates", "future_covariates", "timezone")
-    layout = Layout(missing=options.missing, **options.given_lists(*READING_OPTIONS, *columns))
+    reading = options.given_lists(*READING_OPTIONS, *COLUMN_ROLES, "timezone")
+    layout = Layout(missing=options.missing, **reading)
     returns = {"on": True, "off": False}.get(options.returns)
     lengths = options.given("context", "horizon")
     panel, framing, cuts = load_framed(
@@ -110,6 +112,21 @@ def load_task(options: ForecastOptions) -> Task:
         end=parse_time(panel, options.train_until, end=True),
         **options.given("stride", "max_per_session", "seed"),
     )
+
+
+def _task_with_earlier_columns(options: ForecastOptions) -> tuple[ForecastOptions, Task]:
+    """With `--init_from`, the columns keep their roles if this data has them and none is named.
+
+    The earlier run's covariates would otherwise be forecast as series of their own.
+    """
+    base = base_config(options)
+    if base and not options.given(*COLUMN_ROLES):
+        roles: dict[str, Any] = {name: tuple(base[name]) for name in COLUMN_ROLES if base.get(name)}
+        if roles:
+            with suppress(ValueError):
+                inherited = replace(options, **roles)
+                return inherited, load_task(inherited)
+    return options, load_task(options)
 
 
 def _with_length(options: ForecastOptions, windows: int) -> ForecastOptions:

@@ -1,6 +1,7 @@
 """Images or latents that are given in memory, as files that `--data` reads."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from safetensors.torch import save_file
+from torch.utils.data import Subset
 
 EXPECTED = "give images as (image, caption) pairs, or latents as a dict of latents and embeddings"
 
@@ -20,7 +22,10 @@ def write_images(data: Any, folder: Path) -> Path:
     A torchvision dataset is such a sequence of pairs, and its `classes` name its labels.
     """
     if isinstance(data, Mapping):
-        arrays = {name: torch.as_tensor(x).detach().cpu().clone() for name, x in data.items()}
+        try:
+            arrays = {name: torch.as_tensor(x).detach().cpu().clone() for name, x in data.items()}
+        except ValueError, TypeError, RuntimeError:
+            raise ValueError(f"{EXPECTED}: this dict holds more than arrays of numbers") from None
         save_file(
             {name: x.contiguous() for name, x in arrays.items()},
             path := folder / "latents.safetensors",
@@ -30,14 +35,22 @@ def write_images(data: Any, folder: Path) -> Path:
         raise ValueError(f"{EXPECTED}, not a {type(data).__name__}")
     (path := folder / "images").mkdir()
     pairs = data if isinstance(data, Iterable) else (data[i] for i in range(len(data)))
+    classes = _classes(data)
     with (path / "metadata.jsonl").open("w", encoding="ascii") as metadata:
         for i, pair in enumerate(pairs):
             if not (isinstance(pair, tuple | list) and len(pair) == 2):
                 raise ValueError(f"{EXPECTED}: item {i} is a {type(pair).__name__}")
             _picture(pair[0], i).save(path / f"{i:08}.png", compress_level=1)
-            caption = _caption(pair[1], getattr(data, "classes", None))
+            caption = _caption(pair[1], classes)
             print(json.dumps({"file_name": f"{i:08}.png", "text": caption}), file=metadata)
     return path
+
+
+def _classes(dataset: Any) -> Any:
+    """The names of a dataset's labels. A `Subset`, as from `random_split`, has its parent's."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return getattr(dataset, "classes", None)
 
 
 def _caption(label: Any, classes: Any) -> Any:
@@ -46,10 +59,15 @@ def _caption(label: Any, classes: Any) -> Any:
 
 
 def _picture(image: Any, index: int) -> Image.Image:
-    """A PIL image as it is. An array has its channels last or first, as bytes or from 0 to 1."""
+    """A PIL image or a file as it is. An array has channels last or first, as bytes or 0 to 1."""
+    if isinstance(image, str | os.PathLike):
+        with Image.open(Path(image).expanduser()) as opened:
+            return _picture(opened, index)
     if isinstance(image, Image.Image):
         upright = ImageOps.exif_transpose(image)
-        return upright.convert("RGB") if image.mode in ("CMYK", "YCbCr") else upright
+        if image.mode == "F":  # PNG has no floats, so these are checked as an array's are.
+            return _picture(np.asarray(upright), index)
+        return upright.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else upright
     if isinstance(image, torch.Tensor):
         pixels = (image.float() if image.is_floating_point() else image).numpy(force=True)
         channels_first = pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4)

@@ -102,9 +102,9 @@ class IrisOptions(TrainOptions):
         return values | SYNTHETIC_RECIPE if given["data"] == "synthetic" else values
 
     @classmethod
-    def inherited(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+    def inherited(cls, config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         """The sizes that the earlier run's data decided are taken over too."""
-        return super().inherited(config) | {
+        return super().inherited(config, given) | {
             "patch_size": config["model"]["patch_size"],
             "image_size": config["encoders"]["image_size"],
         }

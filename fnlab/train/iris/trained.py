@@ -96,12 +96,14 @@ class IrisModel(TrainedModel):
             The encoders, whose `pictures(batch)` decodes, and the samples in batches of
             `[batch, channels, height, width]`.
         """
+        if not isinstance(prompt, str):
+            raise ValueError(f"the prompt must be one string, got a {type(prompt).__name__}")
         require_at_least(1, num=num, steps=steps, num_iterations=num_iterations)
         require_at_least(0, guidance=guidance, guide_below=guide_below, seed=seed)
         moved = {name: x for name, x in {"vae": vae, "text_encoder": text_encoder}.items() if x}
         pipeline = IrisPipeline.from_config(self.config, **moved) if moved else self.pipeline
         if embeddings:
-            condition = pipeline.embedded(Path(embeddings), num)
+            condition = pipeline.embedded(Path(embeddings).expanduser(), num)
         else:
             condition = pipeline.condition([prompt] * num)
         batches = pipeline.latents(

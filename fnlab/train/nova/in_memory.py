@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fnlab.data.sudoku.reader import GRID
+from fnlab.data.sudoku.reader import COMMENT, GRID
 from fnlab.train.text.in_memory import write_text
 
 EXPECTED = "give each puzzle as a string of 81 cells, or as 81 or 9 by 9 digits, with 0 for a blank"
@@ -36,7 +36,13 @@ def write_puzzles(data: Any, folder: Path) -> Path:
         raise ValueError(f"{EXPECTED}, not a {type(data).__name__}")
     items = [data] if isinstance(data, str) or _is_one_grid(data) else data
     path = folder / "puzzles.txt"
-    path.write_text("".join(f"{_line(item)}\n" for item in items), encoding="utf-8")
+    lines = [_line(item) for item in items]
+    if not isinstance(data, str):
+        # A file may have titles and blank lines. To skip an item would misalign the answers.
+        for i, line in enumerate(lines):
+            if not GRID.search(line) or COMMENT.match(line):
+                raise ValueError(f"{EXPECTED}: item {i} is {line[:40]!r}")
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     return path
 
 
@@ -55,7 +61,7 @@ def _is_one_grid(data: Any) -> bool:
 
 def _line(item: Any) -> str:
     if isinstance(item, str):
-        return item
+        return item.strip()
     if _is_one_grid(item):
         return "".join(map(str, np.asarray(item).flat))
     if isinstance(item, Iterable) and any(isinstance(x, str) or _is_one_grid(x) for x in item):

@@ -59,6 +59,13 @@ PRESETS_BY_TASK: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 
+def chosen_task(given: Mapping[str, Any]) -> Literal["text", "sudoku"]:
+    """The `task` among these options, or else the one that their `data` suits."""
+    if given.get("task"):
+        return given["task"]
+    return "sudoku" if given.get("data") and holds_puzzles(given["data"]) else "text"
+
+
 @dataclass(frozen=True, kw_only=True)
 class NovaOptions(TextOptions):
     """Train Nova. `evaluate DIR` scores a run, `sample DIR` writes and `solve DIR` answers puzzles.
@@ -151,10 +158,18 @@ class NovaOptions(TextOptions):
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        task = given.get("task")
-        if task is None:
-            task = "sudoku" if given.get("data") and holds_puzzles(given["data"]) else "text"
+        task = chosen_task(given)
         return {"task": task} | preset(PRESETS_BY_TASK[task], given.get("config", cls.config))
+
+    @classmethod
+    def inherited(cls, config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """A model of text would otherwise learn a file of puzzles as if it were text."""
+        if config["task"] == "text" and chosen_task(given) == "sudoku":
+            raise ValueError(
+                f"{given['init_from']} was trained on text, and its weights do not fit a model of "
+                "puzzles: leave out --init_from"
+            )
+        return super().inherited(config, given)
 
 
 @dataclass(frozen=True, kw_only=True)

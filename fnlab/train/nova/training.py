@@ -13,7 +13,7 @@ from fnlab.loop.console import say
 from fnlab.loop.jobs import Job, Result
 from fnlab.methods import deep_supervision
 from fnlab.train.jobs import job
-from fnlab.train.nova.options import NovaOptions
+from fnlab.train.nova.options import NovaOptions, chosen_task
 from fnlab.train.nova.reasoners import (
     answering_weights,
     load_weights,
@@ -30,6 +30,7 @@ QUICK_VALIDATION_PUZZLES = 256
 
 def nova_job(options: NovaOptions) -> Job:
     """Read the text or the puzzles, and build Nova and its job."""
+    options = replace(options, task=chosen_task(vars(options)))
     return _sudoku_job(options) if options.task == "sudoku" else _text_job(options)
 
 

@@ -1,6 +1,6 @@
 """ARB's options, presets and commands. This module loads without torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,11 +10,20 @@ from tyro.conf import Suppress, arg
 from fnlab.core.ranges import require_at_least
 from fnlab.train.system import Command
 from fnlab.train.text.options import EvaluateText, SampleText, TextOptions
+lazy from fnlab.models.arb import Arb
 lazy from fnlab.train.ternary.trained import TernaryModel
 
 FINETUNING_RECIPE = {"lr": 3e-3, "min_lr": 0.0, "decay_share": 0.7, "warmup_steps": 20}
 
 Backend = Literal["auto", "torch", "triton"]
+
+
+def chosen_parts(typed: Sequence[str]) -> tuple[str, ...]:
+    """The sorted names of the parts that the words after `--parts` stand for."""
+    names = {name for word in typed for name in word.lower().replace(",", " ").split()}
+    if "all" in names:
+        names |= set(Arb.PARTS)
+    return tuple(sorted(names - {"all", "none"}))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +84,9 @@ class TernaryOptions(TextOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(1, **self.flags("width", "layers", "ctx", "lora_rank"))
+        for name in ("optimizer", "muon_gain", "muon_momentum"):
+            if getattr(self, name) != getattr(TernaryOptions, name):
+                raise ValueError(f"ternary takes no --{name}: --rule chooses how its weights move")
         if self.base and self.init_from:
             raise ValueError(
                 "finetune trains adapters on a frozen run, and --init_from trains all of a run's "
@@ -87,10 +99,15 @@ class TernaryOptions(TextOptions):
         return super().defaults(given) | rates
 
     @classmethod
-    def inherited(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+    def inherited(cls, config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         """The shape is read from the config's `model`, since an export has no options."""
         shape = {name: config["model"][name] for name in ("width", "layers", "parts", "context")}
-        return super().inherited(config) | shape
+        if "parts" in given and chosen_parts(given["parts"]) != chosen_parts(shape["parts"]):
+            raise ValueError(
+                f"--init_from keeps the model of {given['init_from']}, whose --parts are "
+                f"{' '.join(shape['parts']) or 'none'}: leave out --parts"
+            )
+        return super().inherited(config, given) | shape
 
 
 @dataclass(frozen=True, kw_only=True)

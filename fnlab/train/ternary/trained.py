@@ -16,6 +16,8 @@ EXPORTED = (
     "system",
     "config",
     "model",
+    "tokenizer",
+    "vocab_size",
     "saved_tokenizer",
     "data",
     "val_data",
@@ -55,7 +57,9 @@ class TernaryModel(TextModel):
         Returns:
             The file's path.
         """
-        path = Path(out) if out else self.path / "export.msgpack"
+        if not out and self.path.is_file():
+            raise ValueError(f"{self.path} is an export already: name a copy with --out")
+        path = Path(out).expanduser() if out else self.path / "export.msgpack"
         config = {name: self.config[name] for name in EXPORTED if name in self.config}
         save_export(path, config, self.params)
         return path

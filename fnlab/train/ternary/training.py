@@ -1,6 +1,5 @@
 """ARB's two kinds of job: ternary training, and float adapters on a frozen ternary model."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,12 @@ from fnlab.loop.jobs import Job, Result
 from fnlab.loop.run import Run
 from fnlab.methods import ternary
 from fnlab.methods.lora import lora_adapters
-from fnlab.models.arb import Arb
 from fnlab.step.gradients import accumulate
 from fnlab.step.make_step import Init, Step, make_step
 from fnlab.train.configs import read_config
 from fnlab.train.jobs import job
 from fnlab.train.optimizers import optimizer, schedule
-from fnlab.train.ternary.options import TernaryOptions
+from fnlab.train.ternary.options import TernaryOptions, chosen_parts
 from fnlab.train.ternary.weights import (
     as_floats,
     load_weights,
@@ -49,10 +47,10 @@ def ternary_job(options: TernaryOptions) -> Job:
     """Read the text, and build ARB and its job."""
     ternary.check_backend(options.backend, find_device(options.device))
     if options.base:
-        return _finetuning_job(options, Path(options.base))
+        return _finetuning_job(options, Path(options.base).expanduser())
     task = TextTask(options, options.ctx)
     say(task)
-    options = replace(options, parts=_chosen_parts(options.parts))
+    options = replace(options, parts=chosen_parts(options.parts))
     options = task.with_length(options, batch_size=12, num_steps=1200, max_epochs=4)
     shape = {"vocab_size": task.tokenizer.vocab_size, "separator": task.tokenizer.separator}
     apply = network(shape | {"context": options.ctx} | options.given("width", "layers", "parts"))
@@ -73,13 +71,6 @@ def ternary_job(options: TernaryOptions) -> Job:
     say(audit)
     sizes = {"ternary_weights": audit.ternary_weights, "state_bytes": audit.state_bytes}
     return _job(options, task, apply, init, step, params, sizes)
-
-
-def _chosen_parts(typed: Sequence[str]) -> tuple[str, ...]:
-    names = {name for word in typed for name in word.lower().replace(",", " ").split()}
-    if "all" in names:
-        names |= set(Arb.PARTS)
-    return tuple(sorted(names - {"all", "none"}))
 
 
 def _finetuning_job(options: TernaryOptions, base: Path) -> Job:

@@ -1,5 +1,6 @@
 """A trained language model: sampling from it, and scoring text with it."""
 
+import inspect
 import itertools
 from collections.abc import Iterator
 from functools import cached_property
@@ -91,6 +92,9 @@ class TextModel(TrainedModel):
         Returns:
             Lists of `num` strings: first the prompt, and then each sample's next piece of text.
         """
+        if not isinstance(prompt, str):
+            raise ValueError(f"the prompt must be one string, got a {type(prompt).__name__}")
+        self._require_settings(settings)
         require_at_least(1, num=num, max_tokens=max_tokens)
         require_at_least(0, seed=seed)
         self.tokenizer.encode(prompt)  # Refuses a prompt that cannot be read, before any output.
@@ -115,6 +119,7 @@ class TextModel(TrainedModel):
         Returns:
             `val_loss` in nats per byte, and the number of `tokens` that were scored.
         """
+        self._require_settings(settings)
         trained, context = stored_options(TextOptions, self.config), self.config["model"]["context"]
         if data is None:
             task = TextTask(trained, context, self.tokenizer, self.config)
@@ -131,3 +136,8 @@ class TextModel(TrainedModel):
         model = self.functions(**settings)
         scores = score_tokens(model.losses, model.weights, tokens, self.tokenizer, context)
         return scores | {"tokens": len(tokens) - 1}
+
+    def _require_settings(self, settings: dict[str, Any]) -> None:
+        """Refuse a mistyped keyword by its name, since `functions` is not what the user called."""
+        if unknown := settings.keys() - inspect.signature(self.functions).parameters.keys():
+            raise ValueError(f"a model of {self.config['system']} has no option {min(unknown)}")
