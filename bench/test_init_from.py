@@ -29,7 +29,10 @@ def garments(real_data):
 
 
 def puzzles(real_data):
-    return None, real_data("sudoku_hard.txt").read_text().splitlines()[:500]
+    """The lower-rated half of the file, and then its 500 highest-rated puzzles."""
+    lines = real_data("sudoku_hard.txt").read_text().splitlines()
+    lines.sort(key=lambda line: float(line.split()[-1]))
+    return lines[: len(lines) // 2], lines[-500:]
 
 
 def transformer_loads(real_data):

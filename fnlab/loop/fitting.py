@@ -62,6 +62,7 @@ def fit(
     keep: int = 3,
     tensorboard: bool = False,
     check_health: bool = False,
+    accuracy_score: str | None = None,
     score_definitions: Mapping[str, Mapping[str, Any]] | None = None,
     config: Mapping[str, Any] | None = None,
     may_change: Collection[str] = (),
@@ -102,6 +103,8 @@ def fit(
         check_health: Mark each checkpoint that has diverged or is worse than the start, for
             `Run.load_healthy`. If a run looks wrong, this calls `evaluate` on the checkpoint and on
             the initial state.
+        accuracy_score: The name of a score from `evaluate` for which higher is better. A state
+            that beats the initial one on it is healthy, even if its `val_loss` has risen.
         score_definitions: For a `Job` in a sweep, the scores that may rank it, in order of
             preference, each with the settings that decide what it measures. Lower is better.
         config: JSON that describes the run. A resume with a different one is refused. Keys that end
@@ -151,6 +154,7 @@ def fit(
         keep=keep,
         tensorboard=tensorboard,
         check_health=check_health,
+        accuracy_score=accuracy_score,
         score_definitions=score_definitions,
         config=config,
         may_change=may_change,

@@ -73,6 +73,7 @@ class Job:
     keep: int = 3
     tensorboard: bool = False
     check_health: bool = False
+    accuracy_score: str | None = None
     score_definitions: Mapping[str, Mapping[str, Any]] | None = None
     config: Mapping[str, Any] | None = None
     may_change: Collection[str] = ()

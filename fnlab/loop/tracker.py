@@ -253,24 +253,32 @@ class Tracker:
         if not self.job.check_health:
             return None
         if self.step not in self._faults:
-            self._faults[self.step] = health.find_fault(
+            fault = health.find_fault(
                 self.history.state,
                 latest_val_loss=self.scores.get("val_loss"),
                 is_current=self._scored_step == self.step,
                 best_val_loss=self.best.get("best_val_loss", math.inf),
-                validate=lambda: self._val_loss(self.state),
-                validate_start=lambda: self._initial_val_loss,
+                validate=lambda: self._extra_scores(self.state).get("val_loss"),
+                validate_start=lambda: self._initial_scores.get("val_loss"),
             )
+            self._faults[self.step] = None if fault and self._has_gained_accuracy() else fault
         return self._faults[self.step]
 
-    def _val_loss(self, state: State) -> float | None:
+    def _has_gained_accuracy(self) -> bool:
+        """Whether the job's `accuracy_score` is above that of the initial state."""
+        if (name := self.job.accuracy_score) is None or not self._params_are_finite():
+            return False
+        now = self.scores if self._scored_step == self.step else self._extra_scores(self.state)
+        return now[name] > self._initial_scores[name]
+
+    def _extra_scores(self, state: State) -> dict[str, float]:
         """Run an extra validation, which leaves torch's generator as it was."""
         with torch.random.fork_rng(devices=[]):
-            return self._evaluate(state).get("val_loss")
+            return self._evaluate(state)
 
     @cached_property
-    def _initial_val_loss(self) -> float | None:
-        return self._val_loss(self.job.initial_state())
+    def _initial_scores(self) -> dict[str, float]:
+        return self._extra_scores(self.job.initial_state())
 
     def _checkpoint(self) -> Tree:
         return self._snapshot() | ({health.FAULT: self._fault()} if self.job.check_health else {})

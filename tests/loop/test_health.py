@@ -162,3 +162,19 @@ def test_weights_that_are_nan_never_replace_the_best_checkpoint(tmp_path):
             evaluate=lambda w, state: {"val_loss": w > 0},
         )
     assert fnlab.Run(tmp_path).load(best=True)["params"] == 0.5
+
+
+@pytest.mark.parametrize(("gain", "is_healthy"), [(1, True), (-1, False)])
+def test_a_gain_in_accuracy_outweighs_a_rise_in_val_loss(gain, is_healthy):
+    init, step = fnlab.make_step(lambda w, x, key: (w - w.detach(), {}), fnlab.optim.sgd(0.1))
+    result = fnlab.fit(
+        init,
+        step,
+        torch.zeros(()),
+        lambda i: torch.zeros(()),
+        num_steps=5,
+        evaluate=lambda w, state: {"val_loss": -w, "solved": -gain * w},
+        check_health=True,
+        accuracy_score="solved",
+    )
+    assert ("unhealthy" not in result.summary) == is_healthy

@@ -70,7 +70,7 @@ def _sudoku_job(options: NovaOptions) -> Job:
         weights = answering_weights(options, vars(result))
         return reasoner.final_scores(weights, task.val, options.output_dir)
 
-    return _job(
+    sudoku_job = _job(
         options,
         reasoner,
         puzzle_batches(
@@ -80,6 +80,8 @@ def _sudoku_job(options: NovaOptions) -> Job:
         validate=lambda weights: reasoner.scores(weights, sample, options.max_segments),
         finish=finish,
     )
+    # A model that solves more is also surer of its mistakes, so its `val_loss` may rise.
+    return replace(sudoku_job, accuracy_score="solved")
 
 
 def _with_epochs(options: NovaOptions, examples: int) -> NovaOptions:
