@@ -64,7 +64,7 @@ def run(system: str | System, argv: Sequence[str] | None = None) -> None:
 
 
 def _run_system(system: System, args: list[str]) -> None:
-    verb = args.pop(0) if args and not args[0].startswith("-") else None
+    verb = args.pop(0) if args and not args[0].startswith("-") else ""
     program = f"fnlab {system.name}"
     if verb in system.commands:
         command = parse(system.commands[verb], f"{program} {verb}", args)
@@ -76,7 +76,7 @@ def _run_system(system: System, args: list[str]) -> None:
             args.insert(0, f"--{system.training_verbs[verb]}")
         elif not {"-h", "--help", "--resume"} & {*args}:
             raise ValueError(f"{verb} takes a run's folder or an export first, and then options")
-    elif verb is not None:
+    elif verb:
         verbs = ", ".join([*system.commands, *system.training_verbs])
         raise ValueError(
             f"{system.name} has no verb {verb}: its verbs are {verbs}. To train, give options "

@@ -162,7 +162,8 @@ class _TwoCalls:
             return [boundary, *tree.split_tensors(self.values)[0]]
 
         self.module = private.trace(twice, [*tensors, *tensors]).module
-        self.boundary, *nodes = self.module.graph.output_node().args[0]  # type: ignore[misc, union-attr]
+        outputs: Any = self.module.graph.output_node().args[0]
+        self.boundary, *nodes = outputs
         self.values = tree.split_tensors(self.values)[1](nodes)
         self._numbers: dict[str, int] = {}
 
@@ -194,10 +195,11 @@ class _TwoCalls:
                 varies = draws or not varying.isdisjoint(operands)
                 # A cache may be computed afresh in one call and cut from a longer one in the next,
                 # so where a constant meets a varying tensor, only the constant's shape counts.
-                known = {x: [numbers[x]] for x in operands if x in varying or not varies}
-                arguments = fx.map_arg(
-                    (node.args, node.kwargs), lambda x, known=known: known.get(x) or _shape(x)
-                )
+                known: dict[fx.Node, Any] = {
+                    x: [numbers[x]] for x in operands if x in varying or not varies
+                }
+                known |= {x: _shape(x) for x in node.all_input_nodes if x not in known}
+                arguments = fx.map_arg((node.args, node.kwargs), known.__getitem__)
                 expression = (node.target, arguments, draws and node_call == call)
             if varies:
                 varying.add(node)

@@ -1,6 +1,5 @@
 """The signature of a call: all that a trace depends on. Calls with equal signatures share one."""
 
-import dataclasses
 import types
 from collections.abc import Hashable
 from typing import Any
@@ -48,7 +47,7 @@ def static_key(leaf: Any, parent: Tree) -> tuple[type, Hashable]:
     if isinstance(leaf, float | complex):
         return type(leaf), repr(leaf)
     hashes_by_value = type(leaf).__hash__ not in (None, object.__hash__)
-    if hashes_by_value and dataclasses.is_dataclass(leaf):
+    if hashes_by_value and hasattr(leaf, "__dataclass_fields__"):
         return type(leaf), (leaf, repr(leaf))
     if hashes_by_value or isinstance(leaf, _IMMUTABLE):
         return type(leaf), leaf

@@ -72,7 +72,8 @@ def move_to_epilogue(
         traced, final_values = _functionalize(traced)
     graph = traced.graph
     inputs, output_node = graph.find_nodes(op="placeholder"), graph.output_node()
-    outputs = list(output_node.args[0])
+    results: Any = output_node.args[0]
+    outputs: list[fx.Node] = list(results)
     final_values = {i: value for i, value in final_values.items() if i not in donated}
     with graph.inserting_before(output_node):
         copies = {inputs[i]: _clone(value) for i, value in final_values.items()}
@@ -91,7 +92,9 @@ def move_to_epilogue(
             if position is not None:
                 outputs[j] = inputs[position]
             for view in views:
-                outputs[j] = graph.node_copy(view, lambda _, parent=outputs[j]: parent)
+                outputs[j] = graph.node_copy(
+                    view, dict.fromkeys(view.all_input_nodes, outputs[j]).get
+                )
                 outputs[j].meta[IN_EPILOGUE] = True
     # A stage that only takes views is not compiled, so its results stay views.
     before_views.next.meta[STARTS_STAGE] = True

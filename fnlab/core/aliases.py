@@ -50,7 +50,7 @@ class Aliases:
 
 def _same_view(view: Tensor, base: Tensor, other: Tensor) -> Tensor:
     """The elements of `other` at the positions that `view` shows of `base`."""
-    by_memory_order = sorted(range(base.ndim), key=lambda axis: -base.stride(axis))
+    by_memory_order = sorted(range(base.ndim), key=lambda axis: -base.stride()[axis])
     offset = view.storage_offset() - base.storage_offset()
     positions = torch.arange(base.numel(), device=other.device)
     index = positions.as_strided(view.shape, view.stride(), offset)

@@ -155,7 +155,8 @@ def keyed(key: Tensor | None, position: int = 0, dropout: Dropout = "on") -> Ite
         dropout: Whether dropout is applied. See `Dropout`.
     """
     outer = innermost()
-    stream = outer and outer.stream if key is None else Stream(lambda: key, position)
+    outer_stream = outer.stream if outer else None
+    stream = outer_stream if key is None else Stream(lambda: key, position)
     with _entered(outer, stream, dropout) as mode:
         yield mode
 
@@ -260,7 +261,8 @@ def _require_grad(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> T
     transforms = private.transforms()
     if not transforms:
         return fn(*args, **kwargs)
-    x, *given = (*args, *kwargs.values())
+    arguments = list(args) + list(kwargs.values())
+    x, *given = arguments
     flag = given[0] if given else True
     # Without a gradient transform there is nothing to switch.
     if transforms[-1] == "Grad" and x.requires_grad != flag:

@@ -104,7 +104,9 @@ def _best_so_far(run: Run, step: int) -> Row:
     except checkpoint.CheckpointError as error:
         warn(f"{error}; the next validation takes its place")
         return {}
-    if not _is_from_fit(saved) or saved["step"] > step or "val_loss" not in saved["scores"]:
+    if saved is None or not _is_from_fit(saved):
+        return {}
+    if saved["step"] > step or "val_loss" not in saved["scores"]:
         return {}
     return {"best_step": saved["step"], "best_val_loss": saved["scores"]["val_loss"]}
 
@@ -123,7 +125,7 @@ def _restore(saved: Tree, fresh: Tree, num_steps: int, source: Path) -> Tree:
         raise ValueError(
             f"{refusal}: it is at step {saved['step']:,}, past num_steps {num_steps:,}"
         )
-    state = {}
+    state: dict[str, Tree] = {}
     for key, part in [("params", "model"), ("opt_state", "training state")]:
         state |= shaped_like({key: saved[key]}, {key: fresh[key]}, f"{refusal}: its {part}")
     opt_state = with_hyperparameters(state["opt_state"], fresh["opt_state"], fresh["params"])

@@ -61,7 +61,7 @@ class Source:
 
     def _leaf_to_device(self, leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):  # Its batch sizes must stay on the CPU.
-            return leaf.to(self.device)
+            return leaf.to(self.device)  # type: ignore[arg-type]
         if isinstance(leaf, Mapping):  # Such as a tokenizer's output.
             return self._to_device(dict(leaf))
         if isinstance(leaf, np.ndarray | np.generic | float):

@@ -156,7 +156,8 @@ def partition(rules: Mapping[str, Transform], label: Callable[[str, Tensor], str
         grads: Tree, state: Tree, params: Tree, *, loss: Tensor | None = None
     ) -> tuple[Tree, Tree]:
         named_grads = gradients_by_name(grads, params)
-        updates, new_states = {}, {}
+        updates: dict[str, Tree] = {}
+        new_states: dict[str, Tree] = {}
         for group, members in groups(params).items():
             group_grads = {name: named_grads[name] for name in members}
             group_updates, new_states[group] = update_fns[group](

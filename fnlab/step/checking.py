@@ -206,13 +206,13 @@ def _compare(
         result = run(*args)
         new, opt_state, metrics = tree.unstack(result)[1] if way == "vmapped" else result
         ours = plain.before | new | opt_state["model"] | {"loss": metrics["loss"]}
-        for name, error in _errors(ours, plain):
-            if not error <= tolerance:
+        for name, difference in _errors(ours, plain):
+            if not difference <= tolerance:
                 raise MismatchError(
                     f"{way} step {index + 1} differs from a plain loop at "
-                    f"{name.removeprefix('module.')}, by {error:.2%} of the plain loop's change"
+                    f"{name.removeprefix('module.')}, by {difference:.2%} of the plain loop's step"
                 )
-            worst = max(worst, error)
+            worst = max(worst, difference)
     return Outcome(worst)
 
 

@@ -28,8 +28,11 @@ def read_config(path: Path, system: str | None = None) -> dict[str, Any]:
 def stored_options[O: TrainOptions](kind: type[O], config: Config) -> O:
     """The options that a run's config records."""
     names = {field.name for field in dataclasses.fields(kind)} & config.keys()
-    values: dict[str, Any] = {name: config[name] for name in names}
-    return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in values.items()})
+    values: dict[str, Any] = {
+        name: tuple(config[name]) if isinstance(config[name], list) else config[name]
+        for name in names
+    }
+    return kind(**values)
 
 
 def resumed_config(options: TrainOptions) -> dict[str, Any] | None:

@@ -202,7 +202,7 @@ def _strictly_deterministic(name: str) -> dict[Any, Any]:
 
 # CUDA's fused attention takes its deterministic path only if nondeterminism would be an error. For
 # a whole step that setting would stop at any operator that has no deterministic form.
-STRICT_ATTENTION = {
+STRICT_ATTENTION: dict[Any, Any] = {
     **_strictly_deterministic("_scaled_dot_product_flash_attention_backward"),
     **_strictly_deterministic("_scaled_dot_product_efficient_attention_backward"),
 }

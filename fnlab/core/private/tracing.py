@@ -235,7 +235,7 @@ def _changes_shape(op: Any) -> bool:
 
 _VALUE_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _TENSOR_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
-_GRAD_ACCESSORS = (Tensor.grad.__get__, Tensor.grad.__set__)  # type: ignore[attr-defined,union-attr]
+_GRAD_ACCESSORS = (Tensor.grad.__get__, Tensor.grad.__set__)  # type: ignore[union-attr]
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _ATTENTION = (
     torch.nn.functional.scaled_dot_product_attention,

@@ -69,7 +69,7 @@ def embed_captions(
             tokenizer, list(captions), length or min(limit, DEFAULT_MAX_TOKENS), legacy
         )
         counts = np.array([len(row) for row in rows])
-        mask = np.arange(length or max(1, counts.max())) < counts[:, None]
+        mask = np.arange(length or max(1, int(counts.max()))) < counts[:, None]
         # SigLIP was trained on rows padded to its full length, with no attention mask.
         sees_padding = model.config.model_type.startswith("siglip") and not legacy
         ids = np.full(

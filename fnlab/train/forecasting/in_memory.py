@@ -79,14 +79,15 @@ def _holds_dates(cells: pd.Series) -> bool:
 def _has_no_times(table: pd.DataFrame) -> bool:
     """Whether the table has only numbers, and no header names a time or is a date."""
     return all(dtype.kind in "biuf" for dtype in table.dtypes) and not any(
-        plain(name) in TIME_NAMES or DATE.match(name) or PERIOD.match(name) for name in table
+        plain(name) in TIME_NAMES or DATE.match(name) or PERIOD.match(name)
+        for name in map(str, table)
     )
 
 
 def _with_plain_dtype(cells: pd.Series) -> pd.Series:
     """A column as numbers, timestamps or text, which is what the reader takes."""
     if isinstance(cells.dtype, pd.SparseDtype):
-        cells = cells.sparse.to_dense()
+        cells = cells.astype(cells.dtype.subtype)
     if isinstance(cells.dtype, pd.PeriodDtype):
         return cells.dt.start_time
     if isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.kind == "M":

@@ -65,7 +65,7 @@ def _check_ends(panel: Panel, firsts: np.ndarray) -> None:
         warn(f"Skipped {len(panel.skipped) - MAX_WARNINGS:,} more series.")
     early = np.flatnonzero(panel.utc[firsts] <= panel.utc[firsts - 1].max())
     for i in early[:MAX_WARNINGS]:
-        end = panel.times([firsts[i] - 1])[0]
+        end = panel.times(firsts[[i]] - 1)[0]
         warn(f"{panel.names[i]} ends early, at {end}, and is forecast from there")
     if len(early) > MAX_WARNINGS:
         warn(f"{len(early) - MAX_WARNINGS:,} more series end early.")

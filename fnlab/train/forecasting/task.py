@@ -153,6 +153,6 @@ def parse_time(panel: Panel, text: str | None, end: bool = False) -> int | None:
             return int(text)
         time = pd.to_datetime(text, format="ISO8601")
     except ValueError:
-        raise ValueError(f"{text!r} is not a time such as {panel.times([0])[0]}") from None
+        raise ValueError(f"{text!r} is not a time such as {panel.times(slice(0, 1))[0]}") from None
     time = pd.Period(text).end_time.floor("us") if end and ":" not in text else time
     return int(panel.clock.read(pd.DatetimeIndex([time]))[0][0])

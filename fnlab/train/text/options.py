@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from fnlab.train.options import TrainOptions
 from fnlab.train.system import Command, Evaluate
@@ -12,8 +13,8 @@ lazy from fnlab.train.text.trained import TextModel
 class TextOptions(TrainOptions):
     """The options of training on text."""
 
-    SHAPE_OPTIONS = ("tokenizer", "vocab_size")
-    VAL_LOSS_OPTIONS = ("text_field", "token_dtype")
+    SHAPE_OPTIONS: ClassVar[tuple[str, ...]] = ("tokenizer", "vocab_size")
+    VAL_LOSS_OPTIONS: ClassVar[tuple[str, ...]] = ("text_field", "token_dtype")
 
     data: str | None = None
     """A text file, a folder, JSON Lines or a token array. By default, Python's own manual."""
