@@ -25,11 +25,8 @@ def resolve_options[O: TrainOptions](system: System[O], given: Mapping[str, Any]
     origin = _resumed_run(given)
     stored = read_config(origin, system.name) if origin else None
     if stored:
-        if given.get("init_from") and not stored.get("init_from"):
-            raise ValueError(
-                f"{origin} did not start from another run: leave out --init_from to resume it, or "
-                "leave out --resume and choose a new --output_dir"
-            )
+        if given.get("init_from"):
+            _require_same_start(origin, stored.get("init_from"), Path(given["init_from"]))
         defaults = vars(stored_options(system.options, stored))
     else:
         inherited = _inherited(system, given) if given.get("init_from") else {}
@@ -74,6 +71,20 @@ def _resumed_run(given: Mapping[str, Any]) -> Path | None:
     # other option, a folder that holds no run was mistyped, and reading its config will say so.
     is_bare = given.keys() <= {"output_dir", "resume"}
     return origin if is_bare or Run(origin).exists() else None
+
+
+def _require_same_start(origin: Path | None, recorded: str | None, given: Path) -> None:
+    """A resumed run has its own weights. `--init_from` may only repeat where it started."""
+    if not recorded:
+        cause = "did not start from another run"
+    elif given.exists() and Path(recorded).exists() and not given.samefile(recorded):
+        cause = f"started from {recorded}, not from {given}"
+    else:
+        return
+    raise ValueError(
+        f"{origin} {cause}: leave out --init_from to resume it, or leave out --resume and choose "
+        "a new --output_dir"
+    )
 
 
 def _inherited(system: System, given: Mapping[str, Any]) -> dict[str, Any]:

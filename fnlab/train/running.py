@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from fnlab.loop.jobs import Job, Result
 from fnlab.loop.resuming import DataChangedError
 from fnlab.loop.run import Run
 from fnlab.loop.sweeps import sweep
-from fnlab.train.configs import resumed_config
+from fnlab.train.configs import read_config
 from fnlab.train.options import TrainOptions
 from fnlab.train.resolving import resolve_options
 from fnlab.train.sweep_plan import SweepPlan, plan_sweep
@@ -40,14 +40,24 @@ def make_job[O: TrainOptions](system: System[O], options: O) -> Job:
         require("tensorboard")
     if options.num_threads:
         torch.set_num_threads(options.num_threads)
-    base = _base_run(options)
-    model = system.load(base, "cpu") if base else None
+    # A run with a checkpoint needs the earlier run only for `initial_val_loss`. By now that run
+    # may have been deleted, emptied or replaced.
+    has_weights = options.origin and Run(options.origin).has_checkpoint()
+    unless_resuming = suppress(ValueError, OSError) if has_weights else suppress()
+    model = None
+    if options.init_from:
+        with unless_resuming:
+            read_config(Path(options.init_from), system.name)  # Refuses a run of another system.
+            model = system.load(Path(options.init_from), "cpu")
     torch.manual_seed(options.seed)
     job = system.job(options)
-    if model is None:
-        return job
-    say(f"The initial weights are those of {options.init_from}.")
-    return _compared_with_start(dataclasses.replace(job, params=model.initial_params(job.params)))
+    if model is not None:
+        with unless_resuming:
+            params = model.initial_params(job.params)
+            job = _compared_with_start(dataclasses.replace(job, params=params))
+        if not has_weights:
+            say(f"The initial weights are those of {options.init_from}.")
+    return job
 
 
 def _compared_with_start(job: Job) -> Job:
@@ -71,16 +81,6 @@ def _compared_with_start(job: Job) -> Job:
         return scores | {"initial_val_loss": initial}
 
     return dataclasses.replace(job, finish=finish)
-
-
-def _base_run(options: TrainOptions) -> Path | None:
-    """The run to take weights from. A run that has its own checkpoint no longer needs it."""
-    if not options.init_from:
-        return None
-    has_weights = (
-        options.origin and resumed_config(options) and Run(options.origin).has_checkpoint()
-    )
-    return None if has_weights and not Path(options.init_from).exists() else Path(options.init_from)
 
 
 def _train_one(system: System, options: TrainOptions) -> Path:

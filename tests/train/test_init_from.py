@@ -113,3 +113,16 @@ def test_covariates_stay_covariates_where_the_new_data_has_them(command):
         model.predict(past_covariates=())
     alone = fnlab.train_model("forecast", frame["sales"], init_from=base, num_steps=1)
     assert alone.layout.covariates == ()
+
+
+def test_resuming_needs_no_earlier_weights_and_takes_no_others(command):
+    command(*trainers.arguments("agent"), "--num_steps", 1, "--output_dir", "base")
+    data = fnlab.Run("base").config()["data"]
+    command("agent", "--data", data, "--init_from", "base", "--num_steps", 1, "--output_dir", "new")
+    shutil.copytree("base", "other")
+    shutil.rmtree("base/checkpoints")
+    resume = "agent", "--output_dir", "new", "--resume", "--num_steps", 2
+    with pytest.raises(SystemExit, match=r"started from .*base, not from other"):
+        command(*resume, "--init_from", "other")
+    command(*resume, "--init_from", "base")
+    assert fnlab.Run("new").summary()["step"] == 2
