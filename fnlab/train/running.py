@@ -43,16 +43,16 @@ def make_job[O: TrainOptions](system: System[O], options: O) -> Job:
     # A run with a checkpoint needs the earlier run only for `initial_val_loss`. By now that run
     # may have been deleted, emptied or replaced.
     has_weights = options.origin and Run(options.origin).has_checkpoint()
-    unless_resuming = suppress(ValueError, OSError) if has_weights else suppress()
+    tolerated = (ValueError, OSError) if has_weights else ()
     model = None
     if options.init_from:
-        with unless_resuming:
+        with suppress(*tolerated):
             read_config(Path(options.init_from), system.name)  # Refuses a run of another system.
             model = system.load(Path(options.init_from), "cpu")
     torch.manual_seed(options.seed)
     job = system.job(options)
     if model is not None:
-        with unless_resuming:
+        with suppress(*tolerated):
             params = model.initial_params(job.params)
             job = _compared_with_start(dataclasses.replace(job, params=params))
         if not has_weights:
