@@ -55,7 +55,10 @@ def open_folder(run: Run, job: Job, fresh: Tree) -> tuple[Tree | None, Row]:
         planned = origin.config()["num_steps"] if origin.exists() else job.num_steps
         if planned != job.num_steps:
             verb = "stretches" if planned < job.num_steps else "shrinks"
-            say(f"The schedule {verb} from {planned:,} to {job.num_steps:,} steps.")
+            say(
+                f"The run {verb} from {planned:,} to {job.num_steps:,} steps, and so does any "
+                "schedule that is set by num_steps."
+            )
     elif resume:
         say(f"{run.folder} has no checkpoint yet, so training starts from step 0.")
 

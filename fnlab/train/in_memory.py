@@ -17,6 +17,7 @@ type Writer = Callable[[Any, Path], Path]  # As `System.write_data`.
 
 LONGEST_PATH = 1000  # A longer string is the data itself, as is one with a line break.
 NAME = "the given data"
+CACHE_KIND = "data-given-in-memory"  # The name explains the error if the cache has been cleared.
 
 
 def is_in_memory(data: object) -> bool:
@@ -29,13 +30,13 @@ def is_in_memory(data: object) -> bool:
 def cached_file(data: object, write: Writer) -> Path:
     """Write `data` to the cache, named by its content, so a run can be resumed and scored later."""
     _refuse_paths(data)
-    with tempfile.TemporaryDirectory(dir=cache_dir("given")) as folder:
+    with tempfile.TemporaryDirectory(dir=cache_dir(CACHE_KIND)) as folder:
         path = write(data, Path(folder))
 
         def move(entry: Path) -> None:
             shutil.move(path, entry)
 
-        return cached("given", digest(checksum(Path(folder)).decode()), move) / path.name
+        return cached(CACHE_KIND, digest(checksum(Path(folder)).decode()), move) / path.name
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from fnlab.core.extras import require
 from fnlab.distributed import ranks
 from fnlab.loop import grid
 from fnlab.loop.console import duration, figures, quiet, say, warn
-from fnlab.loop.fitting import run
+from fnlab.loop.fitting import Interrupted, run
 from fnlab.loop.jobs import Job, Result
 from fnlab.loop.resuming import DataChangedError
 from fnlab.loop.run import Run
@@ -86,8 +86,15 @@ def _compared_with_start(job: Job) -> Job:
 def _train_one(system: System, options: TrainOptions) -> Path:
     assert options.output_dir
     with ranks.spread(), quiet() if ranks.index() else nullcontext():
-        with _pointing_to_init_from(options.origin):
-            summary = dict(run(make_job(system, options)).summary)
+        try:
+            with _pointing_to_init_from(options.origin):
+                summary = dict(run(make_job(system, options)).summary)
+        except Interrupted as stop:
+            stop.add_note(
+                f"The run is in {options.output_dir}. fnlab.load_model opens its last checkpoint, "
+                "and resume=True continues from there."
+            )
+            raise
         trained, compiled = (duration(summary.pop(f"{x}_seconds")) for x in ("train", "compile"))
         say(f"Trained for {trained}, and compiled for {compiled}.")
         say(f"Results are in {options.output_dir}.")

@@ -243,6 +243,7 @@ def test_large_products_keep_full_precision_and_restore_torchs_settings():
 
 def test_a_16_bit_product_feeds_the_next_without_passing_through_float32(monkeypatch):
     monkeypatch.setattr("fnlab.compile.rewrites.cpu_has_bf16", lambda: True)
+
     def fn(x, w):
         y = x @ w
         return y.view(4, 16).T @ x.view(4, 16), y
