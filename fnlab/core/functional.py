@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from fnlab.core import attributes, keyed, private, tree
-from fnlab.core.aliases import Aliases
+from fnlab.core.aliases import Aliases, refuse_shared_memory
 from fnlab.core.attributes import InferenceCaches, Snapshot, Write
 from fnlab.core.binding import Binding, ForwardCalls, Tensors, locked
 from fnlab.core.errors import ImpureError
@@ -19,6 +20,8 @@ from fnlab.core.private import modules
 from fnlab.core.statistics import RunningStatistics
 
 Params = dict[str, Tensor]
+
+_instances: WeakSet[Apply] = WeakSet()
 
 
 def functional(module: nn.Module) -> tuple[Params, Apply]:
@@ -33,7 +36,8 @@ def functional(module: nn.Module) -> tuple[Params, Apply]:
         `module.named_parameters()`, and `apply(params, *args, **kwargs)` calls the module.
 
     Raises:
-        ValueError: If the module has lazy parameters, whose shapes are not known yet.
+        ValueError: If the module has lazy parameters, whose shapes are not known yet, or a
+            trainable parameter shares its memory with another parameter or a buffer.
 
     Example:
         >>> params, apply = functional(nn.Linear(3, 2))
@@ -79,6 +83,7 @@ class Apply:
                 self.trainable[name] = p
             else:
                 self._frozen[name] = p.detach()
+        refuse_shared_memory(self.trainable, self._frozen | buffers)
         self._shapes = {name: p.shape for name, p in self.trainable.items()}
         norms = {
             prefix: layer
@@ -88,6 +93,7 @@ class Apply:
         self._statistics = RunningStatistics(norms, self.trainable)
         self._aliases = Aliases(module, self.trainable | buffers)
         self._caches = InferenceCaches()
+        _instances.add(self)
 
     def __call__(
         self,
@@ -356,6 +362,31 @@ class Apply:
                 "give make_step model_state=apply.state, and pass state= to apply"
             )
         return new
+
+
+def refuse_own_parameters(used: set[int], params: tree.Tree) -> None:
+    """Refuse a loss that read a module's own parameters, whose gradient `params` would not get.
+
+    Any other module, such as a teacher, may be called directly.
+
+    Args:
+        used: The ids of the `nn.Parameter`s that the loss would pass a gradient to.
+        params: What the loss was given.
+    """
+    calls = ForwardCalls.current.get()
+    if not used or calls is None:
+        return
+    called = {binding.module for binding in calls.latest}
+    names = params.keys() if isinstance(params, Mapping) else None
+    for apply in _instances.copy():
+        is_trained = apply.module in called if called else apply.trainable.keys() == names
+        for name, own in apply.trainable.items():
+            if is_trained and id(own) in used:
+                raise ImpureError(
+                    f"the loss reads the module's own {name}, which training does not change, so "
+                    f'its gradient would be lost: use params["{name}"], or call the module '
+                    "through apply. If you mean its initial value, detach it or use torch.no_grad()"
+                )
 
 
 def _call_method(module: nn.Module, method: str, args: Any, kwargs: Any) -> Any:

@@ -53,6 +53,8 @@ class Keyed(scope.Scope):
         replaced: By id, each tensor that could not be changed in place, and its new value.
         unused: The ids of the tensors in `watching_reads` that no function has been given yet.
         read: The ids of those whose first use was to read them, and not to overwrite them.
+        parameters_used: If it is a set, it collects the id of each trainable `nn.Parameter` that
+            a gradient could reach.
     """
 
     def __init__(self, replaced: dict[int, tuple[Tensor, Tensor]]) -> None:
@@ -62,6 +64,7 @@ class Keyed(scope.Scope):
         self.replaced = replaced
         self.unused: set[int] = set()
         self.read: set[int] = set()
+        self.parameters_used: set[int] | None = None
 
     def __copy__(self) -> Self:
         duplicate = type(self)(dict(self.replaced))
@@ -74,13 +77,16 @@ class Keyed(scope.Scope):
             self._note_first_uses(fn, args, kwargs)
         if rule is _assign_data:
             old, new = self.current(args)
-            return self.replace(old, new.detach())
+            return self.replace(old, _with_history_of(old, new))
         if self.replaced:
             args, kwargs = self.current((args, kwargs))
         if kwargs.get("out") is not None and (rule or private.transforms()):  # vmap takes no out=.
             out, rest = kwargs["out"], {name: x for name, x in kwargs.items() if name != "out"}
             return tree.map(self.write, out, self.__torch_function__(fn, types, args, rest))
-        return rule(self, fn, types, args, kwargs) if rule else fn(*args, **kwargs)
+        result = rule(self, fn, types, args, kwargs) if rule else fn(*args, **kwargs)
+        if self.parameters_used is not None:
+            self.parameters_used.update(_differentiated_parameters(fn, args, kwargs, result))
+        return result
 
     @contextmanager
     def watching_reads(self, tensors: Mapping[str, Tensor]) -> Iterator[set[str]]:
@@ -195,6 +201,21 @@ def _name(fn: Any) -> str:
     return getattr(fn, "__name__", "").partition(".")[0]
 
 
+def _differentiated_parameters(fn: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
+    """The ids of the trainable `nn.Parameter`s to which this call would pass a gradient."""
+    found = [
+        x
+        for arg in (args[:1] if fn in _CONVERSIONS else (*args, *kwargs.values()))
+        for x in (arg if type(arg) in (list, tuple) else (arg,))
+        if type(x) is torch.nn.Parameter
+    ]
+    if not found or not torch.is_grad_enabled() or fn in _DETACHES or modules.reads_only_shapes(fn):
+        return []
+    if not tree.split_tensors(result, floats_only=True)[0]:
+        return []
+    return [id(x) for x in found if x.requires_grad]
+
+
 @functools.lru_cache(maxsize=4096)
 def _rule(fn: Any) -> Rule | None:
     """What the scope does with one of torch's functions, if anything."""
@@ -252,6 +273,18 @@ def _assign_data(*_: Any) -> None:
     """Stands for the rule for `x.data = value`, which `__torch_function__` applies itself."""
 
 
+def _with_history_of(old: Tensor, new: Tensor) -> Tensor:
+    """The values of `new` with the gradient of `old`, as a straight-through estimator needs."""
+    # Inside `vmap`, a tensor does not tell whether an outer transform differentiates it.
+    transforms = private.transforms()
+    has_history = old.requires_grad or ("Grad" in transforms and transforms[-1] == "Vmap")
+    are_floats = old.is_floating_point() and new.is_floating_point()
+    if not (has_history and are_floats and old.shape == new.shape):
+        return new.detach()
+    with torch.enable_grad():
+        return new.detach() + (old - old.detach()).nan_to_num().to(new)
+
+
 def _read_data(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
     return args[0].detach()
 
@@ -277,6 +310,9 @@ def _validate(mode: Keyed, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
 
 _TENSOR: Any = Tensor
 _METADATA = {_TENSOR.shape.__get__, _TENSOR.dtype.__get__, _TENSOR.device.__get__, Tensor.size}
+_DETACHES = {Tensor.detach, torch.detach, _TENSOR.data.__get__, _TENSOR.grad.__get__}
+# These read the values of their first argument only.
+_CONVERSIONS = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
 _OVERWRITES = {Tensor.copy_, Tensor.fill_, Tensor.zero_}
 _OTHER_RULES: dict[Any, Rule] = {
     torch.autograd.grad: _run_inside_scope,  # Hooks and custom backward passes may draw too.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fnlab.core import keyed, random, tree
 from fnlab.core.devices import device_of
+from fnlab.core.functional import refuse_own_parameters
 from fnlab.core.grad import is_differentiating
 from fnlab.core.precision import compute_dtype, with_precision, without_tf32
 from fnlab.core.tree import Tree
@@ -93,7 +94,14 @@ def make_step(
 
     def keyed_loss(params: Tree, batch: Tree, key: Tensor, *state: Tree) -> Any:
         with keyed.keyed(key, keyed.LOSS) as mode:
-            return mode.current(loss_fn(params, batch, key, *state))
+            outer, used = mode.parameters_used, set[int]()
+            mode.parameters_used = used
+            try:
+                result = mode.current(loss_fn(params, batch, key, *state))
+            finally:
+                mode.parameters_used = outer
+        refuse_own_parameters(used, params)
+        return result
 
     def unscaled_gradient(
         params: Tree, opt_state: Tree, batch: Tree, key: Tensor

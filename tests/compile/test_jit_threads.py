@@ -128,3 +128,13 @@ def test_an_inherited_precision_stays_inherited():
             pass
         assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
     assert torch.backends.mkldnn.matmul.fp32_precision == "none"
+
+
+def test_a_function_that_computes_in_another_thread_runs_eagerly():
+    def fn(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.sin, x).result() + 1
+
+    x = torch.arange(3.0)
+    with pytest.warns(UserWarning, match="in another thread"):
+        assert_close(fnlab.jit(fn)(x), x.sin() + 1)

@@ -84,6 +84,25 @@ def writes_through_data(self, x):
     return self.body(x + self.average)
 
 
+def binarizes_through_data(self, x):
+    """The straight-through estimator of binarized networks."""
+    with torch.no_grad():
+        x.data = x.data.sign()
+    return self.body(x)
+
+
+def with_detached_aliases():
+    module = Net(lambda self, x: self.body(x @ self.whole) + self.column)
+    module.whole, module.column = module.first.weight.detach(), module.first.weight.data[:, 1]
+    return module
+
+
+def with_interleaved_parameters():
+    module, fused = Net(lambda self, x: self.body(x)), torch.randn(4, 10)
+    module.first.weight.data, module.body[2].weight.data = fused.split([4, 6], 1)
+    return module
+
+
 def branches(self, x):
     # The branch that is not taken has no finite gradient.
     def root(y):
@@ -154,6 +173,9 @@ MODULES = {
     "side_result": lambda: Net(checkpoint_with_a_side_result),
     "assigns_data": lambda: Net(assigns_data),
     "writes_through_data": lambda: Net(writes_through_data),
+    "binarizes_through_data": lambda: Net(binarizes_through_data),
+    "detached_aliases": with_detached_aliases,
+    "interleaved_parameters": with_interleaved_parameters,
     "hook": hooked,
     "freezes_for_one_pass": lambda: Net(freezes_for_one_pass),
     "input_gradient": lambda: Net(input_gradient),
@@ -330,6 +352,54 @@ def test_a_change_that_would_be_lost_is_refused(forward, message, wrap):
     params, apply = fnlab.functional(Net(forward))
     with pytest.raises(ImpureError, match=message):
         wrap(fnlab.grad(lambda p: apply(p, torch.ones(1, 1, 4)).sum()))(params)
+
+
+@pytest.mark.parametrize(
+    "tie",
+    [
+        lambda m: setattr(m[2].weight, "data", m[0].weight.data.T),
+        lambda m: setattr(m[2], "weight", nn.Parameter(m[0].weight.T, requires_grad=False)),
+        lambda m: m.register_buffer("row", m[0].weight.data[1]),
+    ],
+)
+def test_weights_that_are_tied_only_by_their_memory_are_refused(tie):
+    tie(module := mlp())
+    with pytest.raises(ValueError, match=r"0\.weight and \S+ are different tensors that share"):
+        fnlab.functional(module)
+
+
+def one_step(loss, params, way):
+    init, step = fnlab.make_step(lambda p, x, key: (loss(p, x), {}), optim.sgd(1.0))
+    args = params, init(params, KEY), torch.ones(4)
+    if way == "vmap":
+        return tree.unstack(vmap(step)(*tree.stack([args] * 2))[0])[0]
+    return (fnlab.jit(step) if way == "jit" else step)(*args)[0]
+
+
+@pytest.mark.parametrize("way", ["eager", "jit", "vmap"])
+def test_a_loss_that_reads_the_modules_own_parameters_is_refused(way):
+    params, apply = fnlab.functional(module := mlp())
+    for loss in (
+        lambda p, x: apply(p, x).sum() + sum(w.square().sum() for w in module.parameters()),
+        lambda p, x: module[0](x).sum() + apply(p, x).sum(),
+        lambda p, x: module(x).sum(),
+    ):
+        with pytest.raises(ImpureError, match=r"own 0\.weight"):
+            one_step(loss, params, way)
+
+
+@pytest.mark.parametrize("way", ["eager", "jit", "vmap"])
+def test_a_loss_may_use_a_teacher_and_the_initial_weights_as_constants(way):
+    (params, apply), (_, teacher) = fnlab.functional(module := mlp()), fnlab.functional(mlp())
+
+    def loss(p, x):
+        with torch.no_grad():
+            initial = module(x)
+        y = apply(p, x.to(module[0].weight)) - teacher.module(x) + initial
+        return y.square().sum() + (p["0.bias"] * module[0].bias.detach()).sum()
+
+    expected = tree.map(torch.sub, params, fnlab.grad(loss)(params, torch.ones(4)))
+    assert_close(one_step(loss, params, way), expected)
 
 
 def normalized():

@@ -61,6 +61,7 @@ def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> Trace:
     try:
         with compat.as_compile_error():
             module = record(watched, inputs)
+            _refuse_unrecorded_tensors(module)
             _lift_closed_over_tensors(module.graph)
             _replace_inplace_views(module.graph)
     except CompileError:
@@ -278,6 +279,13 @@ class _FunctionMode(TorchFunctionMode):
         for x in tree.split_tensors(values)[0]:
             if not self._is_fake(x):
                 raise _depends_on_values(f"{fn.__name__} of a closed-over tensor")
+
+
+def _refuse_unrecorded_tensors(module: fx.GraphModule) -> None:
+    """The tracer sees one thread, and would take another's results for constants with no values."""
+    for node in module.graph.find_nodes(op="get_attr"):
+        if hasattr(getattr(module, node.target, None), "fake_mode"):
+            raise CompileError("the function computes a tensor in another thread")
 
 
 def _lift_closed_over_tensors(graph: fx.Graph) -> None:
