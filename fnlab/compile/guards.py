@@ -20,9 +20,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from fnlab.compile.module_state import Attribute
+from fnlab.compile.module_state import ModuleCalls
 from fnlab.compile.signature import tensor_metadata
 from fnlab.core import attributes, tree
+from fnlab.core.private import modules
 from fnlab.core.private.compat import CompileError
 from fnlab.core.user_code import is_users_file
 
@@ -113,14 +114,14 @@ class Snapshot:
             known = len(self.names)
             self._search(fn)
 
-    def guards(self, closed_over: Sequence[Tensor], attributes_read: Sequence[Attribute]) -> Guards:
+    def guards(self, closed_over: Sequence[Tensor], calls: ModuleCalls) -> Guards:
         """Return the guards of the trace that has just been made.
 
         A value that the function itself has changed, such as a count of calls, gets no guard.
 
         Args:
             closed_over: The tensors that the trace reads.
-            attributes_read: The attributes of the modules that it called, as through `apply`.
+            calls: Its calls of modules, as through `apply`.
 
         Raises:
             CompileError: If the function keeps state in Python from one call to the next.
@@ -142,9 +143,12 @@ class Snapshot:
         found = {slot.module_attribute for slot in slots}
         slots += (
             _module_slot(module, name)
-            for module, name, _ in attributes_read
+            for module, name, _ in calls.attributes_read()
             if (module, name) not in found
         )
+        if calls.modules:
+            hook_ids = modules.hook_watcher(calls.modules)
+            slots.append(_Slot("a module's set of hooks", hook_ids, None, hook_ids()))
         return Guards(slots, closed_over)
 
     @contextmanager

@@ -37,6 +37,7 @@ class ModuleCalls:
     def __init__(self) -> None:
         self.writes: list[Write] = []
         self.constants: list[Tensor] = []
+        self.modules: set[nn.Module] = set()
         self._seen: dict[tuple[nn.Module, str], Any] = {}
         self._generators: list[tuple[str, Any, bytes]] = []
         self._depth = 0  # Only the outermost call is recorded. It covers its submodules.
@@ -67,6 +68,7 @@ class ModuleCalls:
 
     def _note_attributes(self, module: nn.Module, ignored: Sequence[str]) -> None:
         for owner in module.modules():
+            self.modules.add(owner)
             for name, value in vars(owner).items():
                 if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
                     label = f"{type(owner).__name__}.{name}"

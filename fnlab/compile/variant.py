@@ -143,7 +143,7 @@ def build_variant(
     with torch.no_grad(), snapshot.restored_on_error():
         trace, calls = purity.without_global_draws(trace_once)
         module_state.require_stateless(copy.copy(flat_fn), tensors, calls)
-        guards = snapshot.guards(trace.closed_over, calls.attributes_read())
+        guards = snapshot.guards(trace.closed_over, calls)
         with compat.as_compile_error():
             unroll = writes.scans_need_unrolling(trace.module.graph)
         if unroll:

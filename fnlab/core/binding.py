@@ -101,8 +101,8 @@ class _Caller(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, fn: Callable[[], Any]) -> Any:
-        return fn()
+    def __call__(self, fn: Callable[[], Any]) -> Any:
+        return fn()  # As `forward`, it would also run the hooks that are set for all modules.
 
 
 @contextmanager

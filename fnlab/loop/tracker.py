@@ -219,8 +219,10 @@ class Tracker:
     def _evaluate(self, state: State) -> dict[str, float]:
         if self.job.evaluate is None:
             return {}
+        # `evaluate` may keep the best weights so far, and the next step overwrites the state.
+        params = tree.map_tensors(torch.clone, state[0])
         with ranks.spread(False):  # The other ranks are waiting.
-            return {name: float(x) for name, x in self.job.evaluate(*state).items()}
+            return {name: float(x) for name, x in self.job.evaluate(params, state[1]).items()}
 
     def _log(self, evaluates: bool) -> Row:
         row = {"step": self.step} | self.history.flush()

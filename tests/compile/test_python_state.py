@@ -258,3 +258,24 @@ def test_a_forward_mode_tangent_is_kept():
         result = fast(forward_ad.make_dual(X, torch.ones(4)))
         assert_close(forward_ad.unpack_dual(result).tangent, 2 * X)
     assert traced == [False]  # A compiled kernel would drop the tangent.
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda layer: layer.register_forward_hook(lambda module, args, y: 2 * y),
+        lambda layer: layer.register_forward_pre_hook(lambda module, args: 2 * args[0]),
+        lambda layer: layer.register_full_backward_pre_hook(lambda module, g: (2 * g[0],)),
+        lambda layer: layer.weight.register_hook(lambda grad: 2 * grad),
+    ],
+)
+def test_a_hook_that_is_added_or_removed_between_calls_is_followed(register):
+    module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    params, apply = fnlab.functional(module)
+    gradient = fnlab.grad(lambda params: apply(params, X).sum())
+    fast = fnlab.jit(gradient)
+    without_hook = fast(params)
+    with register(module[1]):
+        assert_close(fast(params), gradient(params))
+        assert not torch.equal(fast(params)["1.weight"], without_hook["1.weight"])
+    assert_close(fast(params), without_hook)

@@ -454,3 +454,9 @@ def test_threads_may_share_a_module_and_its_parts():
         thread.join()
     assert wrong == [False] * 177
     assert all(p is own[name] for name, p in module.named_parameters())
+
+
+def test_a_hook_for_all_modules_runs_once_for_each():
+    params, apply = fnlab.functional(module := mlp())
+    with nn.modules.module.register_module_forward_hook(lambda module, args, y: 2 * y):
+        assert_close(apply(params, torch.ones(4)), module(torch.ones(4)))

@@ -211,3 +211,16 @@ def test_fit_takes_the_fields_of_a_job_and_passes_each_one_on(monkeypatch):
     monkeypatch.setattr("fnlab.loop.fitting.run", vars)
     values = {name: number for number, (name, _, _) in enumerate(arguments(fnlab.Job), 1)}
     assert fnlab.fit(**values) == values
+
+
+def test_the_parameters_that_evaluate_keeps_are_not_overwritten():
+    kept = []
+
+    def evaluate(params, opt_state):
+        kept.append(params["w"].detach())
+        return {"val_loss": params["w"]}
+
+    init, step = fnlab.make_step(lambda params, x, key: (params["w"], {}), optim.sgd(1.0))
+    params = {"w": torch.zeros(())}
+    fnlab.fit(init, step, params, lambda _: X, num_steps=4, eval_every=2, evaluate=evaluate)
+    assert [w.item() for w in kept] == [0, -2, -4]

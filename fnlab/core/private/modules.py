@@ -2,7 +2,10 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ FLATTEN_RNN_WEIGHTS = getattr(torch, "_cudnn_rnn_flatten_weight", None)
 RNN_WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
 # The attributes that every module has, such as its tables of hooks.
 BASE_ATTRIBUTES = frozenset(vars(nn.Module()))
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 @functools.cache
@@ -42,6 +46,24 @@ def base(x: Tensor) -> Tensor | None:
 def gradient_hooks(x: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
     """The hooks that were registered with `x.register_hook`."""
     return list((getattr(x, "_backward_hooks", None) or {}).values())
+
+
+def hook_watcher(owners: Iterable[nn.Module]) -> Callable[[], str]:
+    """Make a quick function that lists the ids of the hooks on these modules and their parameters.
+
+    Its result is interned, so it is the same object for as long as the hooks are the same.
+    """
+    tables, parameters = [], []
+    for owner in owners:
+        tables += (vars(owner).get(name, ()) for name in _HOOK_TABLES)
+        parameters += (p for p in owner.parameters(recurse=False) if isinstance(p, nn.Parameter))
+    get_table = operator.attrgetter("_backward_hooks")
+
+    def hook_ids() -> str:
+        in_use = filter(None, itertools.chain(tables, map(get_table, parameters)))
+        return sys.intern(repr([list(table) for table in in_use]))
+
+    return hook_ids
 
 
 def has_accumulation_hooks(x: Tensor) -> bool:
