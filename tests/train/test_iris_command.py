@@ -93,6 +93,9 @@ def test_a_run_inside_its_data_resumes_and_sampling_replaces_nothing(command, fo
     command("iris", "sample", run, "--num", 1, "--steps", 1)
     assert link.with_name("sample_0000.png").read_text() == "mine" and not link.exists()
     assert Image.open(link.with_name("sample_0002.png")).size == (8, 8)
+    with pytest.raises(SystemExit, match="would add the samples to the run's data"):
+        command("iris", "sample", run, "--out", folder / "drawn")
+    command("iris", "sample", run, "--num", 1, "--steps", 1, "--out", run / "mine")
     command("iris", "--output_dir", run, "--resume", "--num_steps", 2)
     assert fnlab.Run(run).config()["split_by"] == "content"
     with pytest.raises(SystemExit, match="nothing is left to train on"):

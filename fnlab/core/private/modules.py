@@ -53,7 +53,8 @@ def hook_watcher(owners: Iterable[nn.Module]) -> Callable[[], str]:
 
     Its result is interned, so it is the same object for as long as the hooks are the same.
     """
-    tables, parameters = [], []
+    tables: list[Any] = []
+    parameters: list[Any] = []
     for owner in owners:
         tables += (vars(owner).get(name, ()) for name in _HOOK_TABLES)
         parameters += (p for p in owner.parameters(recurse=False) if isinstance(p, nn.Parameter))

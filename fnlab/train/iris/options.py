@@ -149,6 +149,13 @@ class SampleImages(Command):
 
     def execute(self, model: IrisModel) -> None:
         folder = self.out or self.run / "samples"
+        if not folder.resolve().is_relative_to(self.run.resolve()):  # Readers skip a run's files.
+            for data in filter(None, (model.config["data"], model.config["val_data"])):
+                if Path(data).is_dir() and folder.resolve().is_relative_to(Path(data).resolve()):
+                    raise ValueError(
+                        f"--out {folder} would add the samples to the run's data in {data}: "
+                        "choose a folder outside it"
+                    )
         encoders, batches = model.draw(**self.arguments("out"))
         encoders.save(batches, folder)
         print(f"Wrote {self.num} to {folder}.")
