@@ -5,6 +5,7 @@ A kernel for a CPU is a shared library. For other devices it is a file that Indu
 
 import functools
 import operator
+import re
 import shutil
 import sys
 import tempfile
@@ -45,7 +46,13 @@ class CachedKernel:
             self.run = inductor.load_library(entry / LIBRARY)
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
-        return self.run(tensors)
+        try:
+            return self.run(tensors)
+        except RuntimeError as error:
+            # A library turns an operator's Python error into text, with a traceback after "At:".
+            if refusal := re.match(r"ValueError: (.*?)\n\nAt:", str(error), re.DOTALL):
+                raise ValueError(refusal[1]) from None
+            raise
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return CachedKernel, (self.key,)
