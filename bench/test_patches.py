@@ -30,12 +30,6 @@ def decode():
     return Workload(fn, (torch.randn(1, 128), weights))
 
 
-def wide_projection():
-    """A narrow input projected to many features, as by a patch embedding."""
-    args = torch.randn(8192, 16), torch.randn(256, 16), torch.randn(256)
-    return Workload(lambda x, weight, bias: F.linear(x, weight, bias).relu(), args)
-
-
 def write_one_row():
     """A token's keys written into a cache."""
     args = torch.zeros(4, 1024, 64), torch.tensor([3]), torch.randn(4, 1, 64)
@@ -99,7 +93,6 @@ def compiled(monkeypatch, tmp_path_factory):
     ("patch", "workload"),
     [
         (patches.one_row_products, decode),
-        (patches.fused_biases, wide_projection),
         (patches.puts_in_place, write_one_row),
         (patches.stored_broadcasts, rotary_embeddings),
     ],

@@ -70,21 +70,6 @@ def one_row_products() -> AbstractContextManager[Any]:
     return _replacing_lowering(aten.mm.default, mm)
 
 
-def fused_biases() -> AbstractContextManager[Any]:
-    """Add a linear layer's bias in the loop that reads the product.
-
-    `addmm` would first copy the bias into every row of the output.
-    """
-    from torch._inductor.lowering import lowerings
-
-    def addmm(original: Any, bias: Any, a: Any, b: Any, **kwargs: Any) -> Any:
-        if kwargs or a.get_dtype() != torch.float32:
-            return original(bias, a, b, **kwargs)
-        return lowerings[aten.add.Tensor](lowerings[aten.mm.default](a, b), bias)
-
-    return _replacing_lowering(aten.addmm.default, addmm)
-
-
 def puts_in_place() -> AbstractContextManager[Any]:
     """Use Inductor's in-place `index_put` where the order of the writes cannot matter.
 
@@ -159,6 +144,5 @@ FOR_ANY_DEVICE: list[Patch] = [puts_in_place, stored_broadcasts]
 FOR_LIBRARIES: list[Patch] = [
     *FOR_ANY_DEVICE,
     one_row_products,
-    fused_biases,
     parallel_build,
 ]
