@@ -32,18 +32,6 @@ LARGE = {
 SYSTEMS = SMALL | LARGE
 ALL_NAMES = [*SMALL, *(pytest.param(name, marks=pytest.mark.long) for name in LARGE)]
 STEPS_PER_REQUEST = 10  # So that talking to a worker costs nothing that shows.
-FIRST_STEP = """
-import importlib, os, sys, time
-import torch
-start = time.perf_counter()
-from fnlab.compile import stepper
-def first(self, batch, step=stepper.Stepper.__call__):
-    step(self, batch)
-    print(time.perf_counter() - start, flush=True)
-    os._exit(0)
-stepper.Stepper.__call__ = first
-importlib.import_module("experiments." + sys.argv[1]).main(sys.argv[2:])
-"""
 
 
 @contextmanager
@@ -113,9 +101,25 @@ def test_built_in(name, first_run, report):
 @pytest.mark.parametrize("name", SMALL)
 def test_start_up(name, compiled, once, report, tmp_path):
     words = SMALL[name].split()
-    command = [sys.executable, "-c", FIRST_STEP, *words, f"--output_dir={tmp_path}"]
-    seconds = float(once(subprocess.check_output, command).splitlines()[-1])
-    report("from torch's import to the first step, with warm caches, s", seconds, "< 2")
+
+    def seconds_until(prefix, *args):
+        start = time.perf_counter()
+        with subprocess.Popen(
+            [sys.executable, *args], stdout=subprocess.PIPE, text=True
+        ) as process:
+            assert any(line.startswith(prefix) for line in process.stdout)
+            process.kill()
+            return time.perf_counter() - start
+
+    def first_step(folder):
+        options = "--log_every=1", f"--output_dir={tmp_path / folder}"
+        return seconds_until("step 1 ", "-m", "fnlab", *words, *options)
+
+    first_step("first")  # Only the command itself caches its trace.
+    seconds = once(first_step, "second")
+    importing = seconds_until("done", "-c", "import torch; print('done', flush=True)")
+    report("from Enter to the first step, with warm caches, s", seconds)
+    report("that less the import of torch, s", seconds - importing, "< 2")
     start = time.perf_counter()
     subprocess.check_output([sys.executable, "-m", "fnlab", words[0], "--help"])
     report("--help, s", time.perf_counter() - start, "< 1")
