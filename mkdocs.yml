@@ -65,5 +65,6 @@ nav:
       - puzzle-data.md
   - Look-up:
       - reference.md
+      - cache.md
       - performance.md
       - architecture.md

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,13 +15,50 @@ PARTIAL = ".partial"
 PARTIAL_WRITES = f".*.{'[0-9a-f]' * 8}{PARTIAL}"  # Matches what a killed `atomic_write` leaves.
 # A run lists the pictures and tables that it wrote here, each as its digest and its quoted name.
 LEDGER = ".fnlab-files"
+PRIVATE = 0o700  # The mode of a folder that only its owner can enter.
+
+
+def cache_root() -> Path:
+    """The cache's folder, which is `$FNLAB_CACHE` or else lies in the user's cache folder."""
+    return Path(os.environ.get("FNLAB_CACHE") or platformdirs.user_cache_dir("fnlab"))
 
 
 def cache_dir(kind: str) -> Path:
-    """The folder for one kind of rebuildable file, under `$FNLAB_CACHE` or the user's cache."""
-    folder = Path(os.environ.get("FNLAB_CACHE") or platformdirs.user_cache_dir("fnlab")) / kind
-    folder.mkdir(parents=True, exist_ok=True)
+    """The private folder for one kind of cache entry, which is made if it is missing.
+
+    Raises:
+        ValueError: If another user owns this folder or the cache.
+    """
+    root = cache_root()
+    root.mkdir(PRIVATE, parents=True, exist_ok=True)
+    if root.stat().st_uid != 0:  # The administrator's folders, such as /tmp, can be trusted.
+        require_own(root.resolve())
+    folder = root / kind
+    folder.mkdir(PRIVATE, exist_ok=True)
+    require_own(folder)
+    make_private(folder)
     return folder
+
+
+def is_own(path: Path) -> bool:
+    """Whether this user owns a path and, if it is a link, also its target."""
+    return sys.platform == "win32" or path.lstat().st_uid == path.stat().st_uid == os.geteuid()
+
+
+def require_own(path: Path) -> None:
+    """Refuse a part of the cache that another user could have filled."""
+    if not is_own(path):
+        raise ValueError(
+            f"{path} belongs to another user, and the cache holds code that fnlab runs: "
+            "set FNLAB_CACHE to a folder of your own"
+        )
+
+
+def make_private(folder: Path) -> None:
+    """Close a folder to other users, where the file system has permissions."""
+    if folder.stat().st_mode & 0o777 != PRIVATE:
+        with suppress(OSError):
+            folder.chmod(PRIVATE)
 
 
 @contextmanager

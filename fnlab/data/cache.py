@@ -1,28 +1,86 @@
 """Helpers for prepared data on disk: cache keys, content hashes, and writing in chunks."""
 
+import json
 import os
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from fnlab.core.cache import cached, hash_file
+
 CHUNK_BYTES = 1 << 24
+# File times advance in ticks of up to 2 seconds, so a file this new can change and keep its times.
+TICK_NS = 2 * 10**9
+HASHES = "hashes.json"
+OUTDATED = "source-changed"  # Marks an entry whose files changed while it was being built.
 
 
-def fingerprint(files: Iterable[Path], **settings: object) -> str:
-    """A cache key that changes with any file or setting, found without reading the files.
+class _Stamp(NamedTuple):
+    """What tells that a file is unchanged without reading it."""
 
-    The change time catches an edit that keeps the size and restores the modification time. Settings
-    count by their `repr`, so pass a large array as its `digest`.
+    inode: int
+    size: int
+    modified: int
+    changed: int  # This catches an edit that keeps the size and restores the modification time.
+
+
+def prepared(
+    kind: str, files: Sequence[Path], build: Callable[[Path], None], /, **settings: object
+) -> Path:
+    """The cache entry that `build(folder)` makes from these files and settings.
+
+    Files count by their paths and content, so touching one builds nothing. Settings count by their
+    `repr`, so pass a large array as its `digest`.
     """
-    hasher = xxhash.xxh3_128(ascii(sorted(settings.items())).encode())
-    for file in files:
-        stat = file.stat()
-        stamp = (os.fspath(file.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        hasher.update(ascii(stamp).encode())
-    return hasher.hexdigest()
+    paths = [os.fspath(file.absolute()) for file in files]
+    now, stamps = time.time_ns(), _stamps(paths)
+    hashes = _content_hashes(paths, stamps, now) if files else []
+
+    def build_and_check(folder: Path) -> None:
+        build(folder)
+        if _stamps(paths) != stamps:  # The entry may not match the content that names it.
+            (folder / OUTDATED).touch()
+
+    key = digest(ascii((sorted(settings.items()), paths, hashes)))
+    return cached(kind, key, build_and_check, lambda entry: (entry / OUTDATED).exists())
+
+
+def _stamps(paths: list[str]) -> list[_Stamp]:
+    return [_Stamp(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in map(os.stat, paths)]
+
+
+def _content_hashes(paths: list[str], stamps: list[_Stamp], now: int) -> list[str]:
+    """Each file's hash. The hashes are cached, and a file is read only if its stamp is new."""
+    key, known = digest(ascii(paths)), dict[str, str]()
+    entry = cached("file_hashes", key, lambda folder: None)
+    with suppress(FileNotFoundError):
+        known = json.loads((entry / HASHES).read_bytes())
+    hashes, settled = list[str](), dict[str, str]()
+    for index, (path, stamp) in enumerate(zip(paths, stamps, strict=True)):
+        name = f"{index} {stamp.inode} {stamp.size} {stamp.modified} {stamp.changed}"
+        content = known.get(name) or _hash_if_readable(Path(path))
+        hashes.append(content or name)
+        if content and min(abs(now - stamp.modified), abs(now - stamp.changed)) >= TICK_NS:
+            settled[name] = content
+
+    def write(folder: Path) -> None:
+        (folder / HASHES).write_text(json.dumps(settled))
+
+    if settled != known:
+        cached("file_hashes", key, write, is_outdated=lambda entry: True)
+    return hashes
+
+
+def _hash_if_readable(path: Path) -> str | None:
+    """A pipe can be read only once, and an unreadable file is for its reader to report."""
+    with suppress(OSError):
+        return hash_file(path) if path.is_file() else None
+    return None
 
 
 def digest(*parts: np.ndarray | str) -> str:

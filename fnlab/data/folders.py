@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from fnlab.core.files import LEDGER, cache_dir
+from fnlab.core.files import LEDGER, cache_root
 
 SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 # The pictures and tables of a run of release 0.1.0, which has no ledger.
@@ -37,7 +37,7 @@ def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
     or a sweep, the files that it wrote are left out, and the user's own files there are kept.
     """
     runs = set[Path]()  # The run folders seen so far.
-    for parent, names in _walk(folder, (), cache_dir("").resolve()):
+    for parent, names in _walk(folder, (), cache_root().resolve()):
         if is_run_folder(parent):
             runs.add(parent)
         for run in runs & {parent, *parent.parents}:

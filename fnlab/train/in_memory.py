@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fnlab.core.cache import cached, checksum
-from fnlab.core.files import cache_dir
+from fnlab.core.cache import cached, checksum, scratch_folder
+from fnlab.core.cache_layout import GIVEN_DATA
 from fnlab.data.cache import digest
 from fnlab.train.values import checked_path
 
@@ -17,7 +17,6 @@ type Writer = Callable[[Any, Path], Path]  # As `System.write_data`.
 
 LONGEST_PATH = 1000  # A longer string is the data itself, as is one with a line break.
 NAME = "the given data"
-CACHE_KIND = "data-given-in-memory"  # The name explains the error if the cache has been cleared.
 
 
 def is_in_memory(data: object) -> bool:
@@ -30,13 +29,13 @@ def is_in_memory(data: object) -> bool:
 def cached_file(data: object, write: Writer) -> Path:
     """Write `data` to the cache, named by its content, so a run can be resumed and scored later."""
     _refuse_paths(data)
-    with tempfile.TemporaryDirectory(dir=cache_dir(CACHE_KIND)) as folder:
-        path = write(data, Path(folder))
+    with scratch_folder(GIVEN_DATA) as folder:
+        path = write(data, folder)
 
         def move(entry: Path) -> None:
             shutil.move(path, entry)
 
-        return cached(CACHE_KIND, digest(checksum(Path(folder)).decode()), move) / path.name
+        return cached(GIVEN_DATA, digest(checksum(folder).decode()), move) / path.name
 
 
 @contextmanager

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fnlab.core.cache import cached
 from fnlab.core.extras import require
-from fnlab.data.cache import digest, save_rows
-from fnlab.data.images.pretrained import full_name, loading, model_key, require_weights
+from fnlab.data.cache import digest, prepared, save_rows
+from fnlab.data.images.pretrained import full_name, loading, model_files, require_weights
 from fnlab.data.text.special_tokens import plain_text_backend
 
 DEFAULT_MAX_TOKENS = 77
@@ -81,8 +80,8 @@ def embed_captions(
         save_rows(entry / "embeddings.npy", len(ids), states)
         np.save(entry / "mask.npy", mask)
 
-    key = model_key(name, captions=digest(*captions), length=length, legacy=legacy)
-    entry = cached("captions", key, build)
+    settings = {"name": name, "captions": digest(*captions), "length": length, "legacy": legacy}
+    entry = prepared("captions", model_files(name), build, **settings)
     return np.load(entry / "embeddings.npy", mmap_mode="r"), np.load(entry / "mask.npy")
 
 

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnlab.core.cache import cached
 from fnlab.core.extras import require
-from fnlab.data.cache import save_rows
+from fnlab.data.cache import prepared, save_rows
 from fnlab.data.images.image_set import ImageSet
-from fnlab.data.images.pretrained import full_name, loading, model_key, require_weights
+from fnlab.data.images.pretrained import full_name, loading, model_files, require_weights
 
 PIXELS_PER_BATCH = 2**17  # An autoencoder's activations take a few kilobytes a pixel.
 
@@ -137,8 +136,8 @@ def encode_images(images: ImageSet, codec: Codec) -> np.ndarray:
         latents = (codec.encode(part).cpu().numpy() for part in parts)
         save_rows(entry / "latents.npy", len(images), latents)
 
-    key = model_key(codec.name, images=images.digest, legacy=codec.legacy)
-    entry = cached("encoded", key, build)
+    settings = {"name": codec.name, "images": images.digest, "legacy": codec.legacy}
+    entry = prepared("encoded", model_files(codec.name), build, **settings)
     return np.load(entry / "latents.npy", mmap_mode="r")
 
 

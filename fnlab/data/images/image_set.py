@@ -9,9 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fnlab.core.cache import cached
 from fnlab.core.ranges import require_at_least
-from fnlab.data.cache import digest, fingerprint, row_chunks, save_rows
+from fnlab.data.cache import digest, prepared, row_chunks, save_rows
 from fnlab.data.images.captions import find_images
 from fnlab.data.images.files import read_images, short_side
 from fnlab.data.workers import parallel_map
@@ -97,10 +96,11 @@ def load_images(
 
     settings = {"size": size, "channels": channels, "multiple": multiple, "format": FORMAT}
     try:
-        key = fingerprint(paths, captions=captions, **settings)
+        entry = prepared("images", paths, build, captions=captions, **settings)
     except OSError as error:  # Such as a broken link.
+        if error.filename not in {str(path.absolute()) for path in paths}:
+            raise
         raise ValueError(f"cannot read the image {error.filename}: {error.strerror}") from None
-    entry = cached("images", key, build)
     pixels = np.load(entry / "pixels.npy", mmap_mode="r")
     return image_set(pixels, captions, (entry / "digest").read_text())
 

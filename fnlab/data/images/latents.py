@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from fnlab.core.cache import cached
 from fnlab.core.ranges import require_at_least
-from fnlab.data.cache import digest, fingerprint, row_chunks, save_rows
+from fnlab.data.cache import digest, prepared, row_chunks, save_rows
 from fnlab.data.torch_files import load_tensors
 
 FORMAT = 1  # Part of the cache key: raise it when the same source gives other arrays.
@@ -86,7 +85,7 @@ def load_latents(path: Path | str) -> LatentSet:
         _write_digest(entry, path)
 
     files = list(_npy_files(path).values()) if path.is_dir() else [path]
-    return _open(cached("latents", fingerprint(files, format=FORMAT), build), path)
+    return _open(prepared("latents", files, build, format=FORMAT), path)
 
 
 def synthetic_latents(
@@ -145,8 +144,9 @@ def synthetic_latents(
         save_rows(entry / "embeddings.npy", num_samples, mixes(views))
         _write_digest(entry, entry)
 
-    key = fingerprint([], num_samples=num_samples, seed=seed, format=FORMAT, **shape)
-    entry = cached("latents", key, build)
+    entry = prepared(
+        "latents", [], build, num_samples=num_samples, seed=seed, format=FORMAT, **shape
+    )
     return _open(entry, entry)
 
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from fnlab.data.cache import fingerprint
 from fnlab.data.folders import list_files
 
 
@@ -15,10 +14,9 @@ def full_name(name: Path | str) -> str:
     return str(Path(name).resolve()) if Path(name).is_dir() else str(name)
 
 
-def model_key(name: str, **settings: object) -> str:
-    """A cache key for a model's outputs. For a model in a folder, it changes with the files."""
-    files = list_files(Path(name)) if Path(name).is_dir() else []
-    return fingerprint(files, name=name, **settings)
+def model_files(name: str) -> list[Path]:
+    """The files of a model in a folder. A model on the hub has none, and counts by its name."""
+    return list_files(Path(name)) if Path(name).is_dir() else []
 
 
 @contextmanager

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 import xxhash
 lazy from scipy.spatial import KDTree
 
-from fnlab.core.cache import cached
 from fnlab.data.batching import in_order
-from fnlab.data.cache import CHUNK_BYTES, fingerprint
+from fnlab.data.cache import CHUNK_BYTES, prepared
 from fnlab.data.images.image_set import ImageSet
 from fnlab.data.images.latents import LatentSet
 
@@ -58,8 +57,8 @@ def split_rows(
         np.save(entry / "train.npy", rows)
         np.save(entry / "held.npy", held)
 
-    key = fingerprint([], source=source.digest, val=val and val.digest, lossy=lossy, format=FORMAT)
-    entry = cached("image_splits", key, build)
+    settings = {"source": source.digest, "val": val and val.digest, "lossy": lossy}
+    entry = prepared("image_splits", [], build, format=FORMAT, **settings)
     return np.load(entry / "train.npy"), np.load(entry / "held.npy")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fnlab.data.cache import digest, fingerprint
+from fnlab.data.cache import digest
 from fnlab.data.series.clock import Clock, find_step
 from fnlab.data.series.grids import Future, OutOfHorizonError, to_grid
 from fnlab.data.series.layout import Layout, are_closes, find
@@ -99,9 +99,7 @@ def load_series(
         panel = to_panel(read_records(source, layout), clock)
         return vars(panel) | {"clock": asdict(panel.clock), "layout": asdict(panel.layout)}
 
-    found = stored(
-        fingerprint(data_files(source) if source else [], layout=layout, clock=clock), build
-    )
+    found = stored(repr((layout, clock)), build, data_files(source) if source else [])
     parts = {"clock": restored(Clock, found["clock"]), "layout": restored(Layout, found["layout"])}
     return restored(Panel, found | parts)
 

@@ -1,18 +1,19 @@
 """Prepared series in the cache, where arrays are memory-mapped."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fnlab.core.cache import cached
-from fnlab.data.cache import digest
+from fnlab.data.cache import digest, prepared
 
 
-def stored(key: str, build: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
+def stored(
+    key: str, build: Callable[[], Mapping[str, Any]], files: Sequence[Path] = ()
+) -> dict[str, Any]:
     """Return what `build` returns, through the cache. It may hold arrays and JSON values."""
 
     def write(folder: Path) -> None:
@@ -24,7 +25,7 @@ def stored(key: str, build: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
                 rest[name] = value
         (folder / "rest.json").write_text(json.dumps(rest))
 
-    folder = cached("series", digest(key, _source()), write)
+    folder = prepared("series", files, write, key=key, code=_source())
     arrays = {file.stem: np.asarray(np.load(file, "r")) for file in folder.glob("*.npy")}
     return json.loads((folder / "rest.json").read_text()) | arrays
 

@@ -1,14 +1,12 @@
 """Puzzles for training: each has exactly one solution, which is found once and cached."""
 
 import os
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from fnlab.core.cache import cached
 from fnlab.data.batching import in_order
-from fnlab.data.cache import fingerprint
+from fnlab.data.cache import prepared
 from fnlab.data.sudoku.generator import generate
 from fnlab.data.sudoku.puzzles import Puzzles
 from fnlab.data.sudoku.reader import checked_file, line_error, read_puzzles
@@ -43,18 +41,14 @@ def load_puzzles(path: str | os.PathLike[str] | None = None) -> Puzzles:
         >>> load_puzzles().solutions.shape
         (2000, 81)
     """
-    if path is None:
-        key, make = fingerprint([], version=VERSION, **BUILT_IN), partial(generate, **BUILT_IN)
-    else:
-        file = checked_file(path)
-        key, make = fingerprint([file], version=VERSION), partial(_read_and_solve, file)
+    files = [] if path is None else [checked_file(path)]
 
     def build(folder: Path) -> None:
-        puzzles = make()
+        puzzles = _read_and_solve(files[0]) if files else generate(**BUILT_IN)
         for name in ARRAYS:
             np.save(folder / f"{name}.npy", getattr(puzzles, name))
 
-    folder = cached("sudoku", key, build)
+    folder = prepared("sudoku", files, build, version=VERSION, built_in=None if files else BUILT_IN)
     return Puzzles(*(np.load(folder / f"{name}.npy") for name in ARRAYS))
 
 

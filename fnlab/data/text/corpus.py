@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from fnlab.core.cache import cached
-from fnlab.data.cache import digest, fingerprint
+from fnlab.data.cache import digest, prepared
 from fnlab.data.folders import list_files
 from fnlab.data.text import files as text_files, subwords, token_arrays
 from fnlab.data.text.files import Pieces
@@ -155,13 +154,14 @@ def load_text(
     name = str(source or "the built-in text")
     try:
         files = list_files(source) if source and source.is_dir() else []
-        key = fingerprint(
+        folder = prepared(
+            "text",
             [source] if source and source.is_file() else files,
+            build,
             source=str(source.absolute()) if source else digest(*text_files.builtin_documents()),
             tokenizer=tokenizer if isinstance(tokenizer, str) else digest(tokenizer.to_json()),
             options=(FORMAT, vocab_size, text_field, token_dtype),
         )
-        folder = cached("text", key, build)
     except OSError as error:
         raise ValueError(f"cannot prepare {name}: {error}") from error
     if isinstance(tokenizer, str):

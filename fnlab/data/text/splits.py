@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from fnlab.core.cache import cached
-from fnlab.data.cache import fingerprint
+from fnlab.data.cache import prepared
 from fnlab.data.text.tokenizer import ByteTokenizer
 lazy from fnlab.data.text.corpus import Corpus
 
@@ -56,8 +55,8 @@ def split_tokens(corpus: Corpus, val: Corpus | None) -> tuple[np.ndarray, np.nda
         _write_without(entry / "train.bin", tokens[: layout["cut"]], dropped)
         (entry / "split.json").write_text(json.dumps(layout))
 
-    key = fingerprint([], corpus=corpus.digest, val=val and val.digest, format=FORMAT)
-    entry = cached("text_splits", key, build)
+    settings = {"corpus": corpus.digest, "val": val and val.digest, "format": FORMAT}
+    entry = prepared("text_splits", [], build, **settings)
     layout = json.loads((entry / "split.json").read_text())
     train = _read(entry / "train.bin", tokens[: layout["cut"]])
     if val is not None:
