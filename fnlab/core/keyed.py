@@ -38,10 +38,15 @@ Rule = Callable[..., Any]
 
 @dataclass
 class Stream:
-    """A sequence of keys. Each draw increments `position` and uses `fold_in(key(), position)`."""
+    """A sequence of keys. Each draw increments `position` and uses `fold_in(key(), position)`.
+
+    In a loop whose body is traced once, `offset` counts the draws of the earlier iterations, and is
+    added to the position.
+    """
 
     key: Callable[[], Tensor]
     position: int = 0
+    offset: Tensor | int = 0
 
 
 class Keyed(scope.Scope):
@@ -119,7 +124,7 @@ class Keyed(scope.Scope):
         """Take the next key from the stream."""
         assert self.stream is not None
         self.stream.position += 1
-        return random.fold_in(self.stream.key(), self.stream.position)
+        return random.fold_in(self.stream.key(), self.stream.position + self.stream.offset)
 
     def replace(self, old: Tensor, new: Tensor) -> None:
         """From now on, every function that is given `old` gets `new`."""
@@ -149,6 +154,12 @@ class Keyed(scope.Scope):
 def innermost() -> Keyed | None:
     """The innermost keyed scope around the caller, if there is one."""
     return next((x for x in reversed(scope.active()) if isinstance(x, Keyed)), None)
+
+
+def current_stream() -> Stream | None:
+    """The stream that the caller's draws follow, if there is one."""
+    mode = innermost()
+    return mode.stream if mode else None
 
 
 @contextmanager

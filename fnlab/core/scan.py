@@ -1,6 +1,5 @@
 """A loop whose body `jit` compiles once, where a Python loop would be unrolled."""
 
-import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,9 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fnlab.core import private, scope, tree
+from fnlab.core import markers, private, scope, tree
 from fnlab.core.grad import is_differentiating
+from fnlab.core.markers import (
+    BEGIN as BEGIN,
+    END as END,
+    MARKERS as MARKERS,
+    Results,
+    unpacks_marker as unpacks_marker,
+)
 from fnlab.core.tree import Tree
+lazy from fnlab.core import scan_grad
+lazy from fnlab.core.private.isolation import is_plain_autograd
+
+# Inside a loss, a shorter loop is unrolled, so that its backward pass need not recompute the body.
+MIN_LENGTH_IN_LOSS = 16
 
 _unrolling = ContextVar("unrolling", default=False)
 
@@ -38,9 +49,10 @@ def scan(
 ) -> tuple[Tree, Tree]:
     """Run `carry, y = body(carry, x)` along the first axis of `xs`, as `jax.lax.scan` does.
 
-    `jit` compiles the body once. It unrolls the loop instead if a gradient is taken through the
-    whole loop, or if the body writes in place to a tensor that it did not create. Gradients taken
-    inside the body do not unroll it.
+    `jit` compiles the body once, so the body must do the same in every iteration. A gradient
+    through the loop is a second loop, which recomputes each iteration from its carry. `jit` unrolls
+    the loop where that would change the result, as when the body writes in place to a tensor that
+    it did not create. Inside a loss, it also unrolls loops of fewer than 16 iterations.
 
     Args:
         body: A function from `(carry, x)` to `(carry, y)`.
@@ -64,7 +76,13 @@ def scan(
         raise ValueError(f"scan needs one length of at least 1, got {sorted(lengths)}")
     (count,) = lengths
     if count > 1 and _may_trace_once():
-        return _trace_body_once(body, carry, xs, count)
+        if not (is_differentiating() or scope.active()):
+            return _trace_body_once(markers.trace_loop, body, carry, xs, count)
+        if count >= MIN_LENGTH_IN_LOSS and is_plain_autograd():
+            try:
+                return _trace_body_once(scan_grad.trace_loop, body, carry, xs, count)
+            except Exception:  # If the error is the body's own, the loop below raises it again.
+                markers.request_unrolling()
     outputs: list[list[Tensor]] = []
     for i in range(count):
         before = carry
@@ -89,7 +107,7 @@ def unrolled() -> Iterator[None]:
 def _may_trace_once() -> bool:
     if torch.compiler.is_dynamo_compiling() or not private.tracing_for_jit.get():
         return False
-    return not (_unrolling.get() or is_differentiating() or scope.active())
+    return not _unrolling.get()
 
 
 def _flatten_output(y: Tree) -> tuple[list[Tensor], Any, list[bool]]:
@@ -105,42 +123,19 @@ def _flatten_output(y: Tree) -> tuple[list[Tensor], Any, list[bool]]:
     return *tree.flatten(unwrap(lambda x, _: x)), tree.leaves(unwrap(lambda _, add: add))
 
 
-def _trace_body_once(body: Any, carry: Tree, xs: Tree, count: int) -> tuple[Tree, Tree]:
-    """Trace the body once between two markers, which the compiler turns into a loop."""
-    axis = len(private.transforms())
-    inputs, spec = tree.flatten((carry, xs))
-    carried = len(tree.leaves(carry))
-    inputs = private.below_vmap(lambda flat: BEGIN(flat, carried, axis, count), inputs)
-    new_carry, y = body(*tree.unflatten(spec, inputs))
-    tree.check_like(new_carry, carry, "the carry that scan's body returns")
-    (outputs, y_spec, summed), (kept, carry_spec) = _flatten_output(y), tree.flatten(new_carry)
-    results = private.below_vmap(lambda flat: END(flat, summed, axis, count), kept + outputs)
-    return tree.unflatten(carry_spec, results[:carried]), tree.unflatten(y_spec, results[carried:])
+def _trace_body_once(
+    trace_loop: Callable[..., Results], body: Any, carry: Tree, xs: Tree, count: int
+) -> tuple[Tree, Tree]:
+    """Run a loop over trees with `trace_loop`, which takes and returns lists of tensors."""
+    (first, carry_spec), (scanned, xs_spec) = tree.flatten(carry), tree.flatten(xs)
+    specs = []
 
+    def step(old: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[bool]]:
+        new, y = body(tree.unflatten(carry_spec, old), tree.unflatten(xs_spec, x))
+        tree.check_like(new, carry, "the carry that scan's body returns")
+        (kept, new_spec), (outputs, y_spec, summed) = tree.flatten(new), _flatten_output(y)
+        specs[:] = new_spec, y_spec
+        return kept, outputs, summed
 
-def _begin(tensors: list[Tensor], carried: int, axis: int, count: int) -> list[Tensor]:
-    sliced = [*tensors[:carried], *(x.select(axis, 0) for x in tensors[carried:])]
-    return [x.new_empty(x.shape) for x in sliced]
-
-
-def _end(tensors: list[Tensor], summed: list[bool], axis: int, count: int) -> list[Tensor]:
-    kept = [True] * (len(tensors) - len(summed)) + summed
-    return [
-        x.new_empty(x.shape if same else (*x.shape[:axis], count, *x.shape[axis:]))
-        for x, same in zip(tensors, kept, strict=True)
-    ]
-
-
-# The markers are only ever traced, so they define only the shapes of their results.
-BEGIN = private.define(
-    "scan_begin(Tensor[] xs, int carried, int axis, int count) -> Tensor[]", None, _begin
-)
-END = private.define(
-    "scan_end(Tensor[] xs, bool[] summed, int axis, int count) -> Tensor[]", None, _end
-)
-MARKERS = (BEGIN, END)
-
-
-def unpacks_marker(node: Any) -> bool:
-    """Whether a traced node takes one tensor out of a marker's results."""
-    return node.target is operator.getitem and node.args[0].target in MARKERS
+    last, outputs = trace_loop(step, first, scanned, count)
+    return tree.unflatten(specs[0], last), tree.unflatten(specs[1], outputs)

@@ -17,32 +17,27 @@ from fnlab.core.private.compat import CompileError
 _SAVED_STREAM = "_fnlab_stream"  # The attribute in which a generator state carries the stream's.
 
 
-def _current_stream() -> keyed.Stream | None:
-    mode = keyed.innermost()
-    return mode.stream if mode else None
-
-
 def _manual_seed(original: Callable[[int], torch.Generator], seed: int) -> torch.Generator:
-    if (stream := _current_stream()) is None:
+    if (stream := keyed.current_stream()) is None:
         if private.tracing_for_jit.get():  # Compiled calls would not seed the generator.
             raise CompileError("the function calls torch.manual_seed. Use a key and fnlab.random")
         return original(seed)
     key = random.key(int(seed), stream.key().device)
-    stream.key, stream.position = lambda: key, 0
+    stream.key, stream.position, stream.offset = lambda: key, 0, 0
     return torch.default_generator
 
 
 def _get_rng_state(original: Callable[[], Tensor]) -> Tensor:
     state = original()
-    if stream := _current_stream():
+    if stream := keyed.current_stream():
         setattr(state, _SAVED_STREAM, dataclasses.replace(stream))
     return state
 
 
 def _set_rng_state(original: Callable[[Tensor], None], new_state: Tensor) -> None:
-    stream, saved = _current_stream(), getattr(new_state, _SAVED_STREAM, None)
+    stream, saved = keyed.current_stream(), getattr(new_state, _SAVED_STREAM, None)
     if stream and saved:
-        stream.key, stream.position = saved.key, saved.position
+        vars(stream).update(vars(saved))
     else:
         original(new_state)
 
