@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import chain
 from operator import is_
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -27,6 +28,7 @@ MAX_DEPTH = 3  # How far the search goes into the containers and objects that a 
 MAX_ITEMS = 64  # The items of a larger container, such as a vocabulary, are not searched.
 
 _CONTAINERS = (dict, list, set, deque)
+_ATOMS = frozenset({int, float, bool, str, types.NoneType})
 _OPAQUE = (Tensor, nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
 
 # For each submodule, the names of the attributes that its forward pass has been seen to assign.
@@ -106,23 +108,27 @@ class Snapshot:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        seen = set[int]()
         skipped = modules.BASE_ATTRIBUTES if observer.get() is None else frozenset()
-        self._copies = [
-            (
-                owner,
-                name,
-                container,
-                dict(container) if isinstance(container, dict) else [*container],
-            )
-            for owner in module.modules()
-            for name, container in _containers_of(owner, skipped, seen)
-        ]
+        self._places = _containers_of(module, skipped)
+        self._containers = [container for _, _, container in self._places]
+        self._copies = [dict(x) if isinstance(x, dict) else [*x] for x in self._containers]
+        # These views are live. An empty container needs none, since its size shows any change.
+        self._views = [x for x in self._containers if x]
+        self._views += [x.values() for x in self._views if isinstance(x, dict)]
+        self._sizes, self._items = list(map(len, self._containers)), [*chain(*self._views)]
+
+    def is_current(self) -> bool:
+        """Whether nothing has changed. This is much quicker than taking a new snapshot."""
+        return list(map(len, self._containers)) == self._sizes and all(
+            map(is_, chain(*self._views), self._items, strict=False)
+        )
 
     def writes(self) -> list[Write]:
         """Everything that has changed since the snapshot was taken."""
+        if self.is_current():
+            return []
         found = []
-        for owner, name, container, before in self._copies:
+        for (owner, name, container), before in zip(self._places, self._copies, strict=True):
             if not isinstance(before, dict):
                 if not _same_items(container, before):
                     found.append(Write(owner, name, container, ALL_ITEMS, before, [*container]))
@@ -137,23 +143,29 @@ class Snapshot:
             assigned_in_forward.setdefault(write.owner, set()).add(write.attribute)
         return found
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return types.NoneType, ()  # A copy of the module has other containers.
+
 
 def _same_items(a: Any, b: Any) -> bool:
     return len(a) == len(b) and all(map(is_, a, b, strict=False))
 
 
-def _containers_of(
-    owner: nn.Module, skipped: frozenset[str], seen: set[int]
-) -> Iterator[tuple[str, Any]]:
-    """Each container, with the attribute that holds it, or `""` if its keys are the attributes."""
-    yield "", vars(owner)
-    for table in modules.member_tables(owner):
-        seen.add(id(table))
-        yield "", table
-    for name, value in vars(owner).items():
-        if name not in skipped and type(value) not in (int, float, bool):
-            for container in _containers_in(value, seen, MAX_DEPTH):
-                yield name, container
+def _containers_of(module: nn.Module, skipped: frozenset[str]) -> list[tuple[nn.Module, str, Any]]:
+    """Each container, with its submodule and the attribute that holds it.
+
+    The attribute is `""` where the container's keys are the attributes.
+    """
+    found, seen = list[tuple[nn.Module, str, Any]](), set[int]()
+    for owner in module.modules():
+        found.append((owner, "", vars(owner)))
+        for table in modules.member_tables(owner):
+            seen.add(id(table))
+            found.append((owner, "", table))
+        for name, value in vars(owner).items():
+            if name not in skipped and type(value) not in _ATOMS:
+                found += ((owner, name, x) for x in _containers_in(value, seen, MAX_DEPTH))
+    return found
 
 
 def _containers_in(value: Any, seen: set[int], depth: int) -> Iterator[Container]:

@@ -150,6 +150,11 @@ def replayer(
     return scope.replaying(replay)
 
 
+def is_any_bound() -> bool:
+    """Whether the caller runs inside a module that holds other tensors than its own."""
+    return bool(_active.get())
+
+
 def in_user_code() -> bool:
     """Whether the caller is inside `apply`, a step's loss or one of fnlab's gradients."""
     return keyed.innermost() is not None or ForwardCalls.current.get() is not None

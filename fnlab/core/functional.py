@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fnlab.core import attributes, keyed, private, tree
 from fnlab.core.aliases import Aliases, refuse_shared_memory
 from fnlab.core.attributes import InferenceCaches, Snapshot, Write
-from fnlab.core.binding import Binding, ForwardCalls, Tensors, locked
+from fnlab.core.binding import Binding, ForwardCalls, Tensors, is_any_bound, locked
 from fnlab.core.errors import ImpureError
 from fnlab.core.grad import is_differentiating
 from fnlab.core.modes import Attributes, Modes
@@ -93,6 +93,7 @@ class Apply:
         self._statistics = RunningStatistics(norms, self.trainable)
         self._aliases = Aliases(module, self.trainable | buffers)
         self._caches = InferenceCaches()
+        self._snapshot: Snapshot | None = None  # That of the last call, if it wrote nothing.
         _instances.add(self)
 
     def __call__(
@@ -232,13 +233,17 @@ class Apply:
     @contextmanager
     def _recording_writes(self, constants: Sequence[Any]) -> Iterator[list[Write]]:
         """After the block, the list holds what the module assigned to plain attributes in it."""
-        observer, snapshot, writes = attributes.observer.get(), Snapshot(self.module), list[Write]()
+        observer, snapshot, writes = attributes.observer.get(), self._snapshot, list[Write]()
+        if observer or not (snapshot and snapshot.is_current()):
+            snapshot = Snapshot(self.module)
         if observer:
             observer.before_call(self.module, tree.split_tensors(constants)[0])
         try:
             yield writes
         finally:
             writes += snapshot.writes()
+            # Inside another call, the snapshot may refer to tensors that must not outlive it.
+            self._snapshot = None if writes or observer or is_any_bound() else snapshot
             if observer:
                 observer.after_call(writes)
 

@@ -306,3 +306,19 @@ def test_what_training_would_ignore_is_refused(forward, message):
 def test_a_lazy_module_must_be_called_first():
     with pytest.raises(ValueError, match="weight has no shape yet"):
         fnlab.functional(nn.LazyLinear(3))
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_write_is_seen_after_calls_that_wrote_nothing(copied):
+    def grows(self, x):
+        if len(x) > 1:
+            self.extras["scale"] = nn.Parameter(torch.ones(()))
+        return x
+
+    params, apply = fnlab.functional(Layer(grows))
+    apply(params, X[:1])
+    apply = copy.deepcopy(apply) if copied else apply
+    apply.module.extras = {}  # A container that the earlier call did not see.
+    apply(params, X[:1])
+    with pytest.raises(ImpureError, match=r"creates Layer\.extras"):
+        fnlab.grad(lambda p: apply(p, X).sum())(params)
