@@ -65,6 +65,9 @@ class StudentT(NamedTuple):
         """
         df, z = self.df.double(), ((y - self.loc) / self.scale).double()
         cdf = self.cdf(y) if cdf is None else cdf
+        # Most baselines have one `df` for all of their forecasts, and the gamma function is slow.
+        if df.numel() and df.min() == df.max():
+            df = df.flatten()[0]
         peak = _log_peak(df)
         density = (peak - (df + 1) / 2 * (z * z / df).log1p()).exp()
         pairs = (2 * peak - _log_peak(2 * df - 1)).exp() * df * (df / (2 * df - 1)).sqrt()

@@ -55,7 +55,8 @@ def backtest(
             for i, losses in enumerate((error.square(), error.abs(), t.crps(y[real], cdf))):
                 errors[name].totals[:, i] += np.bincount(series, losses.numpy(), count)
             bins = (cdf.nan_to_num() * BINS).long().clamp_max(BINS - 1).numpy()
-            np.add.at(errors[name].ranks, (series, bins), 1)
+            ranks = errors[name].ranks
+            ranks += np.bincount(series * BINS + bins, minlength=ranks.size).reshape(ranks.shape)
     return errors
 
 

@@ -20,7 +20,7 @@ from fnlab.data.series.stored import restored
 from fnlab.loop.console import say, warn
 from fnlab.loop.jobs import DivergedError
 from fnlab.loop.run import Run
-from fnlab.methods.forecasting import StudentT
+from fnlab.methods.forecasting import Linear, StudentT, WindowShape
 from fnlab.models.mrpt import Mrpt, MrptConfig
 from fnlab.train.configs import read_config, require_same_data
 from fnlab.train.forecasting.calibration import Calibration
@@ -134,6 +134,8 @@ class Forecaster(TrainedModel):
         sizes = converted(ForecastOptions, {"split": split or self.config["split"]})["split"]
         cuts = series.split_times(panel, sizes)
         task = Task(panel, self.framing, cuts)
+        if panel.digest == self.config["data_digest"] and not (split or reading):
+            task.linear = self._linear_path(task.shape)  # Fitting it again would give the same.
         self._warn_of_ignored_columns(panel)
         self._warn_if_test_was_seen(panel, cuts)
         return task.scores(task.backtest(self))
@@ -170,6 +172,11 @@ class Forecaster(TrainedModel):
         past, future = (batch[name].to(self.device) for name in ("past", "future"))
         linear, full = tree.to(self.apply(self.params, past, future, method="forecasts"), "cpu")
         return linear, linear if self.network_diverged else full
+
+    def _linear_path(self, shape: WindowShape) -> Linear:
+        model = Linear(shape)
+        model.load_state_dict({name: self.params[f"linear.{name}"] for name in model.state_dict()})
+        return model
 
     def _layout(self, reading: dict[str, Any]) -> Layout:
         options = ForecastOptions(**converted(ForecastOptions, reading))
