@@ -80,6 +80,7 @@ def test_generation(race, report, preset, count):
     seconds = race(ways | {"transformers": theirs})
     report("parameters over transformers'", fnlab.tree.size(params) / llama.num_parameters())
     report("speed over transformers", seconds["transformers"] / seconds["compiled"], ">= 2")
+    report("the same, uncompiled", seconds["transformers"] / seconds["eager"], ">= 1")
 
 
 @pytest.mark.long

@@ -1,5 +1,6 @@
 """The `fnlab` command: choosing what to run, and ending on bad input with one plain line."""
 
+import gc
 import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -68,7 +69,8 @@ def _run_system(system: System, args: list[str]) -> None:
     program = f"fnlab {system.name}"
     if verb in system.commands:
         command = parse(system.commands[verb], f"{program} {verb}", args)
-        read_config(command.run, system.name)  # Refuses a run of another system.
+        with _lasting_imports():
+            read_config(command.run, system.name)  # Refuses a run of another system.
         command.execute(system.load(command.run, command.device))
         return
     if verb in system.training_verbs:
@@ -94,6 +96,23 @@ def _usage() -> str:
         summary = (command.__doc__ or "").partition("\n")[0]
         lines.append(f"  {name:9} {summary}")
     return "\n".join(lines)
+
+
+@contextmanager
+def _lasting_imports() -> Iterator[None]:
+    """If the block is the first to import torch, keep the garbage collector off its objects.
+
+    Searching them, as they are made and again at exit, is a fifth of a short command's time.
+    """
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

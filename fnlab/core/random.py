@@ -212,6 +212,24 @@ def permutation(key: Tensor, n: int) -> Tensor:
     return bits(key, (n,)).argsort()
 
 
+def gumbel(key: Tensor, shape: Shape = ()) -> Tensor:
+    """Draw from the standard Gumbel distribution.
+
+    Args:
+        key: The random key.
+        shape: The shape of the result.
+
+    Returns:
+        A float32 tensor.
+
+    Example:
+        >>> round(gumbel(key(0), (10_000,)).mean().item(), 1)  # Euler's constant is 0.577.
+        0.6
+    """
+    exponential = -(1 - uniform(key, shape)).log()
+    return -exponential.clamp_min(2.0**-25).log()
+
+
 def categorical(key: Tensor, logits: Tensor) -> Tensor:
     """Draw class indices from the softmax of `logits`, by the Gumbel-max trick.
 
@@ -226,8 +244,7 @@ def categorical(key: Tensor, logits: Tensor) -> Tensor:
         >>> categorical(key(0), torch.tensor([-torch.inf, 0.0, -torch.inf]))
         tensor(1)
     """
-    exponential = -(1 - uniform(key, logits.shape)).log()
-    return (logits - exponential.clamp_min(2.0**-25).log()).argmax(-1)
+    return (logits + gumbel(key, logits.shape)).argmax(-1)
 
 
 def mix(z: Tensor) -> Tensor:

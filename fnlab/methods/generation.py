@@ -1,5 +1,6 @@
 """Autoregressive sampling from any model that decodes one token at a time with a cache."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnlab.compile.jit import jit
-from fnlab.core import random
+from fnlab.compile.jit import is_worth_compiling, jit
+from fnlab.core import random, tree
 from fnlab.core.devices import device_of
 from fnlab.core.ranges import require_at_least, require_that
 from fnlab.core.tree import Tree
@@ -18,6 +19,12 @@ from fnlab.data.text.windows import PADDING
 
 # (params, tokens [batch, length], cache or None) -> (the last position's logits, cache)
 type Decode = Callable[[Tree, Tensor, Tree], tuple[Tensor, Tree]]
+
+# The noise for several steps is drawn at once, up to about this many numbers.
+CPU_DRAWS, ACCELERATOR_DRAWS = 2**14, 2**22
+# Eager decoding is bound by the number of operators. For each weight tensor, a token takes about as
+# long as this many FLOPs of large matmuls do.
+CPU_FLOPS_PER_WEIGHT_TENSOR, ACCELERATOR_FLOPS_PER_WEIGHT_TENSOR = 1e7, 1e10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,12 +94,11 @@ class Generator:
             jit(self._step, donate=[1], cache_key=cache_key) if compile else self._step
         )
 
-    def _step(self, params: Tree, state: Any, sampling: Sampling) -> tuple[Any, Tensor]:
+    def _step(self, params: Tree, state: Any, noise: Tensor, sampling: Sampling) -> Any:
         logits, cache = self.decode(params, state["tokens"], state["cache"])
-        keys, draws = torch.func.vmap(random.split)(state["keys"]).unbind(1)
-        tokens = torch.func.vmap(random.categorical)(draws, sampling.filtered(logits))
-        return {"tokens": tokens[:, None], "cache": cache, "keys": keys}, tokens
+        return {"tokens": _draw(logits, noise, sampling), "cache": cache}
 
+    @torch.no_grad()
     def tokens(
         self,
         params: Tree,
@@ -119,12 +125,13 @@ class Generator:
         device, longest = device_of(params), max(map(len, prompts))
         sampling = sampling or Sampling()
         rows = [[PADDING] * (longest - len(prompt)) + list(prompt) for prompt in prompts]
-        keys = random.split(random.key(seed, device), len(prompts))
-        state = {"tokens": torch.tensor(rows, device=device), "cache": None, "keys": keys}
-        state, tokens = self._step(params, state, sampling)  # Eager, as prompt lengths vary.
+        # The prompts are read eagerly, as their lengths vary.
+        logits, cache = self.decode(params, torch.tensor(rows, device=device), None)
+        noises = _gumbel_noise(random.key(seed, device), *logits.shape)
+        state = {"tokens": _draw(logits, next(noises), sampling), "cache": cache}
         while True:
-            yield tokens.tolist()
-            state, tokens = self.advance(params, state, sampling)
+            yield state["tokens"][:, 0].tolist()
+            state = self.advance(params, state, next(noises), sampling)
 
     def stream(
         self, params: Tree, prompts: Sequence[str], max_tokens: int, **options: Any
@@ -161,3 +168,30 @@ class Generator:
         """Return the whole continuation of each prompt. The arguments are those of `stream`."""
         pieces = list(self.stream(params, prompts, max_tokens, **options))
         return ["".join(row[i] for row in pieces) for i in range(len(prompts))]
+
+
+def is_decoding_worth_compiling(params: Tree, max_tokens: int) -> bool:
+    """Whether a sample of this many tokens is long enough to repay a compile."""
+    device = device_of(params)
+    is_cpu = device.type == "cpu"
+    flops = CPU_FLOPS_PER_WEIGHT_TENSOR if is_cpu else ACCELERATOR_FLOPS_PER_WEIGHT_TENSOR
+    return is_worth_compiling(flops * len(tree.leaves(params)) * max_tokens, device)
+
+
+def _draw(logits: Tensor, noise: Tensor, sampling: Sampling) -> Tensor:
+    """One token a row, `[batch, 1]`, by the Gumbel-max trick."""
+    return (sampling.filtered(logits) + noise).argmax(-1, keepdim=True)
+
+
+def _gumbel_noise(key: Tensor, rows: int, vocab_size: int) -> Iterator[Tensor]:
+    """Yield `[rows, vocab_size]` for each step. A row's noise depends on its place and the step."""
+    count = max(1, (CPU_DRAWS if key.is_cpu else ACCELERATOR_DRAWS) // (rows * vocab_size))
+
+    def draw(row_key: Tensor, step: Tensor) -> Tensor:
+        return random.gumbel(random.fold_in(row_key, step), (vocab_size,))
+
+    row_keys = random.split(key, rows)
+    draw_all = torch.func.vmap(torch.func.vmap(draw, in_dims=(0, None)), in_dims=(None, 0))
+    for first in itertools.count(0, count):
+        steps = torch.arange(first, first + count, device=key.device)
+        yield from (noise.clone() for noise in draw_all(row_keys, steps))

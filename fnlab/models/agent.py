@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 
 from fnlab.core import tree
@@ -12,7 +11,7 @@ from fnlab.core.tree import Tree
 from fnlab.models.agent_presets import SHAPES
 from fnlab.models.language_model import Hidden, LanguageModel
 from fnlab.nn.engram import ORDERS, Engram
-from fnlab.nn.layers import embedding, rms_norm
+from fnlab.nn.layers import embedding, rms_norm, shapes_only
 from fnlab.nn.transformer import Transformer, TransformerConfig
 
 
@@ -51,7 +50,7 @@ class AgentConfig(TransformerConfig):
 
     def param_counts(self) -> dict[str, int]:
         """Count the parameters as `Agent.param_counts` does, without allocating them."""
-        with torch.device("meta"):
+        with shapes_only():
             return Agent(self).param_counts()
 
     def kv_bytes_per_token(self, context: int | None = None, itemsize: int = 4) -> float:
@@ -74,6 +73,7 @@ class Agent(LanguageModel):
         config: The model's size.
 
     Example:
+        >>> import torch
         >>> Agent(AgentConfig.preset("nano"))(torch.zeros(1, 5, dtype=torch.int64)).shape
         torch.Size([1, 5, 256])
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fnlab.core.tree import Tree
 from fnlab.methods.ternary import pack
 from fnlab.models.language_model import Hidden, LanguageModel
-from fnlab.nn.layers import MLP, embedding, linear, one_hot, rms_norm
+from fnlab.nn.layers import MLP, embedding, linear, one_hot, rms_norm, shapes_only
 from fnlab.nn.transformer import Transformer, TransformerConfig
 
 PARTS = ("vq", "graph", "moe", "attention")
@@ -113,7 +113,7 @@ class Arb(LanguageModel):
     @classmethod
     def without_weights(cls, config: ArbConfig) -> Self:
         """Build the module on the `meta` device, to run on parameters that are stored elsewhere."""
-        with torch.device("meta"):
+        with shapes_only():
             return cls(config).eval()
 
     def ternary_params(self) -> Tree:

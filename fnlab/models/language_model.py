@@ -8,7 +8,7 @@ from fnlab.core.tree import Tree
 from fnlab.methods.language import head_losses, mean_loss, soft_cap
 from fnlab.nn.engram import ngrams
 from fnlab.nn.layers import linear
-from fnlab.nn.windowed import document_starts
+from fnlab.nn.windowed import document_starts, next_start
 
 LOGIT_CAP = 15.0
 
@@ -70,10 +70,10 @@ class LanguageModel(nn.Module):
             grams, starts = self.read(tokens)
             position = torch.tensor(tokens.shape[1], device=tokens.device)
         else:
-            is_separator = tokens == (-2 if self.separator is None else self.separator)
-            starts = cache["starts"].where(~is_separator, cache["position"])
+            starts = next_start(cache["starts"], tokens, cache["position"], self.separator)
             position = cache["position"] + 1
-            grams = torch.cat([tokens + 1, cache["grams"][:, 0, :-1] * ~is_separator], -1)[:, None]
+            earlier = cache["grams"][..., :-1] * (starts != cache["position"])[..., None]
+            grams = torch.cat([tokens[..., None] + 1, earlier], -1)
         hidden, rings, _ = self.hidden(grams, starts, cache)
         if cache is None and rings:
             rings = self.get_submodule("body").as_rings(rings)  # type: ignore[operator]

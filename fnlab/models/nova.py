@@ -1,6 +1,9 @@
 """Nova: a recurrent model with a low-level and a high-level state that refine each other."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import call
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +12,7 @@ from fnlab.core.ranges import require_at_least
 from fnlab.methods.deep_supervision import Segment
 from fnlab.nn.layers import embedding, linear, one_hot, rms_norm
 from fnlab.nn.mixers import MIXERS, GridStack
-from fnlab.nn.transformer import Transformer, TransformerConfig
+from fnlab.nn.transformer import KeyValue, Transformer, TransformerConfig
 from fnlab.nn.windowed import document_starts
 
 HALTING_VALUES = {"none": 0, "logit": 1, "q": 2}  # The outputs of the halting head.
@@ -74,18 +77,23 @@ class Nova(nn.Module):
         self.halt = linear(config.width, values, gain=0, bias=True) if values else None
         self.levels = nn.ModuleList()
 
-    def cycles(self, carry: dict[str, Tensor], x: Tensor, *context: Tensor) -> dict[str, Tensor]:
-        """Run a segment's updates of both states, given the embedded input `x`."""
+    def cycles(
+        self, carry: dict[str, Tensor], x: Tensor, run: Callable[[Any, Tensor], Tensor] = call
+    ) -> dict[str, Tensor]:
+        """Run a segment's updates of both states, given the embedded input `x`.
+
+        `run(level, h)` calls a level's network.
+        """
         config, (low, high) = self.config, (self.levels[0], self.levels[-1])
         z_l, z_h, grad_enabled = carry["z_L"], carry["z_H"], torch.is_grad_enabled()
         for cycle in range(config.h_cycles):
             needs_grad = grad_enabled and cycle == config.h_cycles - 1
-            for call in range(config.l_cycles):
-                last = call == config.l_cycles - 1
+            for update in range(config.l_cycles):
+                last = update == config.l_cycles - 1
                 with torch.set_grad_enabled(needs_grad and (last or config.rule == "trm")):
-                    z_l = low(z_l + z_h + x, *context)
+                    z_l = run(low, z_l + z_h + x)
             with torch.set_grad_enabled(needs_grad):
-                z_h = high(z_h + z_l, *context)
+                z_h = run(high, z_h + z_l)
         return {"z_L": z_l, "z_H": z_h}
 
     def zeros(self, *shape: int, device: torch.device) -> dict[str, Tensor]:
@@ -123,6 +131,7 @@ class SudokuNova(Nova):
 
     def __init__(self, config: NovaConfig) -> None:
         self.by_digit = config.mixer == "units"
+        self.positions = 729 if self.by_digit else 81
         super().__init__(config, 1 if self.by_digit else 9)
         self.embed = nn.Parameter(torch.randn(3 if self.by_digit else 10, config.width))
         self.places = None if self.by_digit else nn.Parameter(torch.randn(81, config.width))
@@ -134,7 +143,7 @@ class SudokuNova(Nova):
     def start(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """The carry before the first segment."""
         cells = batch["inputs"]
-        return self.zeros(len(cells), 729 if self.by_digit else 81, device=cells.device)
+        return self.zeros(len(cells), self.positions, device=cells.device)
 
     def forward(self, carry: dict[str, Tensor], batch: dict[str, Tensor]) -> Segment:
         """Run one segment."""
@@ -194,7 +203,7 @@ class TextNova(Nova):
             context=context,
             swa_window=context,
         )
-        self.levels.extend(_CausalTransformer(level) for _ in range(config.num_networks))
+        self.levels.extend(Transformer(level) for _ in range(config.num_networks))
 
     def start(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """The carry before the first segment."""
@@ -203,12 +212,46 @@ class TextNova(Nova):
     def forward(self, carry: dict[str, Tensor], batch: dict[str, Tensor]) -> Segment:
         """Run one segment."""
         tokens = batch["inputs"]
-        x = rms_norm(self.embed(tokens.clamp_min(0)))
-        carry = self.cycles(carry, x, document_starts(tokens, self.separator))
+        starts = document_starts(tokens, self.separator)
+        return self._segment(carry, tokens, lambda level, h: level(h, starts)[0])
+
+    def decode(
+        self,
+        carry: dict[str, Tensor],
+        tokens: Tensor,
+        starts: Tensor,
+        position: Tensor | None = None,
+        rings: Sequence[list[KeyValue]] = (),
+    ) -> tuple[Segment, list[list[KeyValue]]]:
+        """Run one segment on a prompt, or on one more token with a key-value cache.
+
+        Args:
+            carry: The states of these tokens.
+            tokens: `[batch, length]` for a prompt, or `[batch, 1]` with a cache.
+            starts: Where each token's document starts.
+            position: None for a prompt, and otherwise the token's position.
+            rings: The ring buffers that this same segment returned for the previous token.
+
+        Returns:
+            The segment, and the ring buffers of each call of a level within it.
+        """
+        new_rings: list[list[KeyValue]] = []
+
+        def run(level: Transformer, h: Tensor) -> Tensor:
+            if position is None:
+                h, kept = level(h, starts)
+                new_rings.append(level.as_rings(kept))
+            else:
+                cache = {"position": position, "rings": rings[len(new_rings)]}
+                h, kept = level(h, starts, cache=cache)
+                new_rings.append(kept)
+            return h
+
+        return self._segment(carry, tokens, run), new_rings
+
+    def _segment(
+        self, carry: dict[str, Tensor], tokens: Tensor, run: Callable[[Any, Tensor], Tensor]
+    ) -> Segment:
+        carry = self.cycles(carry, rms_norm(self.embed(tokens.clamp_min(0))), run)
         halt = self.halt(carry["z_H"]) + INITIAL_HALT_LOGIT if self.halt else None
         return Segment(self.head(carry["z_H"]), carry, halt)
-
-
-class _CausalTransformer(Transformer):
-    def forward(self, h: Tensor, starts: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(h, starts)[0]

@@ -34,7 +34,9 @@ def attention(
         Vaswani et al., "Attention Is All You Need", 2017. Ainslie et al., "GQA: Training
         Generalized Multi-Query Transformer Models from Multi-Head Checkpoints", 2023.
     """
-    if not prefers_fused_kernel(q.shape[2] * sum(k.shape[2] for k in keys)):
+    # The fused kernel needs the sources joined, and for one query that copy is the main cost.
+    copy_dominates = q.shape[2] == 1 and len(keys) > 1 and q.is_cpu
+    if copy_dominates or not prefers_fused_kernel(q.shape[2] * sum(k.shape[2] for k in keys)):
         return unfused_attention(q, keys, values, mask)
     k, v = concatenate(keys, 2), concatenate(values, 2)
     if not q.is_cpu:  # On a GPU, the kernel that takes a mask does not take grouped heads.

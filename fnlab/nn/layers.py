@@ -1,9 +1,13 @@
 """Small layers that the models share."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 
 def rms_norm(x: Tensor) -> Tensor:
@@ -36,11 +40,25 @@ def linear(inputs: int, outputs: int, *, gain: float = 1.0, bias: bool = False) 
 
 def embedding(rows: int, width: int, std: float = 0.1) -> nn.Embedding:
     """An embedding table with small initial values, so that rare rows learn quickly."""
-    weight = torch.empty(rows, width)
-    # On the meta device, a normal draw would spend a second importing the compiler.
-    if not weight.is_meta:
-        weight.normal_(std=std)
+    weight = torch.empty(rows, width).normal_(std=std)
     return nn.Embedding.from_pretrained(weight, freeze=False)
+
+
+@contextmanager
+def shapes_only() -> Iterator[None]:
+    """Build modules on the `meta` device, where they take no memory, and draw no initial values.
+
+    On that device, torch would import its compiler and SymPy for the first draw.
+    """
+    with torch.device("meta"), _WithoutDraws():
+        yield
+
+
+class _WithoutDraws(TorchFunctionMode):
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if fn in (Tensor.normal_, nn.init.uniform_, nn.init.kaiming_uniform_):
+            return args[0] if args else kwargs["tensor"]
+        return fn(*args, **(kwargs or {}))
 
 
 class MLP(nn.Module):

@@ -2,22 +2,26 @@
 
 Each layer attends to a sliding window of recent positions through its own ("near") keys and values,
 and to earlier positions through "far" keys and values that a group of layers shares. The cache
-holds them in ring buffers of fixed size.
+holds them in ring buffers of bounded size.
 """
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fnlab.core import private
+from fnlab.core.attention import concatenate
 from fnlab.core.ranges import require_at_least
 from fnlab.core.remat import remat
 from fnlab.nn.attention import attention
 from fnlab.nn.layers import MLP, linear, rms_norm, rope_tables, rotate
-from fnlab.nn.windowed import spans, visible, windowed_attention
+from fnlab.nn.windowed import Span, spans, visible, windowed_attention
 
 KeyValue = tuple[Tensor, Tensor]  # Keys and values, each [batch, heads, length, size].
 
@@ -69,6 +73,37 @@ class TransformerConfig:
         return [min(self.context, self.swa_window)] * self.layers + [self.context] * self.groups
 
 
+class RingAccess(NamedTuple):
+    """How the layers use their ring buffers to decode one position.
+
+    Attributes:
+        index: The position, `[1]`.
+        position: The same as a number, where that is free to read: in eager code on a CPU. A ring
+            that is not yet full then has no empty slots, to copy or to attend to. A graph needs
+            fixed shapes, and so it always has whole rings.
+        far_length: How many of the first slots of a far ring are read.
+        mask: `[batch, 1, 1, near slots + far_length]`, true for a slot that is attended to.
+    """
+
+    index: Tensor
+    position: int | None
+    far_length: int
+    mask: Tensor
+
+    def written(self, ring: KeyValue, new: KeyValue, length: int) -> KeyValue:
+        """Copies of ring buffers of `length` slots, with this position's keys and values."""
+        held = ring[0].shape[2]
+        if self.position is not None and self.position < length:
+            if held > self.position:
+                ring = ring[0][:, :, : self.position], ring[1][:, :, : self.position]
+            return torch.cat([ring[0], new[0]], 2), torch.cat([ring[1], new[1]], 2)
+        if held < length:
+            padding = 0, 0, 0, length - held
+            ring = F.pad(ring[0], padding), F.pad(ring[1], padding)
+        slot = self.index % length
+        return ring[0].index_copy(2, slot, new[0]), ring[1].index_copy(2, slot, new[1])
+
+
 class Transformer(nn.Module):
     """A stack of pre-norm blocks with rotary position embeddings and a final RMSNorm."""
 
@@ -98,23 +133,43 @@ class Transformer(nn.Module):
             The hidden states, `[batch, length, width]`, and the keys and values of each layer and
             then of each group.
         """
+        # Inference mode makes small operators cheaper. The final norm gives an ordinary tensor.
+        is_inference = cache is not None and _is_eager() and not torch.is_grad_enabled()
+        with torch.inference_mode() if is_inference else nullcontext():
+            h, rings = self._run_blocks(h, starts, before, cache)
+        return rms_norm(h), rings
+
+    def _run_blocks(
+        self,
+        h: Tensor,
+        starts: Tensor,
+        before: Mapping[int, Callable[[Tensor], Tensor]] | None,
+        cache: dict[str, Any] | None,
+    ) -> tuple[Tensor, list[Any]]:
         config = self.config
-        position = 0 if cache is None else cache["position"]
-        index = position + torch.arange(h.shape[1], device=h.device)
-        rope = rope_tables(index[:, None, None], config.head_size, 10_000)
         rings: list[Any] = [None] * (config.layers + config.groups)
-        if cache is not None:
-            rings = list(cache["rings"])
+        if cache is None:
+            index, access = torch.arange(h.shape[1], device=h.device), None
+        else:
+            index, rings = cache["position"][None], list(cache["rings"])
+            access = self._ring_access(index, starts)
+        rope, far = rope_tables(index[:, None, None], config.head_size, 10_000), []
         for i, block in enumerate(self.blocks):
             if before and i in before:
                 h = h + before[i](h)
-            shared = config.layers + i // LAYERS_PER_GROUP
             if config.groups and i % LAYERS_PER_GROUP == 0:
-                far = self.far[i // LAYERS_PER_GROUP](rms_norm(h), rope)
-                rings[shared] = _write_to_ring(rings[shared], far, index)
-            run = remat(block) if config.remat else block
-            h, rings[i] = run(h, rope, index, starts, rings[i], rings[shared : shared + 1])
-        return rms_norm(h), rings
+                group = i // LAYERS_PER_GROUP
+                k, v = self.far[group](rms_norm(h), rope)
+                if access is None:
+                    rings[config.layers + group], far = (k, v), [(k, v)]
+                else:
+                    k, v = rings[config.layers + group] = access.written(
+                        rings[config.layers + group], (k, v), config.context
+                    )
+                    far = [(k[:, :, :n], v[:, :, :n])] if (n := access.far_length) else []
+            run = remat(block) if config.remat and cache is None else block
+            h, rings[i] = run(h, rope, starts, far, rings[i], access)
+        return h, rings
 
     def as_rings(self, kept: list[KeyValue]) -> list[KeyValue]:
         """Turn a prompt's keys and values into ring buffers, with position `p` at `p % length`."""
@@ -124,6 +179,21 @@ class Transformer(nn.Module):
 
         pairs = zip(kept, self.config.cache_lengths(), strict=True)
         return [(ring(k, n), ring(v, n)) for (k, v), n in pairs]
+
+    def _ring_access(self, index: Tensor, starts: Tensor) -> RingAccess:
+        window, context = self.config.swa_window, self.config.context
+        near, *far = spans(window, context)
+        position = int(index) if index.is_cpu and _is_eager() else None
+        near_length, far_length = near[1], context if far else 0
+        if position is not None and position < context:
+            near_length, far_length = min(near_length, position + 1), max(0, position + 1 - window)
+
+        def mask(span: Span, length: int) -> Tensor:
+            held = _ring_positions(index, span[1], index.device)[:length]
+            return visible(index, held, starts, span)
+
+        masks = [mask(near, near_length), *([mask(far[0], far_length)] if far_length else [])]
+        return RingAccess(index, position, far_length, concatenate(masks, -1))
 
 
 class KeysAndValues(nn.Module):
@@ -152,42 +222,35 @@ class Block(nn.Module):
         self,
         h: Tensor,
         rope: KeyValue,
-        index: Tensor,
         starts: Tensor,
-        ring: KeyValue | None,
         far: list[KeyValue],
+        ring: KeyValue | None,
+        access: RingAccess | None,
     ) -> tuple[Tensor, KeyValue]:
         config = self.config
         projected = self.qkv(rms_norm(h)).unflatten(-1, (-1, config.head_size))
-        q, kv = projected.split([config.heads, 2 * config.kv_heads], 2)
-        q = rotate(rms_norm(q), rope).transpose(1, 2)
-        sources = [_write_to_ring(ring, _keys_and_values(kv, rope), index), *far]
-        if ring is None:
-            mixed = windowed_attention(q, sources, starts, config.swa_window, config.context)
+        if ring is None or access is None:
+            q, kv = projected.split([config.heads, 2 * config.kv_heads], 2)
+            q, near = rotate(rms_norm(q), rope).transpose(1, 2), _keys_and_values(kv, rope)
+            mixed = windowed_attention(q, [near, *far], starts, config.swa_window, config.context)
         else:
-            masks = [
-                visible(index, _ring_positions(index, k.shape[2], h.device), starts, span)
-                for (k, _), span in zip(
-                    sources, spans(config.swa_window, config.context), strict=True
-                )
-            ]
-            keys, values = zip(*sources, strict=True)
-            mixed = attention(q, keys, values, torch.cat(masks, -1))
+            # At one position, the number of operators sets the time, so q and k share theirs.
+            qk, v = projected.transpose(1, 2).tensor_split([-config.kv_heads], 1)
+            q, k = rotate(rms_norm(qk), rope).tensor_split([config.heads], 1)
+            near = access.written(ring, (k, v), min(config.swa_window, config.context))
+            keys, values = zip(near, *far, strict=True)
+            mixed = attention(q, keys, values, access.mask)
         h = h + self.drop(self.out(mixed.transpose(1, 2).flatten(2)))
-        return h + self.drop(self.mlp(rms_norm(h))), sources[0]
+        return h + self.drop(self.mlp(rms_norm(h))), near
+
+
+def _is_eager() -> bool:
+    return not (private.is_tracing() or private.transforms())
 
 
 def _keys_and_values(projected: Tensor, rope: KeyValue) -> KeyValue:
     k, v = projected.chunk(2, 2)
     return rotate(rms_norm(k), rope).transpose(1, 2), v.transpose(1, 2)
-
-
-def _write_to_ring(ring: KeyValue | None, new: KeyValue, index: Tensor) -> KeyValue:
-    """The ring buffers with the new keys and values at `index`, or just those without a cache."""
-    if ring is None:
-        return new
-    k, v = (x.index_copy(2, index % x.shape[2], y) for x, y in zip(ring, new, strict=True))
-    return k, v
 
 
 def _ring_positions(latest: Tensor | int, length: int, device: torch.device) -> Tensor:

@@ -38,6 +38,11 @@ def document_starts(tokens: Tensor, separator: int | None) -> Tensor:
     return torch.where(tokens < 0, index + 1, opens).cummax(-1).values.minimum(index)
 
 
+def next_start(starts: Tensor, tokens: Tensor, position: Tensor, separator: int | None) -> Tensor:
+    """`document_starts` for one more token a row, `[batch, 1]`, given the previous `starts`."""
+    return starts if separator is None else starts.where(tokens != separator, position)
+
+
 def visible(queries: Tensor, keys: Tensor, starts: Tensor, span: Span) -> Tensor:
     """The mask `[batch, 1, queries, keys]`, true where a query may attend to a key.
 

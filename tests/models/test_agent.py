@@ -44,16 +44,17 @@ def test_the_far_keys_reach_past_the_window_and_stop_at_the_context():
 
 
 @pytest.mark.parametrize("config", [{}, {"swa_window": 50}, {"separator": None, "kv_heads": 4}])
-@pytest.mark.parametrize("prompt", [1, 5, 17])
-def test_cached_equals_uncached_past_the_context_and_with_padding(config, prompt):
+@pytest.mark.parametrize(("prompt", "eager_until"), [(1, 32), (1, 3), (5, 0), (17, 20)])
+@torch.no_grad()
+def test_cached_equals_uncached_past_the_context_and_with_padding(config, prompt, eager_until):
     params, apply = model(**config)
     tokens = torch.stack([packed(22, 10), packed(3, 29)])
     expected, decode = apply(params, tokens), partial(apply, method="decode")
     logits, cache = decode(params, F.pad(tokens[:, :prompt], (3, 0), value=-1))
-    decode = fnlab.jit(decode)
+    fast = fnlab.jit(decode)
     for i in range(prompt, 32):
         assert_close(logits, expected[:, i - 1], atol=2e-4, rtol=1e-4)
-        logits, cache = decode(params, tokens[:, i : i + 1], cache)
+        logits, cache = (decode if i < eager_until else fast)(params, tokens[:, i : i + 1], cache)
 
 
 @pytest.mark.parametrize("context", [3, 12, 100])

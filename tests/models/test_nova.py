@@ -49,7 +49,22 @@ def test_decoding_gives_the_distribution_that_is_scored():
     for i in range(4, 13):
         torch.testing.assert_close(-logits.log_softmax(1)[range(3), rows[:, i]], losses[:, i - 1])
         logits, cache = reasoner.decode(params, rows[:, i : i + 1], cache)
-    assert cache.shape == (3, 12)
+
+
+@pytest.mark.parametrize(
+    ("rule", "halting", "prompt"), [("trm", "logit", 1), ("hrm", "q", 5), ("trm", "logit", 17)]
+)
+def test_the_cache_gives_the_logits_of_the_whole_text_at_any_length(rule, halting, prompt):
+    reasoner, params = text(rule=rule, halting=halting)
+    tokens = torch.randint(1, 20, (3, 30))
+    tokens[0, 7] = tokens[1, 20] = 0  # Separators.
+    whole = ds.Solver(reasoner.recurrence)(params, {"inputs": tokens}, 4)
+    assert len(whole.depth.unique()) > 1
+    padded = torch.nn.functional.pad(tokens[:, :prompt], (2, 0), value=-1)
+    logits, cache = reasoner.decode(params, padded, None)
+    for i in range(prompt, 30):
+        torch.testing.assert_close(logits, whole.output[:, i - 1], atol=1e-3, rtol=1e-3)
+        logits, cache = reasoner.decode(params, tokens[:, i : i + 1], cache)
 
 
 @pytest.mark.parametrize(("rule", "expected"), [("hrm", 2), ("trm", 4)])

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
+lazy import pandas as pd
 
 from fnlab.data.sudoku.reader import COMMENT, GRID
 from fnlab.train.text.in_memory import write_text

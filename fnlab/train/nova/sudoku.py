@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fnlab.compile.jit import is_worth_compiling
+from fnlab.core import tree
 from fnlab.core.devices import device_of
 from fnlab.core.functional import functional
 from fnlab.core.tree import Tree
@@ -20,7 +22,8 @@ from fnlab.train.options import TrainOptions
 
 EASY_CLUES = 36
 CPU_SLOTS, ACCELERATOR_SLOTS = 8, 512
-PUZZLES_WORTH_COMPILING = 200
+TYPICAL_SEGMENTS = 32  # What a puzzle is expected to run, if it may run that many.
+EAGER_SLOWDOWN = 4  # Narrow layers run eagerly at about a quarter of the rate of large matmuls.
 SHOWN_PUZZLES = 2
 
 
@@ -59,6 +62,7 @@ class SudokuReasoner:
         self.model, self.max_segments, self.stablemax = model, max_segments, stablemax
         self.initial_params, apply = functional(model)
         self.recurrence = Recurrence(apply, model.start, confidence=confidence)
+        self.planned_puzzles = 0  # How many a training run will answer in all of its validations.
         self.solvers = {
             (on_cpu, many): Solver(self.recurrence, slots=slots, compile=many, cache_key=cache_key)
             for on_cpu, slots in ((True, CPU_SLOTS), (False, ACCELERATOR_SLOTS))
@@ -69,12 +73,25 @@ class SudokuReasoner:
         return classification(logits, batch["targets"] - 1, stablemax=self.stablemax)
 
     def answer(
-        self, params: Tree, grids: np.ndarray, max_segments: int | None = None, halting: bool = True
+        self,
+        params: Tree,
+        grids: np.ndarray,
+        max_segments: int | None = None,
+        halting: bool = True,
+        total: int = 0,
     ) -> Answer:
-        """The logits `[puzzles, 81, 9]` and the depth of each of the grids `[puzzles, 81]`."""
-        solver = self.solvers[
-            device_of(params).type == "cpu", len(grids) >= PUZZLES_WORTH_COMPILING
-        ]
+        """The logits `[puzzles, 81, 9]` and the depth of each of the grids `[puzzles, 81]`.
+
+        If the grids are a part of a larger job, `total` is its number of puzzles. That decides
+        whether to compile.
+        """
+        config, device = self.model.config, device_of(params)
+        calls = config.h_cycles * (config.l_cycles + 1) / config.num_networks
+        flops = 2 * tree.size(params) * self.model.positions * calls
+        segments = min(max_segments or self.max_segments, TYPICAL_SEGMENTS)
+        segments *= max(len(grids), total, self.planned_puzzles)
+        compiles = is_worth_compiling(EAGER_SLOWDOWN * flops * segments, device)
+        solver = self.solvers[device.type == "cpu", compiles]
         return solver(params, {"inputs": grids}, max_segments or self.max_segments, halting)
 
     def predict(self, params: Tree, batch: dict[str, Tensor]) -> Tensor:
@@ -96,7 +113,8 @@ class SudokuReasoner:
         """`scores`, and the fraction solved with 36 clues. `pictures` is a folder for two plots."""
         easier = sudoku.reveal(puzzles.grids, puzzles.all_solutions(), EASY_CLUES)
         given, easy = (
-            self.answer(params, grids, max_segments) for grids in (puzzles.grids, easier)
+            self.answer(params, grids, max_segments, total=2 * len(puzzles))
+            for grids in (puzzles.grids, easier)
         )
         (scores, solved), (_, easy_solved) = (self._scores(x, puzzles) for x in (given, easy))
         if pictures:

@@ -10,9 +10,10 @@ from fnlab.core import tree
 from fnlab.core.devices import device_of
 from fnlab.core.functional import functional
 from fnlab.core.tree import Tree
-from fnlab.methods.deep_supervision import Recurrence, Score, Solver, classification
+from fnlab.methods.deep_supervision import Recurrence, Score, classification
 from fnlab.methods.deep_supervision.scores import stablemax_logits
 from fnlab.models.nova import TextNova
+from fnlab.nn.windowed import document_starts, next_start
 
 
 class TextReasoner:
@@ -20,8 +21,8 @@ class TextReasoner:
 
     def __init__(self, model: TextNova, max_segments: int, confidence: float, stablemax: bool):
         self.model, self.max_segments, self.stablemax = model, max_segments, stablemax
-        self.initial_params, apply = functional(model)
-        self.recurrence = Recurrence(apply, model.start, per_token=True, confidence=confidence)
+        self.initial_params, self.apply = functional(model)
+        self.recurrence = Recurrence(self.apply, model.start, per_token=True, confidence=confidence)
 
     @staticmethod
     def batch(rows: Tensor) -> dict[str, Tensor]:
@@ -56,14 +57,25 @@ class TextReasoner:
     def predict(self, params: Tree, batch: dict[str, Tensor]) -> Tensor:
         return self.decode(params, batch["inputs"], None)[0]
 
-    def decode(self, params: Tree, tokens: Tensor, cache: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The next token's logits. The whole window runs again, until its last token halts."""
-        window = (tokens if cache is None else torch.cat([cache, tokens], 1))[
-            :, -self.model.context :
-        ]
-        solver = Solver(self.recurrence, slots=len(window))
-        for answer in solver.progress(params, {"inputs": window}, self.max_segments):
-            if not answer.going[:, -1].any():
-                break
-        logits = answer.output[:, -1]
-        return stablemax_logits(logits) if self.stablemax else logits, window
+    def decode(self, params: Tree, tokens: Tensor, cache: Tree) -> tuple[Tensor, Tree]:
+        """Read a prompt, or one more token, as `fnlab.methods.Generator` asks.
+
+        The cache holds the keys and values of every segment. A token that has halted still runs
+        the later segments, because later tokens read what it computes there.
+        """
+        separator, slots = self.model.separator, self.recurrence.slots({"inputs": tokens})
+        if cache is None:
+            position, starts = None, document_starts(tokens, separator)
+            rings, end = [()] * self.max_segments, torch.tensor(tokens.shape[1]).to(tokens.device)
+        else:
+            position, rings, end = cache["position"], [*cache["rings"]], cache["position"] + 1
+            starts = next_start(cache["starts"], tokens, position, separator)
+        logits = torch.zeros((), device=tokens.device)
+        for i in range(self.max_segments):
+            result, rings[i] = self.apply(
+                params, slots["carry"], tokens, starts, position, rings[i], method="decode"
+            )
+            logits = torch.where(slots["going"][:, -1:], result.output[:, -1], logits)
+            slots = self.recurrence.after(result, slots, self.max_segments)
+        cache = {"starts": starts[:, -1:], "position": end, "rings": rings}
+        return stablemax_logits(logits) if self.stablemax else logits, cache

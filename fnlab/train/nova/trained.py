@@ -38,9 +38,7 @@ class NovaTextModel(_NovaModel, TextModel):
         require_at_least(1, max_segments=max_segments)
         options = replace(self.options, eval_segments=max_segments or self.options.eval_segments)
         reasoner = text_reasoner(options, self.tokenizer)
-        return TextFunctions(
-            reasoner.losses, reasoner.decode, self.params, can_compile_decode=False
-        )
+        return TextFunctions(reasoner.losses, reasoner.decode, self.params)
 
 
 class SudokuModel(_NovaModel):
@@ -82,7 +80,9 @@ class SudokuModel(_NovaModel):
         require_at_least(1, max_segments=max_segments)
 
         def answer(part: sudoku.Puzzles) -> tuple[np.ndarray, list[int]]:
-            logits = self.reasoner.answer(self.params, part.grids, max_segments).output
+            logits = self.reasoner.answer(
+                self.params, part.grids, max_segments, total=len(puzzles)
+            ).output
             answers = logits.argmax(-1).cpu().numpy() + 1
             return answers, part.lines[sudoku.breaks_rules(part.grids, answers)].tolist()
 

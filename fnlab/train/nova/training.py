@@ -1,5 +1,6 @@
 """Nova's job, on text or on Sudoku."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -65,6 +66,8 @@ def _sudoku_job(options: NovaOptions) -> Job:
     options = replace(options, batch_size=options.batch_for(16, len(task.train)), num_steps=steps)
     options, reasoner = _with_epochs(options, len(task.train)), sudoku_reasoner(options)
     sample = task.val[:QUICK_VALIDATION_PUZZLES]
+    validations = math.ceil((options.num_steps or steps) / options.eval_every)
+    reasoner.planned_puzzles = validations * len(sample) + 2 * len(task.val)
 
     def finish(result: Result) -> dict[str, Any]:
         weights = answering_weights(options, vars(result))

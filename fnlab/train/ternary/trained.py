@@ -8,7 +8,7 @@ from fnlab.checkpoint.exports import save_export
 from fnlab.core import tree
 from fnlab.core.tree import Tree
 from fnlab.methods import ternary
-from fnlab.train.ternary.weights import as_floats, load_weights, network, packed_method
+from fnlab.train.ternary.weights import as_floats, decoder, load_weights, network, packed_method
 from fnlab.train.text.trained import TextFunctions, TextModel
 
 # What an export keeps of the config: the network, the tokenizer and the validation split.
@@ -45,7 +45,7 @@ class TernaryModel(TextModel):
 
     def functions(self, backend: str = "auto") -> TextFunctions:
         apply = network(self.config["model"])
-        losses, decode = (packed_method(apply, name, backend) for name in ("losses", "decode"))
+        losses, decode = packed_method(apply, "losses", backend), decoder(apply, backend)
         return TextFunctions(losses, decode, self._floats)
 
     def export(self, out: str | os.PathLike[str] | None = None) -> Path:

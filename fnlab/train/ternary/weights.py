@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fnlab.checkpoint.exports import load_export
+from fnlab.core import private
 from fnlab.core.functional import functional
 from fnlab.core.tree import Tree
 from fnlab.loop.run import Run
@@ -46,3 +47,14 @@ def network(shape: Mapping[str, Any]) -> Any:
 def packed_method(apply: Callable[..., Any], method: str, backend: str) -> Callable[..., Any]:
     """One of the network's methods, which multiplies by packed weights where `backend` says so."""
     return ternary.with_packed_matmuls(partial(apply, method=method), backend)
+
+
+def decoder(apply: Callable[..., Any], backend: str) -> Callable[..., Any]:
+    """The network's `decode`, for weights from `as_floats` of which none stayed packed."""
+    packed, plain = packed_method(apply, "decode", backend), partial(apply, method="decode")
+
+    def decode(*args: Any) -> Any:
+        # Otherwise no layer would read packed weights, and looking for one slows every operator.
+        return (packed if backend == "triton" or private.is_tracing() else plain)(*args)
+
+    return decode

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import torch
+lazy import pandas as pd
 
 EXPECTED = "give text as one string, as a list of strings, or as a flat array of token ids"
 

@@ -10,15 +10,13 @@ from fnlab.core.ranges import require_at_least
 from fnlab.core.tree import Tree
 from fnlab.data.text.corpus import load_text
 from fnlab.data.text.tokenizer import Tokenizer
-from fnlab.methods.generation import Decode, Generator, Sampling
+from fnlab.methods.generation import Decode, Generator, Sampling, is_decoding_worth_compiling
 from fnlab.train.configs import require_same_data, stored_options
 from fnlab.train.in_memory import as_path, is_in_memory
 from fnlab.train.text.in_memory import write_text
 from fnlab.train.text.options import TextOptions
 from fnlab.train.text.task import Losses, TextTask, saved_tokenizer, score_tokens
 from fnlab.train.trained import TrainedModel
-
-TOKENS_WORTH_COMPILING = 5000  # Decoding this many eagerly takes about as long as a compile.
 
 
 class TextFunctions(NamedTuple):
@@ -27,7 +25,6 @@ class TextFunctions(NamedTuple):
     losses: Losses
     decode: Decode
     weights: Tree
-    can_compile_decode: bool = True
 
 
 class TextModel(TrainedModel):
@@ -100,7 +97,7 @@ class TextModel(TrainedModel):
         self.tokenizer.encode(prompt)  # Refuses a prompt that cannot be read, before any output.
         sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
         model, prompts = self.functions(**settings), [prompt] * num
-        compiles = model.can_compile_decode and max_tokens >= TOKENS_WORTH_COMPILING
+        compiles = is_decoding_worth_compiling(model.weights, max_tokens)
         generator = Generator(model.decode, self.tokenizer, compile=compiles)
         pieces = generator.stream(model.weights, prompts, max_tokens, sampling=sampling, seed=seed)
         return itertools.chain([prompts], pieces)
