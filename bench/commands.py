@@ -30,6 +30,14 @@ def train(name, folder, *args, **env):
     return fnlab.Run(folder), time.perf_counter() - start
 
 
+def use(name, verb, folder, *args, **env):
+    """The seconds that a whole process takes to run a verb, such as `sample`, on a finished run."""
+    command = [sys.executable, "-m", "fnlab", name, verb, folder, *map(str, args)]
+    start = time.perf_counter()
+    subprocess.run(command, check=True, env=os.environ | env, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start
+
+
 def call(fn, *args, python=sys.executable, **env):
     """`fn(*args)` in a new process, and that process's seconds. Values travel as JSON."""
     command = [python, "-c", CALL, f"{fn.__module__}:{fn.__name__}", to_json(args)]
