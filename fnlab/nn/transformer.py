@@ -148,12 +148,14 @@ class Transformer(nn.Module):
     ) -> tuple[Tensor, list[Any]]:
         config = self.config
         rings: list[Any] = [None] * (config.layers + config.groups)
+        far: list[KeyValue] = []
+        access: RingAccess | None = None
         if cache is None:
-            index, access = torch.arange(h.shape[1], device=h.device), None
+            index = torch.arange(h.shape[1], device=h.device)
         else:
             index, rings = cache["position"][None], list(cache["rings"])
             access = self._ring_access(index, starts)
-        rope, far = rope_tables(index[:, None, None], config.head_size, 10_000), []
+        rope = rope_tables(index[:, None, None], config.head_size, 10_000)
         for i, block in enumerate(self.blocks):
             if before and i in before:
                 h = h + before[i](h)
