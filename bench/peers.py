@@ -42,10 +42,10 @@ def torchopt_vmapped(models, batch):
     return step
 
 
-def jax_steps(name, models, batch, vmapped=False, repeats=1):
+def jax_steps(name, models, batch, vmapped=False, repeats=1, heads=small.HEADS):
     """Each call takes `repeats` steps of every model, and waits only at their end."""
     jax, optax = pytest.importorskip("jax"), pytest.importorskip("optax")
-    forward, (x, y) = small.in_jax(name), (jax.numpy.asarray(t.numpy()) for t in batch)
+    forward, (x, y) = small.in_jax(name, heads), (jax.numpy.asarray(t.numpy()) for t in batch)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
 
     def first(model):

@@ -52,7 +52,7 @@ def loss(logits, targets):
     return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
 
 
-def in_jax(name):
+def in_jax(name, heads=HEADS):
     """`forward(params, x)` on the torch model's parameters, with each matrix transposed."""
     import jax
     import jax.numpy as jnp
@@ -65,9 +65,9 @@ def in_jax(name):
 
     def transformer(p, tokens):
         x = p["embed.weight"][tokens] + p["places.weight"]
-        for at in ("blocks.0", "blocks.1"):
+        for at in sorted({name.partition(".qkv")[0] for name in p if ".qkv" in name}):
             qkv = dense(p, f"{at}.qkv", norm(p, f"{at}.norm1", x))
-            q, k, v = jnp.unstack(qkv.reshape(*x.shape[:2], 3, HEADS, -1), axis=2)
+            q, k, v = jnp.unstack(qkv.reshape(*x.shape[:2], 3, heads, -1), axis=2)
             mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
             x = x + dense(p, f"{at}.out", mixed.reshape(x.shape))
             hidden = jax.nn.gelu(dense(p, f"{at}.up", norm(p, f"{at}.norm2", x)), approximate=False)

@@ -33,7 +33,7 @@ def job(name, seed=0, members=1):
     )
     data = fnlab.data.batches(small.examples(name, 4096), small.BATCH[name], seed)
     key = name + source_hash(Path(__file__).parent)
-    return fnlab.Job(*pair, params, data, num_steps=STEPS[members], cache_key=key)
+    return fnlab.Job(*pair, params, data, num_steps=STEPS[members], compile=True, cache_key=key)
 
 
 def through_the_loop(name, members):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fnlab
-from bench import small
+from bench import peers, small
 from bench.plain import training_step
 from fnlab import optim, perf, random
 from fnlab.models import Agent, AgentConfig
@@ -51,6 +51,9 @@ def test_share_of_the_matmul_rate(make, precision, race, report):
         name: partial(training_step(copy.deepcopy(model), loss, precision, compile=compile), rows)
         for name, compile in (("eager", False), ("torch.compile", True))
     }
+    if isinstance(model, small.Transformer) and precision == "fp32" and DEVICE.type == "cpu":
+        batch, heads = (rows[:, :-1], rows[:, 1:]), model.blocks[0].heads
+        steps["JAX"] = peers.jax_steps("transformer", [model], batch, heads=heads)
     params, apply = fnlab.functional(model)
     init, step = fnlab.make_step(
         lambda params, rows, key: (loss(partial(apply, params), rows), {}),
@@ -69,3 +72,5 @@ def test_share_of_the_matmul_rate(make, precision, race, report):
     report("eager's share of it", flops / times["eager"] / rate)
     report("speed over eager", times["eager"] / times["fnlab"], ">= 2")
     report("speed over torch.compile", times["torch.compile"] / times["fnlab"], ">= 1")
+    best = min(times[rival] for rival in steps)
+    report(f"speed over the best of {', '.join(steps)}", best / times["fnlab"], ">= 2.5")

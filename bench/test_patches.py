@@ -1,6 +1,5 @@
 """Times a workload with and without each patch to Inductor. Delete a patch that gains under 5%."""
 
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -55,20 +54,13 @@ def rotary_embeddings():
     return Workload(fn, (queries, keys, 10_000 ** -torch.linspace(0, 1, 16)))
 
 
-def many_leaves(rate):
-    """A step on a state of many tensors. Each new rate gives C++ source that no cache has."""
+def max_pooling():
+    """The gradient of a convolution that is followed by max pooling."""
 
-    def fn(weights, x):
-        def loss(weights):
-            y = x
-            for weight, bias in weights:
-                y = F.linear(y, weight, bias).tanh()
-            return y.square().mean()
+    def loss(weight, images):
+        return F.max_pool2d(F.conv2d(images, weight, padding=1).relu(), 2).square().mean()
 
-        return fnlab.tree.map(lambda w, g: w - rate * g, weights, fnlab.grad(loss)(weights))
-
-    weights = [(torch.randn(16, 16), torch.randn(16)) for _ in range(12)]
-    return Workload(fn, (weights, torch.randn(8, 16)))
+    return Workload(fnlab.grad(loss), (torch.randn(32, 8, 3, 3), torch.randn(32, 8, 32, 32)))
 
 
 @pytest.fixture
@@ -80,8 +72,8 @@ def compiled(monkeypatch, tmp_path_factory):
         with monkeypatch.context() as change:
             change.setenv("FNLAB_CACHE", str(tmp_path_factory.mktemp("cache")))
             change.setenv("FNLAB_JIT", "on")
-            kept = [patch for patch in patches.FOR_LIBRARIES if patch is not without]
-            change.setattr(patches, "FOR_LIBRARIES", kept)
+            kept = [patch for patch in patches.FOR_CPU if patch is not without]
+            change.setattr(patches, "FOR_CPU", kept)
             variant = fnlab.jit(fn, donate=donate).variant(args, {})
         run, tensors = variant.runner(), fnlab.tree.leaves(args)
         return lambda: run(tensors)
@@ -95,27 +87,9 @@ def compiled(monkeypatch, tmp_path_factory):
         (patches.one_row_products, decode),
         (patches.puts_in_place, write_one_row),
         (patches.stored_broadcasts, rotary_embeddings),
+        (patches.native_pool_gradients, max_pooling),
     ],
 )
 def test_a_patch_shortens_a_step(patch, workload, compiled, race, report):
     times = race({"on": compiled(workload()), "off": compiled(workload(), without=patch)}, 1.0)
     report("speed-up", times["off"] / times["on"], ">= 1.05")
-
-
-def test_the_parallel_build_shortens_a_compile(compiled, once, report):
-    """This patch needs a second core to gain anything."""
-
-    def measure():
-        compiled(write_one_row())  # The first compile also imports the compiler.
-        seconds = {"on": [], "off": []}
-        for setting in ("on", "off", "off", "on"):
-            without = patches.parallel_build if setting == "off" else None
-            start = time.perf_counter()
-            compiled(many_leaves(rate=1 / time.time()), without)
-            seconds[setting].append(time.perf_counter() - start)
-        return min(seconds["on"]), min(seconds["off"])
-
-    on, off = once(measure)
-    report("on, s", on)
-    report("off, s", off)
-    report("speed-up", off / on, ">= 1.05")

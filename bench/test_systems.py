@@ -190,7 +190,13 @@ def test_the_loop_around_the_step(name, compiled, once, report, tmp_path):
 
     def overhead(i):
         bare = seconds_per_call(step, DEVICE, steps)
-        changes = {"evaluate": None, "finish": None, "log_every": 25, "num_steps": steps + 25}
+        changes = {
+            "evaluate": None,
+            "finish": None,
+            "log_every": 25,
+            "num_steps": steps + 25,
+            "compile": True,
+        }
         with quiet():
             fnlab.fit(**vars(job) | changes | {"output_dir": tmp_path / str(i)})
         first, *_, last = fnlab.Run(tmp_path / str(i)).metrics()

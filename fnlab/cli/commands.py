@@ -8,6 +8,7 @@ from contextlib import contextmanager
 lazy from importlib.metadata import version
 
 from fnlab.cli.parsing import parse, parse_given
+from fnlab.core.contention import sharing_the_cores
 from fnlab.core.extras import is_out_of_memory
 from fnlab.train.lookup import find_system, system_names
 from fnlab.train.system import System
@@ -57,7 +58,7 @@ def run(system: str | System, argv: Sequence[str] | None = None) -> None:
         ```
     """
     args = list(sys.argv[1:] if argv is None else argv)
-    with _plain_errors():
+    with _plain_errors(), sharing_the_cores():
         if isinstance(system, str) and system in TOOLS:
             parse(pkgutil.resolve_name(TOOLS[system]), f"fnlab {system}", args).execute()
         else:
@@ -85,7 +86,9 @@ def _run_system(system: System, args: list[str]) -> None:
             f"alone, as in {program} --data PATH"
         )
     given = parse_given(system.options, program, args)
-    train(system, given)
+    with _lasting_imports():
+        training = train  # This is where the lazy import happens.
+    training(system, given)
 
 
 def _usage() -> str:

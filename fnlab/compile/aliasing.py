@@ -1,8 +1,10 @@
 """Which values of a traced graph share memory, and which of them an operator writes to."""
 
+import functools
 import operator
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from fnlab.core import private
@@ -22,6 +24,26 @@ def for_any_strides(op: Any) -> Any:
 def storage_address(x: Tensor) -> int:
     """Return a number that is the same for all tensors that share a storage."""
     return x.untyped_storage().data_ptr()
+
+
+def is_item(node: fx.Node) -> bool:
+    """Whether the node takes one of the results of an operator that has several."""
+    return node.target is operator.getitem
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    """Whether the node makes one new tensor, each element from the same elements of its inputs."""
+    return _is_pointwise(node.target)
+
+
+@functools.cache
+def _is_pointwise(op: Any) -> bool:
+    tags = getattr(op, "tags", ())
+    if torch.Tag.pointwise not in tags and op is not aten._to_copy.default:
+        return False
+    results = private.schema(op).returns
+    is_pure = torch.Tag.nondeterministic_seeded not in tags and not private.mutates(op)
+    return is_pure and len(results) == 1 and results[0].alias_info is None
 
 
 def is_view(node: Any) -> bool:

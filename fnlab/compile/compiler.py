@@ -1,31 +1,29 @@
-"""Compiling one stage of a program into a kernel, through the cache on disk.
-
-A kernel for a CPU is a shared library. For other devices it is a file that Inductor saves.
-"""
+"""Turning the stages of a program into kernels, through the cache on disk."""
 
 import functools
-import operator
-import re
-import shutil
+import os
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 import xxhash
-from torch import Tensor, fx
+from torch import Tensor
 
-from fnlab.compile import aliasing, allocator
-from fnlab.compile.private import inductor
+from fnlab.compile import allocator
+from fnlab.compile.extraction import Extract
+from fnlab.compile.private import inductor, library
 from fnlab.compile.private.inductor import Kernel
+from fnlab.compile.replay import Replay
 from fnlab.compile.signature import tensor_metadata
 from fnlab.core import settings
 from fnlab.core.cache import cached
 from fnlab.core.cpu import cpu_has_bf16
+from fnlab.core.private import compat
 
 ARTIFACT = "stage.bin"
-LIBRARY = "stage.so"
 
 
 class CachedKernel:
@@ -43,16 +41,10 @@ class CachedKernel:
             self.run = inductor.load_artifact(entry / ARTIFACT)
         else:
             allocator.keep_freed_memory()
-            self.run = inductor.load_library(entry / LIBRARY)
+            self.run = library.load(entry)
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
-        try:
-            return self.run(tensors)
-        except RuntimeError as error:
-            # A library turns an operator's Python error into text, with a traceback after "At:".
-            if refusal := re.match(r"ValueError: (.*?)\n\nAt:", str(error), re.DOTALL):
-                raise ValueError(refusal[1]) from None
-            raise
+        return self.run(tensors)
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return CachedKernel, (self.key,)
@@ -70,52 +62,60 @@ def _raise_not_found(folder: Path) -> None:
 
 
 def makes_libraries(tensors: Sequence[Tensor]) -> bool:
-    """Whether a stage with these inputs is compiled into a shared library."""
-    # Elsewhere a library needs a full CUDA or MSVC toolkit, which pip does not install.
-    return sys.platform != "win32" and all(x.is_cpu for x in tensors)
+    """Whether a stage with these inputs is built by `library`, and not by Inductor alone."""
+    return compat.is_tested() and sys.platform != "win32" and all(x.is_cpu for x in tensors)
 
 
-def compile_stage(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
-    """Compile a graph for tensors like `inputs`, or load it if it has been compiled before."""
-
-    def build(entry: Path) -> None:
-        if not makes_libraries(inputs):
-            if kernel := inductor.build_artifact(graph, inputs, entry / ARTIFACT):
-                raise _UnsavableKernel(kernel)
-            return
-        with tempfile.TemporaryDirectory() as folder, inductor.preparing_the_toolchain():
-            inductor.build_library(graph, inputs, Path(folder, LIBRARY))
-            # The JSON file, if any, lists the operators that the library calls back into.
-            for file in (*Path(folder).glob(LIBRARY), *Path(folder).glob("*.wrapper.json")):
-                shutil.move(file, (entry / LIBRARY).with_suffix(file.suffix))
-
-    operators = (node for node in graph.graph.nodes if node.op == "call_function")
-    # There is nothing to gain on a stage that only makes constants, or only takes views.
-    if not inputs or all(aliasing.is_view(node) for node in operators):
-        return interpret(graph, inputs)
+def compile_stages(stages: Sequence[Extract]) -> list[Kernel]:
+    """Return a kernel for each stage. Equal stages share one, which may come from the cache."""
+    keys = [key_of(stage) for stage in stages]
+    kernels: dict[str, Kernel] = {}
+    missing: dict[str, Extract] = {}
+    for key, stage in dict(zip(keys, stages, strict=True)).items():
+        with suppress(FileNotFoundError):
+            kernels[key] = CachedKernel(key)
+        if key not in kernels:
+            missing[key] = stage
+    pool, started = ThreadPoolExecutor(os.process_cpu_count()), {}
+    builder = functools.cache(lambda: library.Builder(pool))
     try:
-        return CachedKernel(cache_key(inputs, _graph_source(graph)), build)
-    except _UnsavableKernel as error:
-        return error.kernel
+        # The largest stage goes first, because the C++ compiler works while the next is lowered.
+        for key, stage in sorted(missing.items(), key=lambda item: -len(item[1].nodes)):
+            values = _values(stage)
+            inputs = inductor.fake_inputs(values, any_length=stage.piece.kind == "elementwise")
+            graph = stage.graph(with_values=False)
+            try:
+                if makes_libraries(values):
+                    started[key] = builder().add(graph, inputs)
+                else:
+                    kernels[key] = CachedKernel(key, functools.partial(_build, graph, inputs))
+            except library.NothingToCompile:
+                kernels[key] = Replay(stage.graph(with_values=True))
+            except _UnsavableKernel as error:
+                kernels[key] = error.kernel
+        if started:
+            builder().flush()
+        kernels |= {key: CachedKernel(key, write) for key, write in started.items()}
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return [kernels[key] for key in keys]
 
 
-def _graph_source(graph: fx.GraphModule) -> list[object]:
-    """Return a graph's code, with its constants and its subgraphs, such as `cond`'s branches."""
-    source: list[object] = [graph.code]
-    for node in graph.graph.find_nodes(op="get_attr"):
-        part = operator.attrgetter(node.target)(graph)
-        is_constant = isinstance(part, Tensor)
-        source.append((part.dtype, part.tolist()) if is_constant else _graph_source(part))
-    return source
+def _build(graph: torch.fx.GraphModule, inputs: list[Tensor], entry: Path) -> None:
+    if kernel := inductor.build_artifact(graph, inputs, entry / ARTIFACT):
+        raise _UnsavableKernel(kernel)
 
 
-def interpret(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
-    """Return a kernel that runs the traced operators one by one, with nothing compiled."""
-    return functools.partial(_call, graph)
+def _values(stage: Extract) -> list[Tensor]:
+    return [node.meta["val"] for node in stage.inputs]
 
 
-def _call(graph: fx.GraphModule, tensors: list[Tensor]) -> Sequence[Tensor]:
-    return graph(*tensors)
+def key_of(stage: Extract) -> str:
+    """Return the name of a stage's kernel in the cache."""
+    values = _values(stage)
+    if stage.piece.kind == "elementwise":  # Its kernel takes vectors of any length.
+        return cache_key([], stage.source(), [(x.dtype, x.ndim > 0) for x in values])
+    return cache_key(values, stage.source(), makes_libraries(values))
 
 
 def cache_key(inputs: Sequence[Tensor], *parts: object) -> str:

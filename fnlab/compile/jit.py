@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fnlab.compile import aliasing, compiler
+from fnlab.compile.costs import Extent
 from fnlab.compile.signature import describe
 from fnlab.compile.timer import timed_compilation
 from fnlab.compile.variant import SHARED_MEMORY, Call, Variant, build_variant, load_or_build
@@ -20,6 +21,7 @@ from fnlab.core.grad import is_differentiating
 from fnlab.core.private import compat, tracing
 from fnlab.distributed import ranks
 
+MODES = ("auto", "on", "trace", "off")  # The values of `FNLAB_JIT`.
 MAX_VARIANTS = 12
 MAX_RETRACES = 2  # How often a change to a closed-over value may compile one signature again.
 _NOT_TRACED = sentinel("_NOT_TRACED")
@@ -37,8 +39,8 @@ def jit[**P, R](
     autograd history, so take gradients inside it, or around it with `fnlab.grad`.
 
     If torch cannot compile the function, as on a machine with no C++ compiler, it runs eagerly
-    after one warning. The environment variable `FNLAB_JIT` is `on` by default. Set it to `off` to
-    run eagerly, or to `trace` to run the traced operators without compiling them.
+    after one warning. Set the environment variable `FNLAB_JIT` to `off` to run eagerly, or to
+    `trace` to run the traced operators without compiling them.
 
     Args:
         fn: A function whose arguments and result are trees of tensors, numbers, strings and frozen
@@ -61,11 +63,6 @@ def jit[**P, R](
     return Jitted(fn, tuple(donate), cache_key)
 
 
-def is_worth_compiling(flops: float, device: torch.device) -> bool:
-    """Whether work that is done only once would, run eagerly, take longer than a few compiles."""
-    return flops > (4e12 if device.type == "cpu" else 1e15)
-
-
 class Jitted[**P, R]:
     """The callable that `jit` returns. It keeps the variants that it has compiled."""
 
@@ -73,7 +70,7 @@ class Jitted[**P, R]:
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.donate, self.cache_key = fn, donate, cache_key
         # A signature has one variant for each set of closed-over values. `None` runs eagerly.
-        self._variants: dict[Hashable, list[Variant | None]] = {}
+        self._variants: dict[tuple[Hashable, ...], list[Variant | None]] = {}
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if _is_inside_transform():
@@ -105,7 +102,11 @@ class Jitted[**P, R]:
             return variant.rebuild(variant.run(tensors))
 
     def variant(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], signature: Hashable = None
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        signature: Hashable = None,
+        extent: Extent | float = "everything",
     ) -> Variant | None:
         """Find or compile the variant for these arguments, without running it.
 
@@ -113,18 +114,20 @@ class Jitted[**P, R]:
             args: The positional arguments of a call.
             kwargs: Its keyword arguments.
             signature: What `describe` gives for the call, if that is known already.
+            extent: How much to compile, or the number of calls from which to decide that.
 
         Returns:
             The variant, or `None` if such calls run eagerly.
         """
-        key = (signature or describe((args, kwargs))[1], ranks.size())
+        signature = signature or describe((args, kwargs))[1]
+        key = (signature, ranks.size(), extent)
         if (variant := self._find(key)) is not _NOT_TRACED:
             return variant
         with settings.compiler_lock:
             # Another thread may have compiled it while this one waited for the lock.
             if (variant := self._find(key)) is not _NOT_TRACED:
                 return variant
-            if key not in self._variants and len(self._variants) >= MAX_VARIANTS:
+            if len({signature, *(known[0] for known in self._variants)}) > MAX_VARIANTS:
                 _warn_once(
                     f"jit has met {MAX_VARIANTS} sets of shapes and Python arguments, and runs "
                     "further ones eagerly: pad to a few shapes, and pass changing numbers as "
@@ -140,46 +143,51 @@ class Jitted[**P, R]:
                 )
                 variant = None
             else:
-                variant = self._try_compiling(key, (args, kwargs))
+                variant = self._try_compiling(key, (args, kwargs), extent)
             self._variants.setdefault(key, []).append(variant)
             return variant
 
-    def _find(self, key: Hashable) -> Any:
+    def _find(self, key: tuple[Hashable, ...]) -> Any:
         """Return the variant that is valid now, `None` to run eagerly, or else `_NOT_TRACED`."""
         for variant in self._variants.get(key, ()):
             if variant is None or not variant.changed_value():
                 return variant
         return _NOT_TRACED
 
-    def _try_compiling(self, key: Hashable, call: Call) -> Variant | None:
-        mode = os.environ.get("FNLAB_JIT", "on")
-        if mode not in ("on", "trace", "off"):
-            raise ValueError(f"FNLAB_JIT must be on, trace or off, got {mode!r}")
-        if mode == "off":
+    def _try_compiling(self, key: Hashable, call: Call, extent: Extent | float) -> Variant | None:
+        if (mode := jit_mode()) == "off":
             return None
         try:
             with timed_compilation():
-                return self._compile(key, call, use_inductor=mode == "on")
+                return self._compile(key, call, "nothing" if mode == "trace" else extent)
         except compat.CompileError as error:
             if not compat.was_reported(error.__cause__):
                 _warn_once(f"jit cannot compile, and runs eagerly, which is slower: {error}")
-            return None
+            can_replay = isinstance(error, compat.BuildError) and extent != "nothing"
+        return self._try_compiling(key, call, "nothing") if can_replay else None
 
-    def _compile(self, key: Hashable, call: Call, use_inductor: bool) -> Variant:
+    def _compile(self, key: Hashable, call: Call, extent: Extent | float) -> Variant:
         argument_of_tensor = [
             i for i, arg in enumerate(call[0]) for _ in tree.split_tensors(arg)[0]
         ]
         donated = [position for position, i in enumerate(argument_of_tensor) if i in self.donate]
         guarded = self.cache_key is None  # A key stands for the closed-over Python values.
         build = functools.partial(
-            build_variant, self.fn, call, donated, use_inductor=use_inductor, guarded=guarded
+            build_variant, self.fn, call, donated, extent=extent, guarded=guarded
         )
-        if self.cache_key is None or not use_inductor:
+        if self.cache_key is None or jit_mode() == "trace":
             return build()
         tensors = tree.split_tensors(call)[0]
         fnlab_source = compiler.source_hash(Path(__file__).parent.parent)
         entry = compiler.cache_key(tensors, self.cache_key, fnlab_source, key, donated)
         return load_or_build(entry, build)
+
+
+def jit_mode() -> str:
+    """Return the value of the environment variable `FNLAB_JIT`."""
+    if (mode := os.environ.get("FNLAB_JIT", "auto")) not in MODES:
+        raise ValueError(f"FNLAB_JIT must be auto, on, trace or off, got {mode!r}")
+    return mode
 
 
 def _is_inside_transform() -> bool:

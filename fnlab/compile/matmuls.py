@@ -22,6 +22,16 @@ BREAK_EVEN_MULTIPLICATIONS = 2_000_000
 MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
+def is_product(node: fx.Node) -> bool:
+    """Whether the node is a matmul, a convolution or an attention, which a library computes."""
+    return node.target in MATMULS or _is_library_call(node.target)
+
+
+@functools.cache
+def _is_library_call(op: Any) -> bool:
+    return any(word in str(op) for word in ("convolution", "attention", "lstm"))
+
+
 def prefers_onednn(nodes: Iterable[fx.Node]) -> bool:
     """Whether these traced operators run faster inside `use_onednn`."""
     sizes = []

@@ -4,16 +4,17 @@ Instructions pass tensors to each other through a dict of variables, named after
 `partition` builds a program from a graph.
 """
 
-import collections
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fnlab.compile import matmuls
 from fnlab.compile.aliasing import storage_address
+from fnlab.compile.costs import Extent
 from fnlab.compile.private.inductor import Kernel
 
 type Variables = dict[str, Tensor]
@@ -29,18 +30,21 @@ class Stage:
         inputs: The variables that the kernel reads.
         input_strides: The strides that each input was traced with, or `None` if contiguous.
         outputs: The variables that the kernel's results are assigned to.
-        owns_memory: For each output, whether it shares its memory with nothing in the trace.
+        storages: For each output, a number that it shares with the outputs that share its memory
+            in the trace, or `None` if its memory is an input's.
+        shape: If the kernel takes a length and vectors, the shape of the tensors to flatten.
         use_onednn: Whether the stage's float32 matrix products go to oneDNN.
         last_uses: The variables that no later instruction reads, and that can be freed.
-        outputs_to_clone: The outputs that should own their memory, but that the kernel returns as
-            aliases. They are found on the first run.
+        outputs_to_clone: The outputs that share memory which they did not share in the trace. They
+            are found on the first run.
     """
 
     kernel: Kernel = field(init=False)
     inputs: list[str]
     input_strides: list[tuple[int, ...] | None]
     outputs: list[str]
-    owns_memory: list[bool]
+    storages: list[int | None]
+    shape: torch.Size | None
     use_onednn: bool
     last_uses: list[str] = field(default_factory=list)
     outputs_to_clone: list[int] | None = None
@@ -50,16 +54,23 @@ class Stage:
             variables[name].contiguous() if strides is None else _restride(variables[name], strides)
             for name, strides in zip(self.inputs, self.input_strides, strict=True)
         ]
-        with matmuls.use_onednn() if self.use_onednn else nullcontext():
-            results = self.kernel(tensors)
+        if self.shape is not None:
+            vectors: list[Any] = [x.view(-1) if x.ndim > 1 else x for x in tensors]
+            results: Sequence[Tensor] = [
+                x.view(self.shape) if x.ndim else x
+                for x in self.kernel([self.shape.numel(), *vectors])
+            ]
+        else:
+            with matmuls.use_onednn() if self.use_onednn else nullcontext():
+                results = self.kernel(tensors)
         variables.update(zip(self.outputs, results, strict=True))
         if self.outputs_to_clone is None:
             # Inductor simplifies `x + 0` to `x`, and computes equal values only once.
-            counts = collections.Counter(map(storage_address, (*tensors, *results)))
+            owners: dict[int, int | None] = dict.fromkeys(map(storage_address, tensors))
             self.outputs_to_clone = [
                 i
-                for i, x in enumerate(results)
-                if self.owns_memory[i] and counts[storage_address(x)] > 1
+                for i, (x, storage) in enumerate(zip(results, self.storages, strict=True))
+                if storage is not None and owners.setdefault(storage_address(x), storage) != storage
             ]
         for i in self.outputs_to_clone:
             variables[self.outputs[i]] = results[i].clone()
@@ -135,6 +146,7 @@ class Program:
         inputs: The variables that the arguments are assigned to.
         outputs: The variables that are returned.
         constants: The tensors that the function makes with `torch.tensor(...)`.
+        extent: How much of the program is compiled.
         synchronizes: Whether a solver or a branch waits for the GPU, which no CUDA graph may do.
         has_collectives: Whether the program communicates with other ranks.
     """
@@ -143,6 +155,7 @@ class Program:
     inputs: list[str]
     outputs: list[str]
     constants: Variables
+    extent: Extent
     synchronizes: bool
     has_collectives: bool
 

@@ -11,7 +11,7 @@ from fnlab.compile import aliasing
 from fnlab.compile.matmuls import MATMULS
 from fnlab.core import private, scan
 from fnlab.core.cpu import cpu_has_bf16
-from fnlab.core.private import aten
+from fnlab.core.private import aten, lstm
 
 LARGE_GRADIENT = 2**19  # A weight gradient with fewer elements is not worth freeing early.
 
@@ -22,6 +22,7 @@ IN_EPILOGUE = "in_epilogue"  # `writes` appended this node, and it must stay at 
 
 def rewrite(graph: fx.Graph) -> None:
     """Apply every rewrite to a graph that writes to its inputs only in its epilogue."""
+    _drop_aliases(graph)
     mutated = {
         base
         for node in graph.nodes
@@ -33,9 +34,26 @@ def rewrite(graph: fx.Graph) -> None:
     if not cpu_has_bf16():
         _multiply_bfloat16_as_float32(graph)
     _copy_before_overwriting(graph)
+    _clone_inputs_late(graph)
     _use_deterministic_kernels(graph)
+    lstm.wrap_kernels(graph)
     graph.eliminate_dead_code(lambda node: node.is_impure() or node.target in scan.MARKERS)
     _free_gradients_early(graph)
+
+
+def add_call(graph: fx.Graph, op: Any, *args: Any) -> fx.Node:
+    """Insert a node, with the fake tensor that tracing would have given it."""
+    node = graph.call_function(op, args)
+    node.meta["val"] = op(*fx.map_arg(args, lambda x: x.meta["val"]))
+    return node
+
+
+def _drop_aliases(graph: fx.Graph) -> None:
+    """Remove what is left of each `detach`, of which autograd makes one for every saved tensor."""
+    for op in (aten.alias.default, aten.detach.default):
+        for node in graph.find_nodes(op="call_function", target=op):
+            if not node.meta.get(IN_EPILOGUE) and not node.meta.get(STARTS_STAGE):
+                node.replace_all_uses_with(node.all_input_nodes[0], lambda x: x.op != "output")
 
 
 def _select_among_rows(graph: fx.Graph, mutated: set[fx.Node]) -> None:
@@ -54,8 +72,8 @@ def _select_among_rows(graph: fx.Graph, mutated: set[fx.Node]) -> None:
             continue
         _, indices, new_rows = put.args
         with graph.inserting_before(node):
-            old_rows = graph.call_function(aten.index.Tensor, (table, indices))
-            rows = graph.call_function(aten.where.self, (condition, new_rows, old_rows))
+            old_rows = add_call(graph, aten.index.Tensor, table, indices)
+            rows = add_call(graph, aten.where.self, condition, new_rows, old_rows)
         node.target, node.args = put.target, (table, indices, rows)
 
 
@@ -128,7 +146,24 @@ def _copy_before_overwriting(graph: fx.Graph) -> None:
             origin = origin.all_input_nodes[0]
         if target in overwritten and origin in overwritten and origin is not target:
             with graph.inserting_before(node):
-                node.update_arg(1, graph.call_function(private.STORE, (source,)))
+                node.update_arg(1, add_call(graph, private.STORE, source))
+
+
+def _clone_inputs_late(graph: fx.Graph) -> None:
+    """Move each copy of an input to its first use.
+
+    `apply` copies all of a module's buffers before it runs. BatchNorm then writes to the copies,
+    and no stage could begin between a copy and its write.
+    """
+    order = {node: i for i, node in enumerate(graph.nodes)}
+    if any(node.target is scan.BEGIN for node in order):  # A copy must not move into a loop.
+        return
+    clones: Any = graph.find_nodes(op="call_function", target=aten.clone.default)
+    for node in clones:
+        first_user = min(node.users, key=order.__getitem__, default=graph.output_node())
+        is_before_epilogue = first_user.op != "output" and not first_user.meta.get(IN_EPILOGUE)
+        if node.args[0].op == "placeholder" and is_before_epilogue:
+            first_user.prepend(node)
 
 
 def _use_deterministic_kernels(graph: fx.Graph) -> None:

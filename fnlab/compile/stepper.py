@@ -1,10 +1,13 @@
 """Running a training step over and over on one state, with the least overhead for each call."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 
 from torch import Tensor
 
-from fnlab.compile import writes
+from fnlab.compile import strings, writes
+from fnlab.compile.aliasing import storage_address
+from fnlab.compile.costs import Extent
 from fnlab.compile.cuda_graphs import Run
 from fnlab.compile.jit import Jitted, jit
 from fnlab.compile.signature import describe
@@ -20,7 +23,7 @@ def compiled(step: Callable[..., StepResult], cache_key: str | None = None) -> J
     """Wrap `step(params, opt_state, batch)` in a `jit` that any number of `Stepper`s can share."""
 
     def checked(params: Tree, opt_state: Tree, batch: Tree) -> StepResult:
-        new_params, new_state, metrics = step(params, opt_state, batch)
+        new_params, new_state, metrics = step(params, opt_state, strings.as_unreadable(batch))
         tree.check_like((new_params, new_state), (params, opt_state), "the step's result")
         return new_params, new_state, metrics
 
@@ -39,25 +42,47 @@ class Stepper:
         self.step, self.state = step, state
         self.tensors = tree.leaves(state)
         self.variants: dict[Hashable, tuple[Variant, Run]] = {}  # By the batch's signature.
+        self.hides_strings = False  # Whether batches have strings, which the step does not read.
+        self.reads_strings = False
 
-    def compile(self, batch: Tree, signature: Hashable) -> bool:
-        """Compile the step for batches with this signature. Return false if it runs eagerly."""
-        variant = self.step.variant((*self.state, batch), {})
-        if variant is not None:
-            self.variants[signature] = variant, variant.runner()
-        return variant is not None
+    def describe(self, batch: Tree) -> tuple[list[Tensor], Hashable]:
+        """Return a batch's tensors and its signature. Only strings that the step reads count."""
+        return describe(strings.hide(batch) if self.hides_strings else batch)
+
+    def compile(self, batch: Tree, extent: Extent | float = "everything") -> Extent | None:
+        """Compile the step for batches like this one.
+
+        Args:
+            batch: The batch.
+            extent: How much to compile, or the number of calls from which to decide that.
+
+        Returns:
+            How much was compiled, or `None` if such batches run eagerly.
+        """
+        variant = None
+        if strings.are_in(batch) and not self.reads_strings:
+            # If the error has another cause, the next trace raises it again.
+            with suppress(Exception, strings.StringWasRead):
+                variant = self.step.variant((*self.state, strings.hide(batch)), {}, extent=extent)
+            self.hides_strings, self.reads_strings = variant is not None, variant is None
+        variant = variant or self.step.variant((*self.state, batch), {}, extent=extent)
+        if variant is None:
+            return None
+        self.variants[self.describe(batch)[1]] = variant, variant.runner()
+        return variant.program.extent
 
     def __call__(self, batch: Tree) -> dict[str, Tensor]:
         """Run the step that has been compiled for such a batch, and return its metrics.
 
         If a value that the step closes over has changed, the step is compiled again first.
         """
-        tensors, signature = describe(batch)
-        # All ranks must take the same path, because it decides which collectives they run.
-        is_stale = ranks.on_any(self.variants[signature][0].changed_value() is not None)
-        if is_stale and ranks.on_any(not self.compile(batch, signature)):
-            return self.adopt(self.eager(batch))
+        tensors, signature = self.describe(batch)
         variant, run = self.variants[signature]
+        # All ranks must take the same path, because it decides which collectives they run.
+        if ranks.on_any(variant.changed_value() is not None):
+            if ranks.on_any(not self.compile(batch, variant.program.extent)):
+                return self.adopt(self.eager(batch))
+            variant, run = self.variants[self.describe(batch)[1]]
         with private.deterministic():
             return variant.rebuild(run(self.tensors + tensors))[-1]
 
@@ -88,7 +113,11 @@ def _overwrite(state: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tenso
     positions = writes.match_donations(state, outputs, range(len(state)))
     targets = [None if position is None else state[position] for position in positions]
     # An output may be a view of a tensor that is about to be overwritten.
-    values = [x if x is target else x.clone() for x, target in zip(outputs, targets, strict=True)]
+    overwritten = set(map(storage_address, state))
+    values = [
+        x.clone() if x is not target and storage_address(x) in overwritten else x
+        for x, target in zip(outputs, targets, strict=True)
+    ]
     return [
         x if target is None or x is target else target.copy_(x)
         for x, target in zip(values, targets, strict=True)

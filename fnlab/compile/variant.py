@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnlab.compile import aliasing, compiler, module_state, purity, writes
+from fnlab.compile import aliasing, module_state, purity, writes
+from fnlab.compile.costs import Extent
 from fnlab.compile.cuda_graphs import Graphed, Run
 from fnlab.compile.guards import Guards, Snapshot
 from fnlab.compile.partition import build_program
@@ -117,7 +118,12 @@ class Variant:
 
 
 def build_variant(
-    fn: Callable[..., Tree], call: Call, donated: list[int], *, use_inductor: bool, guarded: bool
+    fn: Callable[..., Tree],
+    call: Call,
+    donated: list[int],
+    *,
+    extent: Extent | float,
+    guarded: bool,
 ) -> Variant:
     """Trace `fn` for a call, and compile it.
 
@@ -125,7 +131,7 @@ def build_variant(
         fn: The function to trace.
         call: Its arguments. Nothing is computed with their tensors.
         donated: The positions, among the call's tensors, of those that results may overwrite.
-        use_inductor: If false, the traced operators run one by one, as under `FNLAB_JIT=trace`.
+        extent: How much to compile, or the number of calls from which to decide that.
         guarded: Whether to search the function's closure and globals for values to guard.
 
     Raises:
@@ -158,8 +164,7 @@ def build_variant(
     ):
         needs_zero_offset = _inputs_needing_zero_offset(trace.module.graph)
         module, mutated = writes.move_to_epilogue(trace.module, donated)
-        compile_stage = compiler.compile_stage if use_inductor else compiler.interpret
-        program = build_program(module, compile_stage)
+        program = build_program(module, extent)
     inputs = [*tensors, *trace.closed_over]
     on_cuda = bool(inputs) and all(x.is_cuda for x in (*inputs, *program.constants.values()))
     # A CUDA graph works on copies of some inputs, so the function's writes to them would be lost.

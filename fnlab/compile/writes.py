@@ -86,7 +86,8 @@ def move_to_epilogue(
                     copies[inputs[position]] = _clone(outputs[j])
                     outputs[j] = inputs[position]
         for target, value in copies.items():
-            graph.call_function(aten.copy_.default, (target, value)).meta[IN_EPILOGUE] = True
+            copy = graph.call_function(aten.copy_.default, (target, value))
+            copy.meta |= {IN_EPILOGUE: True, "val": target.meta["val"]}
         before_views = output_node.prev
         for j, (position, views) in aliases.items():
             if position is not None:
@@ -120,7 +121,8 @@ def _values(nodes: Sequence[fx.Node]) -> list[Tensor]:
 
 def _clone(node: fx.Node) -> fx.Node:
     clone = node.graph.call_function(aten.clone.default, (node,))
-    clone.meta["val"] = node.meta["val"].clone()
+    value = node.meta["val"]
+    clone.meta["val"] = value if value.is_contiguous() else value.clone()  # Cloning is slow.
     return clone
 
 

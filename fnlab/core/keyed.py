@@ -124,7 +124,12 @@ class Keyed(scope.Scope):
         """Take the next key from the stream."""
         assert self.stream is not None
         self.stream.position += 1
-        return random.fold_in(self.stream.key(), self.stream.position + self.stream.offset)
+        key, position = self.stream.key(), self.stream.position
+        # As a number in the graph, the position would make each layer's code differ.
+        index = (
+            torch.tensor(position, device=key.device) if private.tracing_for_jit.get() else position
+        )
+        return random.fold_in(key, index + self.stream.offset)
 
     def replace(self, old: Tensor, new: Tensor) -> None:
         """From now on, every function that is given `old` gets `new`."""

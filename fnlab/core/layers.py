@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fnlab.core import private, random
-from fnlab.core.attention import prefers_fused_kernel, unfused_attention
+from fnlab.core.attention import concatenate, prefers_fused_kernel, unfused_attention
 from fnlab.core.knobs import knob
+from fnlab.core.private import lstm
 
 SELU_FLOOR = -1.7580993408473766  # SELU's lowest value, which alpha dropout gives dropped units.
 
@@ -155,11 +156,18 @@ def _recurrent_layer(
     has_biases: bool,
     time_axis: int,
 ) -> tuple[Tensor, list[Tensor]]:
-    """One layer in each of its directions, with the time steps unrolled."""
+    """One layer in each of its directions. Without a fused kernel, the time steps are unrolled."""
     directions, outputs, finals = len(start[0]), [], []
     count = len(weights) // directions
     for direction in range(directions):
         from_input, from_hidden, *rest = weights[direction * count : (direction + 1) * count]
+        if kind == "lstm" and has_biases and len(rest) == 2 and lstm.is_traceable(x, from_input):
+            first = [h[direction] for h in start]
+            own = [from_input, from_hidden, *rest]
+            y, *final = lstm.layer(x.transpose(0, time_axis), first, own, bool(direction))
+            outputs.append(y.transpose(0, time_axis))
+            finals.append(final)
+            continue
         input_bias, hidden_bias, *projection = rest if has_biases else (None, None, *rest)
         order = -1 if direction else 1
         state, steps = [h[direction] for h in start], []
@@ -170,7 +178,7 @@ def _recurrent_layer(
             steps.append(state[0])
         outputs.append(torch.stack(steps[::order], time_axis))
         finals.append(state)
-    return torch.cat(outputs, -1), [torch.stack(parts) for parts in zip(*finals, strict=True)]
+    return concatenate(outputs, -1), [torch.stack(parts) for parts in zip(*finals, strict=True)]
 
 
 def _cell(kind: str, from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:

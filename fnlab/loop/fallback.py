@@ -10,7 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fnlab.compile.jit import Jitted, describe
+from fnlab.compile.costs import Extent
+from fnlab.compile.jit import MODES, Jitted
 from fnlab.compile.stepper import Stepper
 from fnlab.core import tree
 from fnlab.core.devices import as_tensor, device_of
@@ -18,6 +19,7 @@ from fnlab.core.errors import ImpureError
 from fnlab.core.tree import Tree
 from fnlab.core.user_code import user_line
 from fnlab.distributed import ranks
+from fnlab.loop.compile_plan import CompilePlan
 from fnlab.loop.console import warn
 from fnlab.loop.step_check import Expected
 
@@ -39,7 +41,7 @@ def allows_fallback(error: Exception) -> bool:
 
     It may not after an impure step, an unknown `FNLAB_JIT`, or a warning that was made an error.
     """
-    known_mode = os.environ.get("FNLAB_JIT", "on") in ("on", "trace", "off")
+    known_mode = os.environ.get("FNLAB_JIT", "auto") in MODES
     return known_mode and not isinstance(error, ImpureError | Warning)
 
 
@@ -67,15 +69,21 @@ class FallbackStepper:
     Args:
         step: The step, wrapped in `jit`.
         state: `(params, opt_state)`, which each step overwrites.
+        plan: Says how much to compile for each shape of batch.
         notices: The messages that have been shown.
         check: On an accelerator, compare the first compiled steps with eager ones.
     """
 
     def __init__(
-        self, step: Jitted, state: tuple[Tree, Tree], notices: Notices, check: bool
+        self,
+        step: Jitted,
+        state: tuple[Tree, Tree],
+        plan: CompilePlan,
+        notices: Notices,
+        check: bool,
     ) -> None:
         self.stepper, self.state, self.notices = Stepper(step, state), state, notices
-        self.device = device_of(state)
+        self.plan, self.device = plan, device_of(state)
         self.checks = CHECKED_STEPS if check and needs_checking(self.device) else 0
         # A batch's kind is its signature for `jit`. Each kind that runs compiled is a key here.
         self.checks_left: dict[Hashable, int] = {}
@@ -98,41 +106,51 @@ class FallbackStepper:
         params, opt_state, metrics = self.stepper.eager(batch)
         # An eager step may report Python numbers, from `.item()`.
         metrics = tree.map(lambda x: as_tensor(x, self.device), metrics)
-        return partial(self.stepper.adopt, (params, opt_state, metrics))
+
+        def commit() -> dict[str, Tensor]:
+            self.plan.count_eager_step(batch)
+            return self.stepper.adopt((params, opt_state, metrics))
+
+        return commit
 
     def prepare_compiled(self, batch: Tree) -> tuple[Commit | None, Exception | None]:
         """Return the compiled step or `None`, and the error if tracing has just failed."""
         try:
-            kind = describe(batch)[1]
+            kind = self.stepper.describe(batch)[1]
         except (ValueError, RuntimeError) as error:
             # The batch holds an object that `jit` cannot take as an argument.
             return None, error
         if kind not in self.checks_left:
             if kind in self.eager_kinds or not self.tries_left:
                 return None, None
-            failure = self._compile(batch, kind)
+            if (extent := self.plan.extent_for(batch)) is None:
+                return None, None
+            kind, failure = self._compile(batch, extent)
             if kind not in self.checks_left:
                 return None, failure
         if self.checks_left[kind]:
             return self._prepare_checked(batch, kind), None
         return partial(self.stepper, batch), None
 
-    def _compile(self, batch: Tree, kind: Hashable) -> Exception | None:
-        compiles, failure = False, None
+    def _compile(self, batch: Tree, extent: Extent | float) -> tuple[Hashable, Exception | None]:
+        """Return the batch's kind, which the trace may have changed, and the error if any."""
+        compiled, failure = None, None
         try:
             with torch.random.fork_rng(devices=[]), _quiet_if_it_fails():
-                compiles = self.stepper.compile(batch, kind)
+                compiled = self.stepper.compile(batch, extent)
         except Exception as error:
             if not allows_fallback(error):
                 raise
             failure = error
+        kind = self.stepper.describe(batch)[1]
         # The compiled and eager steps may run different collectives, so all ranks must agree.
-        if not ranks.on_any(not compiles):
+        if not ranks.on_any(not compiled) and compiled:
+            self.plan.record(batch, compiled)
             self.checks_left[kind] = self.checks
         else:
             self.eager_kinds.add(kind)
             self.tries_left -= 1
-        return failure
+        return kind, failure
 
     def _prepare_checked(self, batch: Tree, kind: Hashable) -> Commit:
         expected = None

@@ -67,11 +67,12 @@ def fit(
     config: Mapping[str, Any] | None = None,
     may_change: Collection[str] = (),
     shard: bool = False,
+    compile: bool | None = None,
     cache_key: str | None = None,
 ) -> Result:
-    """Compile a step and train a copy of the parameters, with logging, checkpoints and resuming.
+    """Train a copy of the parameters with a step, with logging, checkpoints and resuming.
 
-    A step that cannot be compiled runs eagerly. Under `torchrun`, the ranks share each batch, and
+    A step that cannot be traced runs eagerly. Under `torchrun`, the ranks share each batch, and
     rank 0 writes the folder. If an error stops a run that has begun, for example one in `data` or
     `evaluate`, the exception has the weights so far in its attribute `result`.
 
@@ -111,6 +112,8 @@ def fit(
             in `digest` identify the data.
         may_change: The keys of `config` that a resume may change.
         shard: With several ranks, each keeps only a part of the parameters and optimizer state.
+        compile: Whether to compile the step. By default it is compiled if the run is long enough
+            to gain from that, and otherwise its traced operators are replayed.
         cache_key: As for `jit`.
 
     Returns:
@@ -159,6 +162,7 @@ def fit(
         config=config,
         may_change=may_change,
         shard=shard,
+        compile=compile,
         cache_key=cache_key,
     )
     return run(job)
@@ -170,7 +174,7 @@ def run(job: Job) -> Result:
         with torch.random.fork_rng(devices=[]):  # The job's `init` may draw from torch's generator.
             tracker = Tracker(job)
         try:
-            train([tracker], lambda states: SingleRunner(job, states[0], check=True))
+            train([tracker], lambda states: SingleRunner(job, states[0], tracker.plan, check=True))
         except KeyboardInterrupt as error:
             if tracker.result is None:
                 raise

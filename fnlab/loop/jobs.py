@@ -78,6 +78,7 @@ class Job:
     config: Mapping[str, Any] | None = None
     may_change: Collection[str] = ()
     shard: bool = False
+    compile: bool | None = None
     cache_key: str | None = None
 
     def __post_init__(self) -> None:
@@ -89,6 +90,8 @@ class Job:
             save_every=self.save_every,
             keep=self.keep,
         )
+        if not isinstance(self.compile, bool | None):
+            raise ValueError(f"compile must be True, False or None, got {self.compile!r}")
 
     def initial_state(self) -> State:
         """Return `(params, opt_state)` at step 0, as copies that the loop may overwrite."""

@@ -11,6 +11,7 @@ from fnlab.core import tree
 from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree
 from fnlab.distributed import ranks, shards
+from fnlab.loop.compile_plan import CompilePlan
 from fnlab.loop.console import say
 from fnlab.loop.fallback import Commit, FallbackStepper, Notices, allows_fallback
 from fnlab.loop.jobs import Job, State
@@ -37,12 +38,18 @@ class SingleRunner:
     Args:
         job: The job whose step is compiled.
         state: Its state, which the steps overwrite.
+        plan: Says how much to compile. By default, the whole step is compiled.
         notices: The messages that have been shown, if other runners share them.
         check: On an accelerator, compare the first compiled steps with eager ones.
     """
 
     def __init__(
-        self, job: Job, state: State, notices: Notices | None = None, check: bool = False
+        self,
+        job: Job,
+        state: State,
+        plan: CompilePlan | None = None,
+        notices: Notices | None = None,
+        check: bool = False,
     ) -> None:
         step, key, self.layout = job.step, job.cache_key, None
         if ranks.size() > 1:
@@ -52,7 +59,10 @@ class SingleRunner:
             step, state = self.layout.shard_step(step), self.layout.split(state)
             key = key and f"{key} {self.layout.full_shapes}"
             say(f"Each rank keeps {_bytes(state) / whole:.1%} of {whole:,} bytes of state.")
-        self.stepper = FallbackStepper(compiled(step, key), state, notices or Notices(), check)
+        plan = plan or CompilePlan(job.compile is not False, job.num_steps, device_of(state).type)
+        self.stepper = FallbackStepper(
+            compiled(step, key), state, plan, notices or Notices(), check
+        )
         self.started = False
 
     def __call__(self, batches: Sequence[Tree]) -> dict[str, Tensor]:
@@ -77,11 +87,16 @@ class SequentialRunner:
     """Runs members of a sweep in turn, each with its own step. Metrics are padded to `width`."""
 
     def __init__(
-        self, jobs: Sequence[Job], width: int, states: Sequence[State], notices: Notices
+        self,
+        jobs: Sequence[Job],
+        width: int,
+        states: Sequence[State],
+        plan: CompilePlan,
+        notices: Notices,
     ) -> None:
         self.width = width
         self.runners = [
-            SingleRunner(job, state, notices, check=True)
+            SingleRunner(job, state, plan, notices, check=True)
             for job, state in zip(jobs, states, strict=True)
         ]
 
@@ -103,6 +118,7 @@ class VmappedRunner:
         jobs: The members.
         states: Their states.
         knobs: For each member, a vector of the values that its step reads through `knob`.
+        plan: Says how much to compile.
         notices: The messages that have been shown.
     """
 
@@ -113,13 +129,14 @@ class VmappedRunner:
         jobs: Sequence[Job],
         states: Sequence[State],
         knobs: Sequence[Tensor],
+        plan: CompilePlan,
         notices: Notices,
     ) -> None:
-        self.width, self.jobs, self.notices = width, jobs, notices
+        self.width, self.jobs, self.plan, self.notices = width, jobs, plan, notices
         self.knobs = _stack(width, dict(enumerate(knobs)))
         state = _stack(width, dict(enumerate(states)))
         self.inner: FallbackStepper | SequentialRunner
-        self.inner = FallbackStepper(step, state, notices, check=True)
+        self.inner = FallbackStepper(step, state, plan, notices, check=True)
 
     def prepare(self, batches: Mapping[int, Tree]) -> Commit:
         if isinstance(self.inner, SequentialRunner):
@@ -128,7 +145,7 @@ class VmappedRunner:
         if commit:
             return commit
         states = [self.state(i) for i in range(len(self.jobs))]
-        self.inner = SequentialRunner(self.jobs, self.width, states, self.notices)
+        self.inner = SequentialRunner(self.jobs, self.width, states, self.plan, self.notices)
         # A mistake in the step is raised here. A member that cannot be compiled says so itself.
         commit = self.inner.prepare(batches)
         if failure and self.width > 1 and not self.notices.causes:

@@ -168,7 +168,7 @@ def _train_all(
         probe = Probe.of(job)
         if (key := probe.signature or name) not in groups:
             width = suitable_width(probe, len(names) - place, chunk)
-            groups[key] = _Group(job, probe, width, on_start, notices)
+            groups[key] = _Group(job, probe, width, len(names), on_start, notices)
         group = groups[key]
         group.waiting.append((Member(name, values, folder), job, probe))
         if len(group.waiting) == group.width:
@@ -204,6 +204,7 @@ class _Group:
     first: Job
     probe: Probe
     width: int
+    sweep_size: int
     on_start: Callable[[], None]
     notices: Notices
     waiting: list[tuple[Member, Job, Probe]] = field(default_factory=list)
@@ -214,20 +215,27 @@ class _Group:
         members, jobs, probes = zip(*self.waiting, strict=True)
         self.waiting = []
         if self.step is None:
-            say(f"Compiling a step for {self.probe.device}.")
+            say(f"Preparing a step for {self.probe.device}.")
             self.width, self.step = len(jobs), self._compile(len(jobs))
         names = " ".join(member.name for member in members)
         say(f"Training {names} together" if len(members) > 1 else f"Training {names}")
 
         def make_runner(states: list[State]) -> Runner:
             self.on_start()
+            plan = max(trackers, key=lambda tracker: tracker.step).plan
+            for tracker in trackers:
+                tracker.plan = plan
             if self.probe.signature is None:
-                return SingleRunner(jobs[0], states[0], self.notices, check=True)
+                return SingleRunner(jobs[0], states[0], plan, self.notices, check=True)
             assert self.step
             values = [probe.knob_values() for probe in probes]
-            return VmappedRunner(self.step, self.width, jobs, states, values, self.notices)
+            return VmappedRunner(self.step, self.width, jobs, states, values, plan, self.notices)
 
-        trackers = [Tracker(job, member.name) for member, job in zip(members, jobs, strict=True)]
+        # Most sweeps have one group, whose chunks all share what is compiled.
+        runs = math.ceil(self.sweep_size / self.width) if self.probe.signature else 1
+        trackers = [
+            Tracker(job, member.name, runs) for member, job in zip(members, jobs, strict=True)
+        ]
         try:
             train(trackers, make_runner)
         finally:

@@ -19,6 +19,7 @@ from fnlab.core.extras import require
 from fnlab.core.tree import Tree
 from fnlab.distributed import ranks
 from fnlab.loop import health, resuming
+from fnlab.loop.compile_plan import CompilePlan
 from fnlab.loop.console import quiet, warn
 from fnlab.loop.jobs import DivergedError, Job, Result, State
 from fnlab.loop.metrics import History
@@ -38,13 +39,14 @@ class Tracker:
     Attributes:
         name: The member's name in a sweep, and otherwise empty.
         state: `(params, opt_state)`. While the run trains, a `Runner` holds them instead.
+        plan: How much of the step is compiled. Members that train together share one.
         scores: What `evaluate` last returned.
         best: `best_step` and `best_val_loss`, once there has been a validation.
         failure: Why the run stopped before its end, if it did.
         result: Set when the run has ended or was interrupted.
     """
 
-    def __init__(self, job: Job, name: str = "") -> None:
+    def __init__(self, job: Job, name: str = "", runs: int = 1) -> None:
         if job.output_dir is None and (job.resume or job.tensorboard):
             raise ValueError("resume and tensorboard need an output_dir")
         if job.tensorboard:
@@ -53,6 +55,7 @@ class Tracker:
         self.state, self.step = job.initial_state(), 0
         self.source = Source(job.data, job.seed, device_of(self.state))
         self.run = Run(job.output_dir) if job.output_dir is not None and self.is_rank_0 else None
+        self.plan = CompilePlan(job.compile, job.num_steps, self.source.device.type, runs)
         self.history = History()
         self.scores: dict[str, float] = {}
         self.best: Row = {}
@@ -153,6 +156,7 @@ class Tracker:
             "num_params": self.job.num_params or tree.size(self.state[0]),
             "train_seconds": round(self._train_seconds(), 3),
             "compile_seconds": round(self._compile_timer.seconds, 3),
+            "compiled": self.plan.summary(),
             "val_loss": None,
         }
         summary |= self._progress()
@@ -294,6 +298,7 @@ class Tracker:
             "scores": self.scores,
             "history": self.history.state,
             "data": self.source.state(),
+            "compile_plan": self.plan.state(),
         }
 
     def _restore(self, saved: Tree) -> None:
@@ -302,4 +307,5 @@ class Tracker:
         if self.is_rank_0:
             self._faults[self.step] = health.recorded_fault(saved)
         self.history = History(saved["history"])
+        self.plan.restore(saved.get("compile_plan"))
         self.source.restore(saved["data"], self.step)

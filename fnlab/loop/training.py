@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fnlab.core.contention import sharing_the_cores
 from fnlab.distributed import ranks
 from fnlab.loop.console import duration, progress, say, warn
 from fnlab.loop.jobs import DivergedError, State
@@ -30,6 +31,7 @@ def train(trackers: Sequence[Tracker], make_runner: Callable[[list[State]], Runn
     """
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(sharing_the_cores())
         signals = stack.enter_context(Signals())
         for tracker in trackers:
             stack.enter_context(tracker.opened())
@@ -63,7 +65,7 @@ class _Loop:
 
     def run(self, make_runner: Callable[[list[State]], Runner]) -> None:
         if not self.trackers[0].name:
-            say(f"Compiling the step for {self.trackers[0].source.device}.")
+            say(f"Preparing the step for {self.trackers[0].source.device}.")
         self.active[0].evaluate_first()
         self.runner = make_runner([tracker.state for tracker in self.trackers])
         for tracker in self.active:
@@ -121,6 +123,7 @@ class _Loop:
                 if may_stop_early and signals.received:  # Ctrl-C ends a DataLoader's workers too.
                     break
                 raise
+            self.active[0].plan.step = self.active[0].step + len(self.unread)
             commit = self.runner.prepare(batches)
             with signals.blocked():  # The state and the count of steps change together.
                 self.state_is_whole = False

@@ -77,7 +77,7 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
         {'w': tensor([1.5000, 0.0000])}
     """
     return tree.map(
-        lambda p, u: u.added_to(p) if isinstance(u, Rows) else (p + u).to(p.dtype), params, updates
+        lambda p, u: u.added_to(p) if isinstance(u, Rows) else (u + p).to(p.dtype), params, updates
     )
 
 

@@ -33,7 +33,9 @@ def global_norm(grads: Tree) -> Tensor:
     squares = [
         _at_least_float32(g).square().sum() for g in tree.leaves(grads) if g.is_floating_point()
     ]
-    return sum(squares, torch.zeros((), device=device_of(grads))).sqrt()
+    return (
+        torch.stack(squares).sum().sqrt() if squares else torch.zeros((), device=device_of(grads))
+    )
 
 
 def clip_by_global_norm(max_norm: float) -> Transform:
@@ -153,15 +155,16 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Tran
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         gain1, gain2, eps = (state[HYPER][name] for name in ("gain1", "gain2", "eps"))
         count = state["count"] + 1
-        m = tree.map(lambda m, g: m + gain1 * (g - m), state["m"], grads)
+        m = tree.map(lambda m, g: _moved_towards(m, g, gain1), state["m"], grads)
         v = tree.map(
-            lambda v, g: v + gain2 * (_at_least_float32(g).square() - v), state["v"], grads
+            lambda v, g: _moved_towards(v, _at_least_float32(g).square(), gain2), state["v"], grads
         )
         # Each is 1 / (1 - b ** count), in a form that stays exact when b is near 1.
         correction1, correction2 = (
             -1 / (count * (-gain).log1p()).expm1() for gain in (gain1, gain2)
         )
-        updates = tree.map(lambda m, v: m * correction1 / (_safe_sqrt(v * correction2) + eps), m, v)
+        scale, offset = correction1 * correction2.rsqrt(), eps * correction2.rsqrt()
+        updates = tree.map(lambda m, v: m / (_safe_sqrt(v) + offset) * scale, m, v)
         return updates, state | {"count": count, "m": m, "v": v}
 
     return Transform(init, update)
@@ -190,7 +193,7 @@ def add_decayed_weights(weight_decay: float, mask: Mask | None = None) -> Transf
     def update(grads: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
         def decayed(name: str, p: Tensor, g: Tensor) -> Tensor:
             chosen = p.is_floating_point() and (mask is None or mask(name, p))
-            return g + state[HYPER]["weight_decay"] * p if chosen else g
+            return g.addcmul(p, state[HYPER]["weight_decay"]) if chosen else g
 
         return tree.map_named(decayed, params, grads), state
 
@@ -223,7 +226,11 @@ def scale_by_learning_rate(rate: Rate) -> Transform:
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         lr = schedule.formula(state["count"], **state[HYPER]).to(state["lr"].dtype)
-        return tree.map(lambda g: -lr * g, grads), state | {"count": state["count"] + 1, "lr": lr}
+        descent = -lr
+        return tree.map(lambda g: g * descent, grads), state | {
+            "count": state["count"] + 1,
+            "lr": lr,
+        }
 
     return Transform(init, update)
 
@@ -274,7 +281,7 @@ def track_ema(decay: float = 0.999, warmup: bool = True) -> Transform:
         gain, count = state[HYPER]["gain"], state["count"]
         gain = gain.maximum(9 / (10 + count)) if warmup else gain
         new = apply_updates(params, updates)
-        average = tree.map(lambda e, p: e + gain * (p - e), state["ema"], new)
+        average = tree.map(lambda e, p: _moved_towards(e, p, gain), state["ema"], new)
         return updates, state | {"count": count + 1, "ema": average}
 
     return Transform(init, update)
@@ -309,6 +316,11 @@ def ema_params(opt_state: Tree) -> Tree:
 def _at_least_float32(x: Tensor) -> Tensor:
     """Sums and running means lose their small terms in 16 bits."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _moved_towards(mean: Tensor, value: Tensor, gain: Tensor) -> Tensor:
+    """One update of a running mean, `mean + gain * (value - mean)`, as a single operator."""
+    return mean.lerp(value.to(mean.dtype), gain.to(mean.dtype))
 
 
 def _zeros(params: Tree) -> Tree:

@@ -87,6 +87,7 @@ def job(
         config=config,
         may_change=_may_change(options, config["precision"]),
         shard=options.shard,
+        compile=options.compile,
         cache_key=trace_key(system, {n: x for n, x in config.items() if _is_traced(n, options)}),
     )
 

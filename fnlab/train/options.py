@@ -86,6 +86,7 @@ class TrainOptions(Options):
         "keep",
         "tensorboard",
         "shard",
+        "compile",
     )
     VAL_LOSS_OPTIONS: ClassVar[tuple[str, ...]] = ()
 
@@ -135,6 +136,8 @@ class TrainOptions(Options):
     """cpu, cuda, cuda:1, mps or xpu. auto is the accelerator if there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The precision of matmuls. auto is bf16 where it is native, fp16 on older CUDA, else fp32."""
+    compile: Annotated[bool | None, tyro.conf.arg(metavar="[{on,off,auto}]")] = None
+    """Whether to compile the step. By default it is compiled if the run is long enough to gain."""
     num_threads: int | None = None
     """CPU threads. By default, one for each core."""
     log_every: int = 100

@@ -14,7 +14,7 @@ from typing import Any, Literal, Union
 
 from fnlab.train.options import PATH_OPTIONS, Options
 
-BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -71,6 +71,27 @@ def typed_words(
     return words
 
 
+def with_switches_spelled_out(kind: type[Options], args: Sequence[str]) -> list[str]:
+    """Give each option that may be on, off or automatic the value `True`, `False` or `None`.
+
+    That is how tyro reads them. Users type `--compile`, `--no_compile` or `--compile off`.
+    """
+    switches = {name for name, hint in _hints(kind).items() if hint == bool | None}
+    spelled, rest = [], list(args)
+    while rest:
+        flag, equals, value = (arg := rest.pop(0)).partition("=")
+        name = flag.removeprefix("--").replace("-", "_")
+        if not flag.startswith("--") or name.removeprefix("no_") not in switches:
+            spelled.append(arg)
+        elif name not in switches:
+            spelled += f"--{name.removeprefix('no_')}", "False"
+        else:
+            if not equals:
+                value = rest.pop(0) if rest and not rest[0].startswith("-") else "on"
+            spelled += flag, str(_convert(name, value, bool | None))
+    return spelled
+
+
 def checked_path(name: str, value: object) -> str:
     """A path with `~` expanded. An empty one would silently stand for the working folder."""
     if not isinstance(value, str | os.PathLike) or value == "":
@@ -92,6 +113,8 @@ def _without_none(hint: Any) -> Any:
 
 def _convert(name: str, value: Any, hint: Any) -> Any:
     if value is None and NoneType in typing.get_args(hint):
+        return None
+    if hint == bool | None and str(value).lower() in ("auto", "none"):
         return None
     hint = _without_none(hint)
     origin, parts = typing.get_origin(hint), typing.get_args(hint)

@@ -252,7 +252,7 @@ def test_a_16_bit_product_feeds_the_next_without_passing_through_float32(monkeyp
     fast = fnlab.jit(mixed)
     assert_close(fast(*args), mixed(*args), atol=0, rtol=0)
     (stage,) = fast.variant(args, {}).program.block
-    assert stage.kernel.args[0].code.count("dtype = torch.bfloat16") == 3  # Casts of x, w and x.
+    assert stage.kernel.source.count("dtype = torch.bfloat16") == 3  # Casts of x, w and x.
 
 
 def test_a_copy_through_float32_stays_a_copy():

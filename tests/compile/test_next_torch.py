@@ -85,6 +85,7 @@ def expected():
 @pytest.mark.parametrize(
     "name",
     [
+        "torch._C._AutoDispatchBelowADInplaceOrView",
         "torch._C._functorch.get_interpreter_stack",
         "torch._C._functorch.CVmapInterpreterPtr",
         "torch._C._functorch._add_batch_dim",
@@ -97,6 +98,7 @@ def expected():
         "torch._subclasses.fake_tensor.FakeTensorMode",
         "torch.compiler._compile_session_context",
         "torch.fx.config.do_not_emit_stack_traces",
+        "torch.fx.experimental.proxy_tensor._ProxyTensor",
         "torch.fx.experimental.proxy_tensor.make_fx",
         "torch.overrides._get_current_function_mode_stack",
         "torch.utils._python_dispatch.TorchDispatchMode",
@@ -112,10 +114,10 @@ def test_training_survives_the_loss_of(name, expected):
 @pytest.mark.parametrize(
     "name",
     [
-        "torch._inductor.aot_compile",
+        "torch._inductor.compile_fx.compile_fx",
+        "torch._inductor.cpp_builder.CppBuilder",
         "torch.fx.experimental.symbolic_shapes.ShapeEnv",
-        pytest.param("torch._C._aoti", marks=pytest.mark.compiled),
-        pytest.param("torch._inductor.codecache._HEADER_DIR", marks=pytest.mark.compiled),
+        pytest.param("torch._C._dynamo", marks=pytest.mark.compiled),
         pytest.param("torch._inductor.virtualized.V", marks=pytest.mark.compiled),
     ],
 )
@@ -157,7 +159,7 @@ def test_only_the_tested_release_is_patched(version, patched, monkeypatch):
 
     original = lowering.index_put_impl_
     monkeypatch.setattr(torch, "__version__", version)
-    with patches.applied(patches.FOR_LIBRARIES):
+    with patches.applied(patches.FOR_CPU):
         assert (lowering.index_put_impl_ is not original) == patched
     assert lowering.index_put_impl_ is original
     assert not compat._reported

@@ -210,6 +210,7 @@ def test_fit_takes_the_fields_of_a_job_and_passes_each_one_on(monkeypatch):
     assert arguments(fnlab.fit) == arguments(fnlab.Job)
     monkeypatch.setattr("fnlab.loop.fitting.run", vars)
     values = {name: number for number, (name, _, _) in enumerate(arguments(fnlab.Job), 1)}
+    values["compile"] = True
     assert fnlab.fit(**values) == values
 
 

@@ -7,7 +7,6 @@ file, and its benchmark. They depend on one release's internals, so a newer torc
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
@@ -44,7 +43,8 @@ def _in_this_thread(replacement: Callable[..., Any], original: Callable[..., Any
     return call
 
 
-def _replacing(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
+def replacing(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
+    """A context in which this thread calls `replacement(original, ...)` for `owner.name(...)`."""
     return mock.patch.object(owner, name, _in_this_thread(replacement, getattr(owner, name)))
 
 
@@ -98,7 +98,7 @@ def puts_in_place() -> AbstractContextManager[Any]:
         with determinism.exactly(accumulate or not (is_sparse_update or has_one_index)):
             return original(x, indices, values, accumulate, *args, **kwargs)
 
-    return _replacing(lowering, "index_put_impl_", put)
+    return replacing(lowering, "index_put_impl_", put)
 
 
 def stored_broadcasts() -> AbstractContextManager[Any]:
@@ -117,32 +117,23 @@ def stored_broadcasts() -> AbstractContextManager[Any]:
             return True
         return original(box, users, **kwargs)
 
-    return _replacing(StorageBox, "should_realize_on_reuse", should_store)
+    return replacing(StorageBox, "should_realize_on_reuse", should_store)
 
 
 @contextmanager
-def parallel_build() -> Iterator[None]:
-    """Compile a library's two C++ files, the wrapper and the kernels, at the same time."""
-    from torch._inductor.cpp_builder import CppBuilder
+def native_pool_gradients() -> Iterator[None]:
+    """Call torch's own backward pass of max pooling. Inductor's compares every pair of indices."""
+    from torch._inductor.decomposition import decompositions
+    from torch._inductor.lowering import fallback_max_pool2d_with_indices_backward as native
 
-    wrappers = []
-
-    def build(original: Any, builder: Any) -> None:
-        target = builder.get_target_file_path()
-        if target.endswith(".wrapper.o"):
-            return wrappers.append(pool.submit(original, builder))
-        if not target.endswith(".o"):  # Linking needs the wrapper's object file.
-            for wrapper in wrappers:
-                wrapper.result()
-        original(builder)
-
-    with ThreadPoolExecutor(1) as pool, _replacing(CppBuilder, "build", build):
+    op = aten.max_pool2d_with_indices_backward.default
+    undecomposed = _in_this_thread(lambda *_: NotImplemented, decompositions[op])
+    with (
+        mock.patch.dict(decompositions, {op: undecomposed}),
+        _replacing_lowering(op, lambda original, *args: native(*args)),
+    ):
         yield
 
 
 FOR_ANY_DEVICE: list[Patch] = [puts_in_place, stored_broadcasts]
-FOR_LIBRARIES: list[Patch] = [
-    *FOR_ANY_DEVICE,
-    one_row_products,
-    parallel_build,
-]
+FOR_CPU: list[Patch] = [*FOR_ANY_DEVICE, one_row_products, native_pool_gradients]

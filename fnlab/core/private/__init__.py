@@ -222,6 +222,12 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         )
 
 
+@compat.or_else(nullcontext)
+def without_autograd() -> Any:
+    """A context in which operators skip autograd's records of views and versions, for speed."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined]
+
+
 def blank_like(x: Tensor) -> Tensor:
     """An empty tensor with the same strides, even where they leave gaps or overlap."""
     if x.is_contiguous():  # An axis of length 1 may have any stride.

@@ -18,15 +18,19 @@ class CompileError(Exception):
     """The function is valid, but torch cannot compile it here, so `jit` runs it eagerly."""
 
 
+class BuildError(CompileError):
+    """The function was traced, but its kernels cannot be built, as without a C++ compiler."""
+
+
 @contextmanager
-def as_compile_error() -> Iterator[None]:
+def as_compile_error(kind: type[CompileError] = CompileError) -> Iterator[None]:
     """Turn any error inside this context into a `CompileError`, since it is not the user's."""
     try:
         yield
     except CompileError:
         raise
     except Exception as error:
-        raise CompileError(str(error).strip().partition("\n")[0] or repr(error)) from error
+        raise kind(str(error).strip().partition("\n")[0] or repr(error)) from error
 
 
 def is_tested() -> bool:

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from fnlab.core import private, settings, tree
-from fnlab.core.private import aten, blank_like, compat, determinism
+from fnlab.core.private import aten, blank_like, compat, determinism, memo
 from fnlab.core.private.compat import CompileError
 
 # A placeholder for a tensor that the function closes over, until it becomes an input of the graph.
@@ -143,11 +143,12 @@ class _ZeroTangents:
 
     def __init__(self) -> None:
         self.zero_storages: set[torch.UntypedStorage] = set()
+        self.run = memo.operator_runner()
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         if op is aten._efficientzerotensor.default:
             return self._remember(aten.zeros.default(*args, **kwargs))
-        result = op(*args, **kwargs)
+        result = self.run(op, *args, **kwargs)
         if self.zero_storages:
             factors = {aten.mul.Tensor: args, aten.div.Tensor: args[:1]}.get(op, ())
             if any(

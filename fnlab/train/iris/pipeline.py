@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnlab.compile.jit import is_worth_compiling, jit
+from fnlab.compile.costs import is_worth_compiling
+from fnlab.compile.jit import jit
 from fnlab.core import random, tree
 from fnlab.core.devices import device_of
 from fnlab.core.functional import Params, functional

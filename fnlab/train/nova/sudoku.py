@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnlab.compile.jit import is_worth_compiling
+from fnlab.compile.costs import is_worth_compiling
 from fnlab.core import tree
 from fnlab.core.devices import device_of
 from fnlab.core.functional import functional

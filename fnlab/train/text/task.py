@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from fnlab.compile.jit import is_worth_compiling, jit
+from fnlab.compile.costs import is_worth_compiling
+from fnlab.compile.jit import jit
 from fnlab.core import tree
 from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree

@@ -1,0 +1,53 @@
+"""A transformer on batches that are padded to their longest row, of which there are 21 shapes."""
+
+import tempfile
+
+import torch
+from torch import nn
+
+from bench import small
+
+LENGTHS = [24 + 5 * (i * 8 % 21) for i in range(31)]  # The 31 batches of an epoch.
+
+
+class AnyLength(small.Transformer):
+    def forward(self, tokens):
+        x = self.embed(tokens) + self.places.weight[: tokens.shape[1]]
+        return self.head(self.norm(self.blocks(x)))
+
+
+def problem():
+    torch.manual_seed(0)
+    batches = [
+        {"tokens": torch.randint(256, (12, length)), "files": [f"{i}-{j}.txt" for j in range(12)]}
+        for i, length in enumerate(LENGTHS)
+    ]
+    return AnyLength(128, 4, 4, max(LENGTHS)), batches
+
+
+def plain(steps):
+    model, batches = problem()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    for step in range(steps):
+        tokens = batches[step % len(batches)]["tokens"]
+        optimizer.zero_grad()
+        small.loss(model(tokens), tokens).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
+def with_fit(steps):
+    """Gives how much was compiled for each shape that was traced."""
+    import fnlab
+    from fnlab import optim
+
+    model, batches = problem()
+    params, apply = fnlab.functional(model)
+    init, step = fnlab.make_step(
+        lambda params, x, key: (small.loss(apply(params, x["tokens"], key=key), x["tokens"]), {}),
+        optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(1e-3)),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        fnlab.fit(init, step, params, batches, num_steps=steps, output_dir=folder)
+        plan = fnlab.load(fnlab.Run(folder).path(steps))["compile_plan"]
+    return [extent for _, extent in plan["extents"]]
