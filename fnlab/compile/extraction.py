@@ -55,10 +55,10 @@ class Extract:
 
     def source(self) -> str:
         """Describe what is computed, apart from the inputs' shapes, without naming any node."""
-        numbers = {node: (i,) for i, node in enumerate((*self.inputs, *self.nodes))}
+        numbers = {node: f"%{i}" for i, node in enumerate((*self.inputs, *self.nodes))}
 
         def numbered(arguments: Any) -> Any:
-            return fx.map_arg(arguments, lambda node: {numbers[self._resolve(node)]})
+            return fx.map_arg(arguments, lambda node: numbers[self._resolve(node)])
 
         lines = [
             _subgraph_source(attribute(node))

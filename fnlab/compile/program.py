@@ -55,10 +55,12 @@ class Stage:
             for name, strides in zip(self.inputs, self.input_strides, strict=True)
         ]
         if self.shape is not None:
-            vectors: list[Any] = [x.view(-1) if x.ndim > 1 else x for x in tensors]
+            flat: list[Any] = [
+                self.shape.numel(),
+                *(x.view(-1) if x.ndim > 1 else x for x in tensors),
+            ]
             results: Sequence[Tensor] = [
-                x.view(self.shape) if x.ndim else x
-                for x in self.kernel([self.shape.numel(), *vectors])
+                x.view(self.shape) if x.ndim else x for x in self.kernel(flat)
             ]
         else:
             with matmuls.use_onednn() if self.use_onednn else nullcontext():

@@ -48,7 +48,7 @@ class Replay:
     @functools.cached_property
     def _forward(self) -> Callable[..., Sequence[Tensor]]:
         allocator.keep_freed_memory()
-        namespace = self.globals | {"torch": torch}
+        namespace: dict[str, Any] = self.globals | {"torch": torch}
         exec(compile(self.source, "<replayed stage>", "exec"), namespace)
         return functools.partial(namespace["forward"], types.SimpleNamespace(**self.subgraphs))
 

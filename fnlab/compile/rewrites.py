@@ -33,8 +33,8 @@ def rewrite(graph: fx.Graph) -> None:
     _skip_float32_round_trips(graph, mutated)
     if not cpu_has_bf16():
         _multiply_bfloat16_as_float32(graph)
-    _copy_before_overwriting(graph)
     _clone_inputs_late(graph)
+    _copy_before_overwriting(graph)
     _use_deterministic_kernels(graph)
     lstm.wrap_kernels(graph)
     graph.eliminate_dead_code(lambda node: node.is_impure() or node.target in scan.MARKERS)
@@ -155,15 +155,13 @@ def _clone_inputs_late(graph: fx.Graph) -> None:
     `apply` copies all of a module's buffers before it runs. BatchNorm then writes to the copies,
     and no stage could begin between a copy and its write.
     """
-    order = {node: i for i, node in enumerate(graph.nodes)}
+    order = {node: i for i, node in enumerate(_before_epilogue(graph))}
     if any(node.target is scan.BEGIN for node in order):  # A copy must not move into a loop.
         return
-    clones: Any = graph.find_nodes(op="call_function", target=aten.clone.default)
-    for node in clones:
-        first_user = min(node.users, key=order.__getitem__, default=graph.output_node())
-        is_before_epilogue = first_user.op != "output" and not first_user.meta.get(IN_EPILOGUE)
-        if node.args[0].op == "placeholder" and is_before_epilogue:
-            first_user.prepend(node)
+    for node in order:
+        is_copy = node.target is aten.clone.default and node.all_input_nodes[0].op == "placeholder"
+        if is_copy and (users := node.users.keys() & order):
+            min(users, key=order.__getitem__).prepend(node)
 
 
 def _use_deterministic_kernels(graph: fx.Graph) -> None:

@@ -1,6 +1,7 @@
 """Tracing a step without the strings in its batch, such as file names, so that they may change."""
 
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import PurePath
 from typing import Any, NoReturn
 
@@ -19,14 +20,19 @@ class _Hidden:
     kind: type
 
 
+def is_text(leaf: object) -> bool:
+    """Whether a leaf can be hidden. An enum's member cannot, since code compares it with `is`."""
+    return isinstance(leaf, str | PurePath) and not isinstance(leaf, Enum)
+
+
 def hide(batch: Tree) -> Tree:
     """Replace each string and path, so that batches which differ only in those look the same."""
-    return tree.map(lambda x: _Hidden(type(x)) if isinstance(x, str | PurePath) else x, batch)
+    return tree.map(lambda x: _Hidden(type(x)) if is_text(x) else x, batch)
 
 
 def are_in(batch: Tree) -> bool:
     """Whether `hide` would change the batch."""
-    return any(isinstance(x, str | PurePath) for x in tree.leaves(batch))
+    return any(map(is_text, tree.leaves(batch)))
 
 
 def as_unreadable(batch: Tree) -> Tree:

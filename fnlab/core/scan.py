@@ -128,7 +128,7 @@ def _trace_body_once(
 ) -> tuple[Tree, Tree]:
     """Run a loop over trees with `trace_loop`, which takes and returns lists of tensors."""
     (first, carry_spec), (scanned, xs_spec) = tree.flatten(carry), tree.flatten(xs)
-    specs = []
+    specs: list[Any] = []
 
     def step(old: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[bool]]:
         new, y = body(tree.unflatten(carry_spec, old), tree.unflatten(xs_spec, x))

@@ -1,10 +1,13 @@
 """How much of a run's step is compiled for each shape of batch, and the record of that choice."""
 
 import collections
+from enum import Enum
 from typing import Any
 
 import xxhash
+from torch import Tensor
 
+from fnlab.compile import strings
 from fnlab.compile.costs import Extent
 from fnlab.compile.jit import MAX_VARIANTS, jit_mode
 from fnlab.core import tree
@@ -12,6 +15,7 @@ from fnlab.core.tree import Tree
 
 EAGER_STEPS = 8  # A shape other than the first runs eagerly this often, before it is traced.
 MAX_COMPILED_SHAPES = 3
+MAX_COUNTED_SHAPES = 256
 
 
 class CompilePlan:
@@ -31,12 +35,13 @@ class CompilePlan:
         self.compile = True if compile is None and jit_mode() == "on" else compile
         self.num_steps, self.device, self.runs = num_steps, device, runs
         self.step = 0  # The loop keeps this up to date.
-        self.extents: dict[str, Extent] = {}  # By the digest of a batch's shapes.
+        self.reads_strings = False  # Whether the step depends on the strings in its batch.
+        self.extents: dict[str, Extent] = {}  # By the digest of a batch's shapes and values.
         self.eager_steps: collections.Counter[str] = collections.Counter()
 
     def extent_for(self, batch: Tree) -> Extent | float | None:
         """Return how much to compile, or the calls to expect, or `None` for an eager step."""
-        shape = _digest(batch)
+        shape = self._digest(batch)
         if self.compile:
             return "everything"
         if shape in self.extents:
@@ -51,14 +56,20 @@ class CompilePlan:
         share = seen / max(self.step, 1) if self.extents else 1
         return share * (self.num_steps - (self.step if self.extents else 0)) * self.runs
 
-    def record(self, batch: Tree, extent: Extent) -> None:
+    def record(self, batch: Tree, extent: Extent, reads_strings: bool) -> None:
         """Note how the step has been compiled for batches like this one."""
-        self.extents[_digest(batch)] = extent
+        self.reads_strings |= reads_strings
+        self.extents[self._digest(batch)] = extent
 
     def count_eager_step(self, batch: Tree) -> None:
         """Note that a batch with these shapes has run eagerly."""
-        if self.extents and len(self.extents) < MAX_VARIANTS:
-            self.eager_steps[_digest(batch)] += 1
+        shape = self._digest(batch)
+        if self.extents and (shape in self.eager_steps or not self.has_too_many_shapes()):
+            self.eager_steps[shape] += 1
+
+    def has_too_many_shapes(self) -> bool:
+        """Whether so many shapes have run eagerly that further ones are not counted."""
+        return len(self.eager_steps) >= MAX_COUNTED_SHAPES
 
     def summary(self) -> Extent:
         """Return how much is compiled for the first shape of batch."""
@@ -69,6 +80,7 @@ class CompilePlan:
         return {
             "num_steps": self.num_steps,
             "device": self.device,
+            "reads_strings": self.reads_strings,
             "extents": [list(item) for item in self.extents.items()],
             "eager_steps": dict(sorted(self.eager_steps.items())),
         }
@@ -76,10 +88,18 @@ class CompilePlan:
     def restore(self, state: dict[str, Any] | None) -> None:
         """Continue from a checkpoint. A run with another length or device chooses again."""
         if state and (state["num_steps"], state["device"]) == (self.num_steps, self.device):
-            self.extents = dict(state["extents"])
+            self.reads_strings, self.extents = state["reads_strings"], dict(state["extents"])
             self.eager_steps = collections.Counter(state["eager_steps"])
 
+    def _digest(self, batch: Tree) -> str:
+        """Hash what sets a batch's trace apart, in a form that is the same in every process."""
 
-def _digest(batch: Tree) -> str:
-    shapes = [list(x.shape) for x in tree.split_tensors(batch)[0]]
-    return xxhash.xxh3_64_hexdigest(repr(shapes).encode())
+        def described(leaf: object) -> str:
+            if isinstance(leaf, Tensor):
+                return f"{leaf.dtype}{list(leaf.shape)}"
+            is_traced = (
+                self.reads_strings if strings.is_text(leaf) else isinstance(leaf, int | Enum)
+            )
+            return repr(leaf) if is_traced else type(leaf).__name__
+
+        return xxhash.xxh3_64_hexdigest(repr([*map(described, tree.leaves(batch))]).encode())

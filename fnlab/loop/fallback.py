@@ -29,6 +29,10 @@ Commit = Callable[[], dict[str, Tensor]]
 MAX_FAILED_TRACES = 3  # After this many, a new shape of batch runs eagerly without being traced.
 # On CUDA, the three are a plain run, a graph's capture and first replay, and a later replay.
 CHECKED_STEPS = 3
+_CHANGING_BATCHES = (
+    "The batches keep changing in shape or in their Python values, so most steps run eagerly, "
+    "which is slower. Pad to a few shapes, and pass changing numbers as tensors."
+)
 
 
 def needs_checking(device: torch.device) -> bool:
@@ -124,6 +128,8 @@ class FallbackStepper:
             if kind in self.eager_kinds or not self.tries_left:
                 return None, None
             if (extent := self.plan.extent_for(batch)) is None:
+                if self.plan.has_too_many_shapes():
+                    self.notices.tell("changing batches", _CHANGING_BATCHES)
                 return None, None
             kind, failure = self._compile(batch, extent)
             if kind not in self.checks_left:
@@ -145,7 +151,7 @@ class FallbackStepper:
         kind = self.stepper.describe(batch)[1]
         # The compiled and eager steps may run different collectives, so all ranks must agree.
         if not ranks.on_any(not compiled) and compiled:
-            self.plan.record(batch, compiled)
+            self.plan.record(batch, compiled, self.stepper.reads_strings)
             self.checks_left[kind] = self.checks
         else:
             self.eager_kinds.add(kind)

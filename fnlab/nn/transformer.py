@@ -77,7 +77,7 @@ class RingAccess(NamedTuple):
     """How the layers use their ring buffers to decode one position.
 
     Attributes:
-        index: The position, `[1]`.
+        positions: The position, `[1]`.
         position: The same as a number, where that is free to read: in eager code on a CPU. A ring
             that is not yet full then has no empty slots, to copy or to attend to. A graph needs
             fixed shapes, and so it always has whole rings.
@@ -85,7 +85,7 @@ class RingAccess(NamedTuple):
         mask: `[batch, 1, 1, near slots + far_length]`, true for a slot that is attended to.
     """
 
-    index: Tensor
+    positions: Tensor
     position: int | None
     far_length: int
     mask: Tensor
@@ -100,7 +100,7 @@ class RingAccess(NamedTuple):
         if held < length:
             padding = 0, 0, 0, length - held
             ring = F.pad(ring[0], padding), F.pad(ring[1], padding)
-        slot = self.index % length
+        slot = self.positions % length
         return ring[0].index_copy(2, slot, new[0]), ring[1].index_copy(2, slot, new[1])
 
 

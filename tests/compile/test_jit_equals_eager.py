@@ -309,3 +309,19 @@ def test_without_bf16_instructions_a_product_is_rounded_once(mode, monkeypatch):
     x, w = torch.randint(-99, 99, (2, 40, 40)).float()
     result = fnlab.jit(lambda x, w: ((x + 0.01).bfloat16() @ w.bfloat16().T).float())(x + 400, w)
     assert torch.equal(result, ((x + 400.01).bfloat16().float() @ w.T).bfloat16().float())
+
+
+@pytest.mark.parametrize("mode", ["trace", pytest.param("on", marks=pytest.mark.compiled)])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda a, b, c: (a + 1, a, b),
+        lambda a, b, c: (b, c, a),
+        lambda a, b, c: (b.clone(), a.clone().add_(1), a.flip(0)),
+    ],
+)
+def test_a_donated_value_may_move_to_another_donated_input(fn, mode, monkeypatch):
+    monkeypatch.setenv("FNLAB_JIT", mode)
+    args = [torch.randn(2) for _ in range(3)]
+    expected = fn(*map(torch.clone, args))
+    assert_close(fnlab.jit(fn, donate=(0, 1, 2))(*args), expected)

@@ -1,5 +1,6 @@
 """A run compiles only what pays, records that choice, and meets changing batches calmly."""
 
+import enum
 from pathlib import Path
 
 import pytest
@@ -99,6 +100,33 @@ def test_many_shapes_compile_three_times_at_most_and_resume_exactly(
     train(data, num_steps=80, output_dir=tmp_path / "cut", resume=True)
     whole, cut = (fnlab.Run(tmp_path / name).path(80).read_bytes() for name in ("whole", "cut"))
     assert whole == cut
+
+
+@pytest.mark.parametrize("extra", [lambda step: step, lambda step: f"task {step % 15}"])
+def test_a_run_with_changing_python_values_resumes_exactly(extra, tmp_path):
+    def data(step):
+        return {"x": torch.full((2, 4), step / 7), "extra": extra(step)}
+
+    def loss(y, batch):
+        return (y - len(str(batch["extra"]))).square().mean()
+
+    def run(name, data):
+        train(data, loss, num_steps=40, output_dir=tmp_path / name, resume=True)
+        return fnlab.Run(tmp_path / name).path(40).read_bytes()
+
+    with pytest.raises(KeyboardInterrupt):
+        run("cut", stopping_at(20, data))
+    assert run("cut", data) == run("whole", data)
+
+
+def test_an_enum_in_a_batch_keeps_its_identity():
+    task = enum.StrEnum("Task", "a b")
+
+    def loss(y, batch):
+        return y.square().mean() if batch[1] is task.a else y.mean()
+
+    got = train(lambda step: (torch.ones(2, 4), task.a), loss, num_steps=3)
+    assert_close(got.params, train(num_steps=3).params)
 
 
 def named(step):

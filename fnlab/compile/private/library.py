@@ -152,13 +152,13 @@ def _split_code(code: str) -> tuple[str, dict[str, _CppKernel]]:
     """Take the C++ kernels out of Inductor's module, and free the rest from importing Inductor."""
     from torch._inductor.select_algorithm import extern_kernels
 
-    module, kernels, statements = ast.parse(code), {}, []
+    module, kernels, statements = ast.parse(code), {}, list[ast.stmt]()
     for statement in module.body:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), args)):
                 kernels[name] = _CppKernel(*map(ast.literal_eval, args))
             case ast.Import() | ast.ImportFrom():
-                statement.is_lazy = 1
+                statement.is_lazy = True
                 statements.append(statement)
             case _ if not any(
                 getattr(node, "id", None) == "async_compile" for node in ast.walk(statement)

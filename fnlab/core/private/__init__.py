@@ -225,7 +225,7 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 @compat.or_else(nullcontext)
 def without_autograd() -> Any:
     """A context in which operators skip autograd's records of views and versions, for speed."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined]
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def blank_like(x: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ def layer(
     """Map `[time, batch, features]` and the first `(h, c)` to the outputs and the last `(h, c)`."""
     h, c = (part.contiguous() for part in state)
     # No packed sizes, one layer with biases, one direction, time first, and training.
-    options = [], _LSTM_MODE, h.shape[-1], 1, True, False, False, True
+    options: Any = [], _LSTM_MODE, h.shape[-1], 1, True, False, False, True
     y, h, c, _ = aten.mkldnn_rnn_layer.default(x.contiguous(), *weights, h, c, reverse, *options)
     return y, h, c
 

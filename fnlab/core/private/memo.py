@@ -57,7 +57,7 @@ class _Memo:
         if mode is None or not isinstance(op, self.operator_type):
             return op(*args, **kwargs)
         tracer: Any = mode.tracer
-        key: list[Hashable] = [op, torch.get_default_dtype(), *kwargs]
+        key: list[Any] = [op, torch.get_default_dtype(), *kwargs]
         with torch._C.DisableTorchFunction():
             try:
                 node_args = self._describe(args, tracer, key)
@@ -72,7 +72,7 @@ class _Memo:
             self.calls[tuple(key)] = self._record(op, args, kwargs, result, last.next)
         return result
 
-    def _describe(self, x: Any, tracer: Any, key: list[Hashable]) -> Any:
+    def _describe(self, x: Any, tracer: Any, key: list[Any]) -> Any:
         """Add all that the tracer knows of an argument to `key`, and return its form in a graph."""
         kind = type(x)
         if kind in _CONSTANTS:
@@ -92,7 +92,7 @@ class _Memo:
         self, op: Any, args: Any, kwargs: Any, result: Any, node: fx.Node
     ) -> _Recorded | None:
         """Describe a call that has just added `node`, unless repeating it would take more."""
-        if node.target is not op or op._schema.is_mutable:
+        if op._schema.is_mutable or node.target is not op:
             return None
         items, following = [], node.next
         while following.op != "root":
