@@ -1,6 +1,6 @@
 """A transformer on batches that are padded to their longest row, of which there are 21 shapes."""
 
-import tempfile
+from unittest import mock
 
 import torch
 from torch import nn
@@ -40,6 +40,7 @@ def with_fit(steps):
     """Gives how much was compiled for each shape that was traced."""
     import fnlab
     from fnlab import optim
+    from fnlab.loop.compile_plan import CompilePlan
 
     model, batches = problem()
     params, apply = fnlab.functional(model)
@@ -47,7 +48,7 @@ def with_fit(steps):
         lambda params, x, key: (small.loss(apply(params, x["tokens"], key=key), x["tokens"]), {}),
         optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(1e-3)),
     )
-    with tempfile.TemporaryDirectory() as folder:
-        fnlab.fit(init, step, params, batches, num_steps=steps, output_dir=folder)
-        plan = fnlab.load(fnlab.Run(folder).path(steps))["compile_plan"]
-    return [extent for _, extent in plan["extents"]]
+    original = CompilePlan.record
+    with mock.patch.object(CompilePlan, "record", autospec=True, side_effect=original) as record:
+        fnlab.fit(init, step, params, batches, num_steps=steps)
+    return [call.args[2] for call in record.call_args_list]

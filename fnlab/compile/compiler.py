@@ -83,14 +83,14 @@ def compile_stages(stages: Sequence[Extract]) -> list[Kernel]:
         for key, stage in sorted(missing.items(), key=lambda item: -len(item[1].nodes)):
             values = _values(stage)
             inputs = inductor.fake_inputs(values, any_length=stage.piece.kind == "elementwise")
-            graph = stage.graph(with_values=False)
+            graph = stage.module()
             try:
                 if makes_libraries(values):
                     started[key] = builder().add(graph, inputs)
                 else:
                     kernels[key] = CachedKernel(key, functools.partial(_build, graph, inputs))
             except library.NothingToCompile:
-                kernels[key] = Replay(stage.graph(with_values=True))
+                kernels[key] = Replay(stage)
             except _UnsavableKernel as error:
                 kernels[key] = error.kernel
         if started:

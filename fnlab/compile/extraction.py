@@ -68,8 +68,15 @@ class Extract:
         ]
         return repr((lines, numbered(self.outputs)))
 
-    def graph(self, with_values: bool) -> fx.GraphModule:
-        """Build the graph. Its nodes may keep the fake tensors that they were traced with."""
+    def module(self) -> fx.GraphModule:
+        """Build a module for the compiler."""
+        graph, subgraphs = self.graph()
+        for node in graph.nodes:
+            node.meta.clear()  # The compiler has fake tensors of its own.
+        return fx.GraphModule(subgraphs, graph)
+
+    def graph(self) -> tuple[fx.Graph, dict[str, fx.GraphModule]]:
+        """Build the graph, whose nodes keep their traced values. Also return its subgraphs."""
         graph, subgraphs = fx.Graph(), dict[str, fx.GraphModule]()
         if self.piece.kind == "elementwise":
             graph.placeholder("length")
@@ -82,10 +89,10 @@ class Extract:
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: copies[self._resolve(x)])
             # The compiler may give an operator's result other strides than it was traced with.
             copies[node] = graph.call_function(aliasing.for_any_strides(node.target), args, kwargs)
-        for node, copy in copies.items() if with_values else ():
+        for node, copy in copies.items():
             copy.meta["val"] = node.meta.get("val")
         graph.output(tuple(copies[node] for node in self.outputs))
-        return fx.GraphModule(subgraphs, graph)
+        return graph, subgraphs
 
 
 def attribute(node: Any) -> Any:

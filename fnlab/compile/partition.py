@@ -94,7 +94,7 @@ class _Stages:
         if is_chosen and values and not all(map(aliasing.is_view, extract.nodes)):
             self.uncompiled.append((stage, extract))
         else:
-            stage.kernel = Replay(extract.graph(with_values=True))
+            stage.kernel = Replay(extract)
         return stage
 
     def compile(self) -> None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from fnlab.compile import aliasing, allocator
+from fnlab.compile.extraction import Extract
 from fnlab.compile.matmuls import MATMULS
 from fnlab.core import private
 from fnlab.core.private import aten
@@ -28,17 +29,17 @@ _METHODS = {
 
 
 class Replay:
-    """A kernel that calls a graph's operators. It changes the graph, whose nodes have values."""
+    """A kernel that calls a stage's operators."""
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        graph = module.graph
+    def __init__(self, stage: Extract) -> None:
+        graph, self.subgraphs = stage.graph()
         mutated = {base for node in graph.nodes for base in aliasing.mutated_bases(node)}
         _merge_equal_nodes(graph, {base for base in mutated if base.op != "placeholder"})
         _simplify_overwrites(graph, mutated)
         _sum_squares_in_one_pass(graph, mutated)
         _call_methods(graph, mutated)
         code = graph.python_code("self")
-        self.source, self.subgraphs = code.src, dict(module.named_children())
+        self.source = code.src
         self.globals = {name: x for name, x in code.globals.items() if not inspect.ismodule(x)}
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:

@@ -54,7 +54,7 @@ def kernels(monkeypatch):
 
     def replay_stages(stages):
         sizes.update({compiler.key_of(stage): len(stage.nodes) for stage in stages})
-        return [Replay(stage.graph(with_values=True)) for stage in stages]
+        return [Replay(stage) for stage in stages]
 
     monkeypatch.setenv("FNLAB_JIT", "on")
     monkeypatch.setattr(compiler, "compile_stages", replay_stages)

@@ -24,7 +24,7 @@ def compiles(monkeypatch):
     def replay_stages(stages):
         if stages:
             seen.append({stage.piece.kind for stage in stages})
-        return [Replay(stage.graph(with_values=True)) for stage in stages]
+        return [Replay(stage) for stage in stages]
 
     monkeypatch.delenv("FNLAB_JIT")
     monkeypatch.setattr(compiler, "compile_stages", replay_stages)
