@@ -1,5 +1,6 @@
 """The agent against nanoGPT's recipe, a dense mask and transformers' `generate`."""
 
+import json
 from functools import cache, partial
 from itertools import islice
 
@@ -156,6 +157,15 @@ def test_table_optimizer(once, report, real_data, tmp_path, rule):
         return commands.train("agent", tmp_path / str(lr), *args)[0].summary()["val_loss"]
 
     report("best val_loss of three rates", once(lambda: min(map(train, (0.002, 0.005, 0.015)))))
+
+
+@pytest.mark.long
+def test_size_s(once, report, tmp_path):
+    options = "--configs=S", "--engram=0", "--batch_size=4", "--context=512", "--seconds=10"
+    once(fnlab.cli.run, "size", [*options, f"--out={tmp_path}/S.jsonl"])
+    row = json.loads((tmp_path / "S.jsonl").read_text())
+    report("warm-up, s", row["warmup_seconds"])
+    report("share of the matmul rate", row["mfu"], ">= 0.45")
 
 
 @pytest.mark.long

@@ -71,12 +71,15 @@ class Stepper:
         self.variants[self.describe(batch)[1]] = variant, variant.runner()
         return variant.program.extent
 
-    def __call__(self, batch: Tree) -> dict[str, Tensor]:
+    def __call__(
+        self, batch: Tree, described: tuple[list[Tensor], Hashable] | None = None
+    ) -> dict[str, Tensor]:
         """Run the step that has been compiled for such a batch, and return its metrics.
 
-        If a value that the step closes over has changed, the step is compiled again first.
+        If a value that the step closes over has changed, the step is compiled again first. A
+        caller that has the batch's `describe` may pass it on.
         """
-        tensors, signature = self.describe(batch)
+        tensors, signature = described or self.describe(batch)
         variant, run = self.variants[signature]
         # All ranks must take the same path, because it decides which collectives they run.
         if ranks.on_any(variant.changed_value() is not None):

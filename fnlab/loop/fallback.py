@@ -120,7 +120,7 @@ class FallbackStepper:
     def prepare_compiled(self, batch: Tree) -> tuple[Commit | None, Exception | None]:
         """Return the compiled step or `None`, and the error if tracing has just failed."""
         try:
-            kind = self.stepper.describe(batch)[1]
+            tensors, kind = self.stepper.describe(batch)
         except (ValueError, RuntimeError) as error:
             # The batch holds an object that `jit` cannot take as an argument.
             return None, error
@@ -136,7 +136,7 @@ class FallbackStepper:
                 return None, failure
         if self.checks_left[kind]:
             return self._prepare_checked(batch, kind), None
-        return partial(self.stepper, batch), None
+        return partial(self.stepper, batch, (tensors, kind)), None
 
     def _compile(self, batch: Tree, extent: Extent | float) -> tuple[Hashable, Exception | None]:
         """Return the batch's kind, which the trace may have changed, and the error if any."""

@@ -325,3 +325,14 @@ def test_a_donated_value_may_move_to_another_donated_input(fn, mode, monkeypatch
     args = [torch.randn(2) for _ in range(3)]
     expected = fn(*map(torch.clone, args))
     assert_close(fnlab.jit(fn, donate=(0, 1, 2))(*args), expected)
+
+
+@pytest.mark.compiled
+def test_a_later_call_does_not_overwrite_an_earlier_result():
+    def fn(x):
+        hidden = (x @ x).tanh() @ x
+        return hidden.T, hidden.sum(0).softmax(0), (hidden.cos() @ x).flatten()[1:]
+
+    fast, (first, second) = fnlab.jit(fn), torch.randn(2, 4, 4)
+    results = fast(first), fast(second)
+    assert_close(results, (fn(first), fn(second)))

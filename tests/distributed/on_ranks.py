@@ -147,8 +147,8 @@ def compiled_step_wrong_on_one_rank(rank):
     """The compiled step corrupts only rank 1's state, so both must go on eagerly."""
     call, calls = Stepper.__call__, []
 
-    def corrupting(self, batch):
-        calls.append(metrics := call(self, batch))
+    def corrupting(self, batch, *described):
+        calls.append(metrics := call(self, batch, *described))
         self.tensors[0].add_(rank)
         return metrics
 

@@ -26,9 +26,9 @@ def compared(precision):
     """Inside, `STEPS` steps must run compiled, and each must equal the eager step."""
     call, problems, steps = Stepper.__call__, [], []
 
-    def comparing(self, batch):
+    def comparing(self, batch, *described):
         expected = Expected(self.state, self.eager(batch))
-        steps.append(metrics := call(self, batch))
+        steps.append(metrics := call(self, batch, *described))
         found = differences(expected, self.state, metrics, *LIMITS[precision])
         problems.extend(f"step {len(steps)}: {x}" for x in found)
         return metrics

@@ -28,14 +28,14 @@ def break_step(monkeypatch):
     call, calls = Stepper.__call__, []
 
     def install(fault, first_call=0):
-        def break_steped(self, batch):
+        def broken_step(self, batch, *described):
             before = tree.map(torch.clone, self.state)
-            calls.append(metrics := call(self, batch))
+            calls.append(metrics := call(self, batch, *described))
             if len(calls) > first_call:
                 fault(self.state, before, metrics)
             return metrics
 
-        monkeypatch.setattr(Stepper, "__call__", break_steped)
+        monkeypatch.setattr(Stepper, "__call__", broken_step)
         return calls
 
     return install

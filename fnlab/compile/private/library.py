@@ -5,7 +5,6 @@ most kernels do. Here kernels share a library, which is built while the next gra
 is built loads without importing Inductor. This depends on one release's internals.
 """
 
-import ast
 import contextvars
 import importlib.util
 import os
@@ -15,13 +14,14 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fnlab.compile.private import inductor, patches
+from fnlab.compile.private import inductor, patches, wrapper
 from fnlab.compile.private.inductor import Kernel
+from fnlab.compile.private.wrapper import CppKernel
 from fnlab.core.private import deterministic, without_gc_or_stack_traces
 
 WRAPPER = "wrapper.pickle"
@@ -34,11 +34,6 @@ _OPTIONS = inductor.MATCH_EAGER | {
     "fx_graph_cache": False,
     "pattern_matcher": False,  # Its patterns are for GPUs and inference, and are slow to load.
 }
-
-
-class _CppKernel(NamedTuple):
-    argument_types: list[str]
-    source: str
 
 
 class _Lowered(BaseException):
@@ -54,7 +49,7 @@ class Builder:
         from torch._inductor.cpu_vec_isa import pick_vec_isa
 
         self.pool, self.bindings = pool, codecache.CppPythonBindingsCodeCache
-        self.waiting: dict[str, _CppKernel] = {}
+        self.waiting: dict[str, CppKernel] = {}
         self.libraries: list[Future[bytes]] = []
         with config.patch(_OPTIONS):
             self.context = contextvars.copy_context()  # It holds Inductor's options.
@@ -68,7 +63,7 @@ class Builder:
     def add(self, graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[[Path], None]:
         """Lower a graph. Return a function that waits for it, and writes it into a folder."""
         code, constants = _lower(graph, inputs)
-        module, kernels = _split_code(code)
+        module, kernels = wrapper.split(code)
         places: dict[str, tuple[int, str]] = {}  # For each kernel, its library and its name there.
         for name, kernel in kernels.items():
             places[name] = len(self.libraries), f"kernel{len(self.waiting)}"
@@ -92,7 +87,7 @@ class Builder:
     def _submit(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
         return self.pool.submit(self.context.copy().run, fn, *args, **kwargs)
 
-    def _build(self, kernels: dict[str, _CppKernel]) -> bytes:
+    def _build(self, kernels: dict[str, CppKernel]) -> bytes:
         """Compile a library that holds one Python extension module for each kernel."""
         from torch._inductor.cpp_builder import CppBuilder
 
@@ -106,7 +101,7 @@ class Builder:
             builder.build()
             return Path(builder.get_target_file_path()).read_bytes()
 
-    def _with_binding(self, name: str, kernel: _CppKernel) -> str:
+    def _with_binding(self, name: str, kernel: CppKernel) -> str:
         arguments = ", ".join(
             f"parse_arg<{kind.replace('const ', '')}>(args, {i})"
             for i, kind in enumerate(kernel.argument_types)
@@ -148,31 +143,6 @@ class NothingToCompile(Exception):
     """Inductor has simplified a graph until no operator was left."""
 
 
-def _split_code(code: str) -> tuple[str, dict[str, _CppKernel]]:
-    """Take the C++ kernels out of Inductor's module, and free the rest from importing Inductor."""
-    from torch._inductor.select_algorithm import extern_kernels
-
-    module, kernels, statements = ast.parse(code), {}, list[ast.stmt]()
-    for statement in module.body:
-        match statement:
-            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), args)):
-                kernels[name] = _CppKernel(*map(ast.literal_eval, args))
-            case ast.Import() | ast.ImportFrom():
-                statement.is_lazy = True
-                statements.append(statement)
-            case _ if not any(
-                getattr(node, "id", None) == "async_compile" for node in ast.walk(statement)
-            ):
-                statements.append(statement)
-    module.body = statements
-    for node in ast.walk(module):
-        match node:
-            case ast.Attribute(ast.Name("extern_kernels") as owner, name):
-                if getattr(extern_kernels, name) is getattr(torch, name, None):
-                    owner.id = "torch"
-    return ast.unparse(module), kernels
-
-
 def load(folder: Path) -> Kernel:
     """Load what a `Builder` wrote."""
     code, places, constants = pickle.loads((folder / WRAPPER).read_bytes())
@@ -180,7 +150,8 @@ def load(folder: Path) -> Kernel:
     address = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
     os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(address)
     namespace: dict[str, Any] = {"__name__": folder.name}
-    exec(compile(code, f"<compiled stage {folder.name}>", "exec"), namespace)
+    with torch.inference_mode(False):  # The module allocates buffers, which all calls write to.
+        exec(compile(code, f"<compiled stage {folder.name}>", "exec"), namespace)
     namespace |= constants
     for name, (number, entry_point) in places.items():
         namespace[name] = _kernel(folder / f"{number}.so", entry_point)
