@@ -161,7 +161,7 @@ def test_table_optimizer(once, report, real_data, tmp_path, rule):
 
 @pytest.mark.long
 def test_size_s(once, report, tmp_path):
-    options = "--configs=S", "--engram=0", "--batch_size=4", "--context=512", "--seconds=10"
+    options = "--configs=S", "--engram=0", "--micro_B=4", "--accum=1", "--T=512", "--seconds=10"
     once(fnlab.cli.run, "size", [*options, f"--out={tmp_path}/S.jsonl"])
     row = json.loads((tmp_path / "S.jsonl").read_text())
     report("warm-up, s", row["warmup_seconds"])

@@ -29,10 +29,11 @@ class _Seconds(NamedTuple):
     to_compile_node: float
 
 
-_CPU = _Seconds(2.5e-6, 5.5e-11, 6.0, 0.012)
+_CPU = _Seconds(3e-6, 7.5e-11, 6.0, 0.009)
 _ACCELERATOR = _Seconds(2e-6, 1e-12, 10.0, 0.012)
 # A replayed optimizer works in place. If it writes fewer bytes than this, it stays in the cache.
-CACHED_OPTIMIZER_BYTES, CACHED_SPEED_UP = 2**27, 4
+CACHED_OPTIMIZER_BYTES, CACHED_SPEED_UP = 2**27, 5
+FUSED_ALREADY = 0.4  # Compiling saves less on an operator such as softmax than on a pointwise one.
 
 
 def choose_extent(graph: fx.Graph, calls: float) -> Extent:
@@ -87,6 +88,7 @@ def _saving(node: fx.Node, seconds: _Seconds, is_cached: bool) -> float:
     if is_product(node):
         return 0
     size = _bytes(node) / (CACHED_SPEED_UP if is_cached else 1)
+    size *= 1 if aliasing.is_pointwise(node) else FUSED_ALREADY
     return seconds.saved_per_operator + seconds.saved_per_byte * size
 
 
