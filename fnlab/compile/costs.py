@@ -29,7 +29,7 @@ class _Seconds(NamedTuple):
     to_compile_node: float
 
 
-_CPU = _Seconds(3e-6, 7.5e-11, 6.0, 0.009)
+_CPU = _Seconds(3e-6, 7.5e-11, 7.5, 0.01)
 _ACCELERATOR = _Seconds(2e-6, 1e-12, 10.0, 0.012)
 # A replayed optimizer works in place. If it writes fewer bytes than this, it stays in the cache.
 CACHED_OPTIMIZER_BYTES, CACHED_SPEED_UP = 2**27, 5

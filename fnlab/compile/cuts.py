@@ -31,11 +31,13 @@ class Piece:
         kind: `"elementwise"` is one pass of the optimizer over one parameter, and `"scalars"` is
             too little work to compile.
         recomputed: Other nodes, which the stage computes itself if it needs them.
+        passed: Views that the stage is given, where it would otherwise take them from their base.
     """
 
     nodes: list[fx.Node]
     kind: Literal["general", "elementwise", "scalars"] = "general"
     recomputed: Collection[fx.Node] = field(default_factory=set)
+    passed: Collection[fx.Node] = field(default_factory=set)
 
 
 def cut(nodes: list[fx.Node], outputs: Collection[fx.Node], find_repeats: bool) -> list[Piece]:
@@ -57,6 +59,9 @@ def cut(nodes: list[fx.Node], outputs: Collection[fx.Node], find_repeats: bool) 
     blocks = [Piece(block) for block in split_at_repeats(body)] or [Piece([])]
     blocks[-1].nodes += (node for node in first.nodes if node.meta.get(IN_EPILOGUE))
     _allow_recomputing(blocks)
+    rows = _rows(body)
+    for block in blocks:
+        block.passed = rows
     return [*blocks, *later]
 
 
@@ -118,6 +123,16 @@ def _is_scalar(node: fx.Node) -> bool:
 
 def _is_stack(node: fx.Node) -> bool:
     return node.target is aten.stack.default and node.meta["val"].ndim == 1
+
+
+def _rows(nodes: list[fx.Node]) -> set[fx.Node]:
+    """Return the views like `x[i]`. If each block took its own row, no two would be alike."""
+    if any(node.target is aten.as_strided.default for node in nodes):
+        return set()  # That operator counts from the start of the whole storage.
+    local = set(nodes)
+    rows = [node for node in nodes if node.target is aten.select.int]
+    rows += (row for node in nodes if node.target is aten.unbind.int for row in node.users)
+    return {row for row in rows if aliasing.base(row) in local}
 
 
 def _allow_recomputing(pieces: list[Piece]) -> None:

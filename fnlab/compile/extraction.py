@@ -42,8 +42,10 @@ class Extract:
         """A stage takes a view again from its base, so the compiler knows what shares memory."""
         if node in self.own or node in self.piece.recomputed:
             return True
-        is_view = aliasing.is_view(node) and self.piece.kind != "elementwise"
-        return is_view or isinstance(attribute(node), fx.GraphModule)
+        is_passed = self.piece.kind == "elementwise" or node in self.piece.passed
+        return (aliasing.is_view(node) and not is_passed) or isinstance(
+            attribute(node), fx.GraphModule
+        )
 
     def _resolve(self, node: fx.Node) -> fx.Node:
         """Look through the in-place writes that an earlier stage has already made."""

@@ -112,6 +112,17 @@ def test_random_programs_in_pieces_equal_eager(donate, kernels, monkeypatch):
         random_programs.check([seed], donate, length=8)
 
 
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.compiled)])
+def test_the_time_steps_of_a_gru_share_their_kernels(real, request):
+    kernels = {} if real else request.getfixturevalue("kernels")
+    params, apply = fnlab.functional(nn.GRU(3, 4, batch_first=True))
+    gradient = fnlab.grad(lambda params, x: apply(params, x)[0].square().sum())
+    x = torch.randn(2, 16, 3)
+    fast = fnlab.jit(gradient)
+    assert_close(fast(params, x), gradient(params, x), atol=1e-4, rtol=1e-4)
+    assert real or len(kernels) < 10 < len(fast.variant((params, x), {}).program.block)
+
+
 def compiled_nodes(kernels, *args, **options):
     known = set(kernels)
     step, state = problem(*args, **options)
