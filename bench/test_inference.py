@@ -1,6 +1,6 @@
 """`sample`, `solve`, `predict` and `evaluate` as whole processes with empty caches.
 
-The runs have the default sizes and built-in data, and train for a few steps. That suffices, since
+The runs have the default sizes, and train for a few steps. That suffices, since
 the weights affect the time only through halting: an untrained Nova runs every segment it may.
 """
 
@@ -55,6 +55,9 @@ def trained(tmp_path_factory):
     @cache
     def train(run):
         (name, *options), folder = RUNS[run], tmp_path_factory.mktemp(run) / "run"
+        if CASES.get((run, "sample")) is TEXT_SAMPLES:
+            # One document has no separator, at which an untrained model would soon stop writing.
+            options += "--data", write_input(run, 20_000, folder.parent)
         commands.train(name, folder, *options, "--num_steps", 2, FNLAB_JIT="off")
         return folder
 
