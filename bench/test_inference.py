@@ -1,6 +1,6 @@
 """`sample`, `solve`, `predict` and `evaluate` as whole processes with empty caches.
 
-The runs have the default sizes, and train for a few steps. That suffices, since
+The runs have the default sizes and built-in data, and train for a few steps. That suffices, since
 the weights affect the time only through halting: an untrained Nova runs every segment it may.
 """
 
@@ -23,7 +23,11 @@ RUNS = {
     "iris": ["iris"],
     "forecast": ["forecast"],
 }
-TEXT_SAMPLES = ["--max_tokens", 100], ["--max_tokens", 2000, "--num", 4]
+# Without --top_k, an untrained model would soon draw the separator, and stop.
+TEXT_SAMPLES = (
+    ["--top_k", 5, "--max_tokens", 100],
+    ["--top_k", 5, "--max_tokens", 2000, "--num", 4],
+)
 # For each run and verb, the options of a small and a large input. A number in a list of its own
 # stands for a file of that many bytes, puzzles or rows.
 CASES = {
@@ -55,9 +59,6 @@ def trained(tmp_path_factory):
     @cache
     def train(run):
         (name, *options), folder = RUNS[run], tmp_path_factory.mktemp(run) / "run"
-        if CASES.get((run, "sample")) is TEXT_SAMPLES:
-            # One document has no separator, at which an untrained model would soon stop writing.
-            options += "--data", write_input(run, 20_000, folder.parent)
         commands.train(name, folder, *options, "--num_steps", 2, FNLAB_JIT="off")
         return folder
 
@@ -93,4 +94,6 @@ def test_command(once, report, trained, tmp_path, run, verb, options):
         args += ["--out", tmp_path / ("out.csv" if verb == "predict" else "out")]
     with commands.empty_caches() as env:
         seconds = once(lambda: commands.use(RUNS[run][0], verb, folder, *args, **env))
+    if "--max_tokens" in options:
+        assert (tmp_path / "out").stat().st_size >= options[options.index("--max_tokens") + 1]
     report("whole process with empty caches, s", seconds)
