@@ -80,3 +80,14 @@ def test_a_gradient_penalty_through_an_lstm_equals_eager():
 
     x = torch.randn(3, 2, 3)
     assert_close(fnlab.jit(fnlab.grad(penalty))(params, x), fnlab.grad(penalty)(params, x))
+
+
+def test_a_write_through_a_view_after_a_scan_does_not_reach_its_backward_pass():
+    def loss(w, xs, shift):
+        first, second = shift * 2, shift * 2  # The second product repeats the first one's node.
+        last, _ = fnlab.scan(lambda h, x: ((h * w + x + second).tanh(), ()), first, xs)
+        second[:2].add_(5)
+        return last.sum() + second.sum()
+
+    args = torch.randn(3), torch.randn(20, 3), torch.randn(3)
+    assert_close(fnlab.jit(fnlab.grad(loss))(*args), fnlab.grad(loss)(*args))

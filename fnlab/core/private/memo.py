@@ -135,6 +135,8 @@ class _Memo:
                 with torch._C._DisableTorchDispatch():
                     meta = torch.empty_strided(shape, strides, dtype=like.dtype, device="meta")
             fake = self.fake_type(like.fake_mode, meta, like.fake_device)
+            # `LoopBody` tells from the storages of the nodes' values which ones share memory.
+            node.meta["val"] = self.fake_type(like.fake_mode, meta, like.fake_device)
             tracer.tensor_tracker[fake] = self.slot_type(fx.Proxy(node, tracer), None)
             return fake
 
@@ -143,7 +145,10 @@ class _Memo:
         if not recorded.items:
             return result_of(node)
         items = [copy(item, "getitem", (node, item.args[1]), {}) for item in recorded.items]
-        return type(first.meta["val"])(map(result_of, items))
+        kind = type(first.meta["val"])
+        results = kind(map(result_of, items))
+        node.meta["val"] = kind(item.meta.get("val") for item in items)
+        return results
 
 
 def _is_dense(x: Tensor) -> bool:
