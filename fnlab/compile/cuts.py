@@ -17,8 +17,14 @@ MIN_PARAMETERS = 8  # With fewer, one stage for the whole step compiles as quick
 MAX_RECOMPUTED_DEPTH = 4
 # Computing one of these again costs less than storing its result and reading that.
 _CHEAP = {
-    *(aten._to_copy.default, aten.relu.default, aten.neg.default, aten.pow.Tensor_Scalar),
-    *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.mul.Scalar),
+    aten._to_copy.default,
+    aten.relu.default,
+    aten.neg.default,
+    aten.pow.Tensor_Scalar,
+    aten.add.Tensor,
+    aten.sub.Tensor,
+    aten.mul.Tensor,
+    aten.mul.Scalar,
 }
 
 

@@ -23,8 +23,14 @@ MAX_DOT_LENGTH = 2**18  # BLAS adds in order, so a longer sum would lose digits.
 # Besides the pointwise operators, these have a tensor method with the same arguments.
 _METHODS = {
     *MATMULS,
-    *(aten.t.default, aten.transpose.int, aten.permute.default, aten.unsqueeze.default),
-    *(aten.reshape.default, aten.expand.default, aten.copy_.default, aten.sum.default),
+    aten.t.default,
+    aten.transpose.int,
+    aten.permute.default,
+    aten.unsqueeze.default,
+    aten.reshape.default,
+    aten.expand.default,
+    aten.copy_.default,
+    aten.sum.default,
 }
 
 
