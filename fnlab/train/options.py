@@ -68,6 +68,7 @@ class TrainOptions(Options):
     - `INHERITED_OPTIONS` also come from that run, but may be given another value.
     - `MAY_CHANGE` lists the options that may differ when a run is resumed.
     - `VAL_LOSS_OPTIONS` decide what `val_loss` measures, so a sweep over them is not ranked by it.
+    - `REPLACES` maps an option to the one that it stands in for. Giving both is refused.
     """
 
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = frozendict(default={})
@@ -89,6 +90,7 @@ class TrainOptions(Options):
         "compile",
     )
     VAL_LOSS_OPTIONS: ClassVar[tuple[str, ...]] = ()
+    REPLACES: ClassVar[Mapping[str, str]] = frozendict()
 
     data: str | None = None
     """The data to train on. By default, built-in data."""

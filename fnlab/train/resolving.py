@@ -22,6 +22,9 @@ lazy from fnlab.train.precisions import default_precision, stored_precision
 def resolve_options[O: TrainOptions](system: System[O], given: Mapping[str, Any]) -> O:
     """The checked options of a single run, with its folder and its precision settled."""
     given = converted(system.options, given)
+    for name, replaced in system.options.REPLACES.items():
+        if given.get(name) is not None and given.get(replaced) is not None:
+            raise ValueError(f"--{name} takes the place of --{replaced}: give only one of them")
     origin = _resumed_run(given)
     stored = read_config(origin, system.name) if origin else None
     if stored:

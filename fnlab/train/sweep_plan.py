@@ -37,7 +37,13 @@ def plan_sweep(system: System, given: Mapping[str, Any], stored: Config) -> Swee
     folder = given.get("output_dir") or new_folder(system.name)
     if stored and (stored.get("system") != system.name or "sweep" not in stored):
         raise ValueError(f"{folder} does not hold a sweep of {system.name}")
-    shared = with_absolute_paths({**_stored_options(system, stored), **given})
+    earlier = _stored_options(system, stored)
+    for name, replaced in system.options.REPLACES.items():  # The one that is given now counts.
+        if name in given or earlier.get(name) is not None:
+            earlier.pop(replaced, None)
+        if replaced in given:
+            earlier.pop(name, None)
+    shared = with_absolute_paths({**earlier, **given})
     shared = {name: x for name, x in shared.items() if name not in ("output_dir", "resume")}
     grid = grids.parse(shared["sweep"])
     for name in grid:

@@ -64,3 +64,9 @@ def test_puzzles_are_recognised_trained_on_and_answered(command, puzzles, tmp_pa
 def test_bad_options(command, args, message):
     with pytest.raises(SystemExit, match=message):
         command("nova", *args)
+
+
+@pytest.mark.parametrize("length", [("--num_steps", 3), ("--sweep", "num_steps=3,4")])
+def test_epochs_and_steps_together_are_refused(command, length):
+    with pytest.raises(SystemExit, match="--epochs takes the place of --num_steps"):
+        command("nova", "--output_dir", "run", "--epochs", 2, *length)

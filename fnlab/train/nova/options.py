@@ -93,6 +93,7 @@ class NovaOptions(TextOptions):
         "stablemax",
     )
     VAL_LOSS_OPTIONS = (*TextOptions.VAL_LOSS_OPTIONS, "task")
+    REPLACES = frozendict(epochs="num_steps")
 
     task: Literal["text", "sudoku"] | None = None
     """What to learn. By default sudoku if --data is a file of puzzles, and else text."""
