@@ -11,7 +11,7 @@ from fnlab.loop import differences
 from fnlab.loop.console import say, warn
 from fnlab.loop.jobs import Job
 from fnlab.loop.run import CONFIG, SUMMARY, Row, Run
-from fnlab.optim.state import with_hyperparameters
+from fnlab.optim.state import with_hyperparameters, with_lr_scales
 
 
 class DataChangedError(ValueError):
@@ -128,6 +128,7 @@ def _restore(saved: Tree, fresh: Tree, num_steps: int, source: Path) -> Tree:
         raise ValueError(
             f"{refusal}: it is at step {saved['step']:,}, past num_steps {num_steps:,}"
         )
+    saved = saved | {"opt_state": with_lr_scales(saved["opt_state"])}
     state: dict[str, Tree] = {}
     for key, part in [("params", "model"), ("opt_state", "training state")]:
         state |= shaped_like({key: saved[key]}, {key: fresh[key]}, f"{refusal}: its {part}")

@@ -6,6 +6,7 @@ lazy from fnlab.optim.base import (
     chain as chain,
     partition as partition,
 )
+lazy from fnlab.optim.hyperparameters import get_hyper as get_hyper, set_hyper as set_hyper
 lazy from fnlab.optim.optimizers import (
     adamw as adamw,
     muon as muon,

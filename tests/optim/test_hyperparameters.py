@@ -1,0 +1,89 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fnlab import optim, tree
+from fnlab.methods import ternary
+from fnlab.optim.state import with_hyperparameters
+
+PARAMS = {"w": torch.arange(6.0).reshape(2, 3).cos(), "b": torch.ones(3)}
+
+
+def updates_of(rule, state):
+    for _ in range(4):
+        updates, state = rule.update(tree.map(torch.sin, PARAMS), state, PARAMS)
+    return updates
+
+
+def two_groups(lr=0.1, weight_decay=0.1, b1=0.9, momentum=0.9, max_norm=9.0, gain=10):
+    def rate(peak):
+        return optim.warmup_constant_decay(peak, 1, 4, 3, floor=peak / 5)
+
+    rules = {
+        "base": optim.adamw(rate(lr), b1, weight_decay=weight_decay),
+        "hidden": optim.muon(rate(gain * lr), momentum, weight_decay),
+    }
+    groups = optim.partition(rules, lambda name, p: "hidden" if p.ndim == 2 else "base")
+    return optim.chain(optim.clip_by_global_norm(max_norm), groups)
+
+
+@pytest.mark.parametrize("name", ["lr", "weight_decay", "b1", "momentum", "max_norm"])
+def test_setting_a_value_equals_building_the_optimizer_with_it(name):
+    old, expected = two_groups().init(PARAMS), two_groups(**{name: 0.3})
+    new = optim.set_hyper(old, **{name: 0.3})
+    tree.check_like(new, old, "the state")
+    assert_close(old, two_groups().init(PARAMS), atol=0, rtol=0)
+    assert_close(optim.get_hyper(new, name), torch.tensor(0.3))
+    assert_close(updates_of(two_groups(), new), updates_of(expected, expected.init(PARAMS)))
+
+
+def test_one_group_is_read_and_changed_alone():
+    state = optim.set_hyper(two_groups().init(PARAMS), group="hidden", lr=0.2)
+    assert_close(optim.get_hyper(state, "lr", group="hidden"), torch.tensor(0.2))
+    assert_close(
+        updates_of(two_groups(), state), updates_of(two_groups(), two_groups(gain=2).init(PARAMS))
+    )
+
+
+@pytest.mark.parametrize("rule", [two_groups(), optim.sgd(0.1), optim.sgd(lambda t: 1 / (1 + t))])
+def test_the_scale_multiplies_any_rate_and_is_kept_on_resuming(rule):
+    fresh = rule.init(PARAMS)
+    state = optim.set_hyper(fresh, lr_scale=lambda scale: scale / 4)
+    state = with_hyperparameters(state, fresh, PARAMS)
+    assert_close(updates_of(rule, state), tree.map(lambda u: u / 4, updates_of(rule, fresh)))
+
+
+def test_a_rate_can_be_raised_from_zero():
+    for state in (optim.sgd(0.0).init(PARAMS), optim.set_hyper(two_groups().init(PARAMS), lr=0)):
+        assert_close(optim.get_hyper(optim.set_hyper(state, lr=0.5), "lr"), torch.tensor(0.5))
+
+
+def test_members_of_a_stack_take_one_value_or_one_each():
+    params = tree.map(torch.Tensor.double, PARAMS)
+    stack = tree.stack([two_groups(lr).init(params) for lr in (0.1, 0.2)])
+    rates = torch.tensor([0.5, 0.25], dtype=torch.float64)
+    new = optim.set_hyper(stack, lr=rates, b1=0.5)
+    tree.check_like(new, stack, "the state")
+    assert_close(optim.get_hyper(new, "lr"), rates)
+    mapped = torch.func.vmap(lambda state, lr: optim.set_hyper(state, lr=lr, b1=0.5))
+    assert_close(mapped(stack, rates), new)
+
+
+def test_the_ternary_updater_has_a_rate_too():
+    state = ternary.updater(0.2).init(ternary.pack({"w": PARAMS["w"]}))
+    assert_close(optim.get_hyper(optim.set_hyper(state, lr_scale=0.5), "lr"), torch.tensor(0.1))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"weight_decy": 0.1}, "Did you mean weight_decay"),
+        ({"lr": -1.0}, "at least 0"),
+        ({"b1": 1.0}, "below 1"),
+        ({"lr": torch.ones(3)}, "shape"),
+        ({"group": "hiden", "lr": 0.1}, "no group"),
+    ],
+)
+def test_a_bad_name_or_value_is_refused(values, message):
+    with pytest.raises(ValueError, match=message):
+        optim.set_hyper(two_groups().init(PARAMS), **values)
