@@ -29,7 +29,9 @@ class Layout:
     Letter case and punctuation do not matter in a column's name.
 
     Attributes:
-        time_column: The column of times.
+        time_column: The column of times, or several that hold their parts.
+        time_format: How the times are spelled, as for `strptime`, with `%q` for a quarter. Several
+            columns are joined by spaces.
         series_columns: In a long table, the columns that say which series a row belongs to.
         targets: The columns to forecast.
         past_covariates: Further inputs that are known only for the past.
@@ -50,7 +52,8 @@ class Layout:
         ('rain', 'offer')
     """
 
-    time_column: str | None = None
+    time_column: str | tuple[str, ...] | None = None
+    time_format: str | None = None
     series_columns: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
     past_covariates: tuple[str, ...] = ()
@@ -84,7 +87,8 @@ def time_cells(table: pd.DataFrame, layout: Layout) -> tuple[pd.Series, list[str
     spelled = {plain(name): name for name in table.columns}
     dates = [name for name in table.columns if _mostly_matches(table[name], DATE.pattern)]
     if layout.time_column:
-        found = [find(layout.time_column, table.columns)]
+        given = layout.time_column
+        found = [find(x, table.columns) for x in ((given,) if isinstance(given, str) else given)]
     elif not dates and {"year", "month"} <= spelled.keys():
         parts = {part: spelled[part] for part in TIME_PARTS if part in spelled}
         default = {"day": "1", "hour": "0", "minute": "0"}

@@ -95,8 +95,8 @@ class Forecaster(TrainedModel):
             future: A `DataFrame` or a path with the times to predict. A run that has
                 `future_covariates` needs it, with their values.
             quantiles: The levels to report, between 0 and 1.
-            **reading: `time_column`, `series_columns`, `symbols`, `date_order` or `decimal`, where
-                this table differs from the run's.
+            **reading: `time_column`, `time_format`, `series_columns`, `symbols`, `date_order` or
+                `decimal`, where this table differs from the run's.
 
         Returns:
             A row for each series and step, with the columns `series`, `time`, `mean`, and one for

@@ -16,15 +16,24 @@ RECIPES: dict[str, dict[str, Any]] = {
     "spec": {"lr": 5e-3, "eval_every": 200},
     "base": {"lr": 2e-3, "eval_every": 500},
 }
-READING_OPTIONS = ("time_column", "series_columns", "symbols", "date_order", "decimal")
+READING_OPTIONS = (
+    "time_column",
+    "time_format",
+    "series_columns",
+    "symbols",
+    "date_order",
+    "decimal",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadingOptions(Options):
     """How to read a table, where that cannot be worked out from its contents."""
 
-    time_column: str | None = None
-    """The column of times, if it cannot be found."""
+    time_column: tuple[str, ...] | None = None
+    """The column of times, if it cannot be found, or several, such as a year and a quarter."""
+    time_format: str | None = None
+    """How the times are spelled, in the codes of strftime, with %q for a quarter: "Q%q %Y"."""
     series_columns: tuple[str, ...] | None = None
     """The columns that name each row's series in a long table, if they cannot be found."""
     symbols: tuple[str, ...] | None = None
