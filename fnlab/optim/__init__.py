@@ -1,17 +1,29 @@
 """Gradient transformations, optimizers and schedules."""
 
+lazy from fnlab.optim.averaging import schedule_free_step as schedule_free_step
 lazy from fnlab.optim.base import (
     Transform as Transform,
     apply_updates as apply_updates,
     chain as chain,
     partition as partition,
 )
+lazy from fnlab.optim.eigenbasis import scale_by_soap as scale_by_soap
+lazy from fnlab.optim.evaluation import eval_params as eval_params
 lazy from fnlab.optim.hyperparameters import get_hyper as get_hyper, set_hyper as set_hyper
+lazy from fnlab.optim.moments import (
+    scale_by_factored_rms as scale_by_factored_rms,
+    scale_by_lion as scale_by_lion,
+    scale_by_rms as scale_by_rms,
+)
 lazy from fnlab.optim.optimizers import (
+    adafactor as adafactor,
     adamw as adamw,
+    lion as lion,
     muon as muon,
+    schedule_free_adamw as schedule_free_adamw,
     sgd as sgd,
     sinkhorn as sinkhorn,
+    soap as soap,
 )
 lazy from fnlab.optim.orthogonal import (
     orthogonalize as orthogonalize,

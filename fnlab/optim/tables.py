@@ -51,8 +51,8 @@ def on_rows(rule: Transform) -> Transform:
     updated as usual. `fnlab.touched_rows` gives such gradients.
 
     Args:
-        rule: Any transformation whose state for a parameter is stored under that parameter's name,
-            as it is in all of fnlab's.
+        rule: Any transformation whose state for a parameter has that parameter's name and shape,
+            which holds for all of fnlab's but Adafactor and SOAP.
 
     Returns:
         A transformation with the state of `rule`, whose updates for those leaves are `Rows`.
@@ -75,6 +75,10 @@ def on_rows(rule: Transform) -> Transform:
         def touched(path: str) -> Rows | None:
             """The sparse gradient of the parameter that a leaf of the state belongs to."""
             return next((g for name, g in sparse.items() if f"/{path}".endswith(f"/{name}")), None)
+
+        for path in tree.named_leaves(state):
+            if touched(path) is None and touched(path.rpartition("/")[0]) is not None:
+                raise ValueError(f"on_rows needs a rule with a state for each row, unlike {path}")
 
         def gather(path: str, x: Tensor) -> Tensor:
             return x if (g := touched(path)) is None else x[g.index] * g.is_first()

@@ -9,7 +9,16 @@ from fnlab.core import tree
 from fnlab.core.devices import device_of
 from fnlab.core.ranges import require_at_least, require_fraction, require_that
 from fnlab.core.tree import Tree
+from fnlab.optim.arithmetic import (
+    at_least_float32,
+    bias_correction,
+    float_copy,
+    float_zeros,
+    moved_towards,
+    safe_sqrt,
+)
 from fnlab.optim.base import Transform, apply_updates
+from fnlab.optim.evaluation import eval_params
 from fnlab.optim.schedules import Rate, as_schedule
 from fnlab.optim.state import HYPER, LR_SCALE, counter, hyper
 
@@ -31,7 +40,7 @@ def global_norm(grads: Tree) -> Tensor:
         tensor(5.)
     """
     squares = [
-        _at_least_float32(g).square().sum() for g in tree.leaves(grads) if g.is_floating_point()
+        at_least_float32(g).square().sum() for g in tree.leaves(grads) if g.is_floating_point()
     ]
     return (
         torch.stack(squares).sum().sqrt() if squares else torch.zeros((), device=device_of(grads))
@@ -108,7 +117,7 @@ def add_momentum(decay: float, nesterov: bool = False) -> Transform:
     require_fraction(momentum=decay)
 
     def init(params: Tree) -> Tree:
-        return {HYPER: hyper(params, decay=decay), "momentum": _zeros(params)}
+        return {HYPER: hyper(params, decay=decay), "momentum": float_zeros(params)}
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         decay = state[HYPER]["decay"]
@@ -148,23 +157,20 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Tran
         return {
             HYPER: hyper(params, gain1=1 - b1, gain2=1 - b2, eps=eps),
             "count": counter(params),
-            "m": _zeros(params),
-            "v": _zeros(params),
+            "m": float_zeros(params),
+            "v": float_zeros(params),
         }
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         gain1, gain2, eps = (state[HYPER][name] for name in ("gain1", "gain2", "eps"))
         count = state["count"] + 1
-        m = tree.map(lambda m, g: _moved_towards(m, g, gain1), state["m"], grads)
+        m = tree.map(lambda m, g: moved_towards(m, g, gain1), state["m"], grads)
         v = tree.map(
-            lambda v, g: _moved_towards(v, _at_least_float32(g).square(), gain2), state["v"], grads
+            lambda v, g: moved_towards(v, at_least_float32(g).square(), gain2), state["v"], grads
         )
-        # Each is 1 / (1 - b ** count), in a form that stays exact when b is near 1.
-        correction1, correction2 = (
-            -1 / (count * (-gain).log1p()).expm1() for gain in (gain1, gain2)
-        )
+        correction1, correction2 = bias_correction(gain1, count), bias_correction(gain2, count)
         scale, offset = correction1 * correction2.rsqrt(), eps * correction2.rsqrt()
-        updates = tree.map(lambda m, v: m / (_safe_sqrt(v) + offset) * scale, m, v)
+        updates = tree.map(lambda m, v: m / (safe_sqrt(v) + offset) * scale, m, v)
         return updates, state | {"count": count, "m": m, "v": v}
 
     return Transform(init, update)
@@ -275,14 +281,14 @@ def track_ema(decay: float = 0.999, warmup: bool = True) -> Transform:
     require_fraction(decay=decay)
 
     def init(params: Tree) -> Tree:
-        average = tree.map(lambda p: _at_least_float32(p).clone(), params)
+        average = float_copy(params)
         return {HYPER: hyper(params, gain=1 - decay), "count": counter(params), "ema": average}
 
     def update(updates: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
         gain, count = state[HYPER]["gain"], state["count"]
         gain = gain.maximum(9 / (10 + count)) if warmup else gain
         new = apply_updates(params, updates)
-        average = tree.map(lambda e, p: _moved_towards(e, p, gain), state["ema"], new)
+        average = tree.map(lambda e, p: moved_towards(e, p, gain), state["ema"], new)
         return updates, state | {"count": count + 1, "ema": average}
 
     return Transform(init, update)
@@ -290,6 +296,8 @@ def track_ema(decay: float = 0.999, warmup: bool = True) -> Transform:
 
 def ema_params(opt_state: Tree) -> Tree:
     """Read the averaged parameters that `track_ema` keeps.
+
+    A schedule-free rule averages its parameters itself, so for those its average is returned.
 
     Args:
         opt_state: The `opt_state` of a step, or the state of the optimizer alone.
@@ -311,23 +319,4 @@ def ema_params(opt_state: Tree) -> Tree:
     found = [x["ema"] for x in tree.leaves(opt_state, is_leaf=is_ema_state) if is_ema_state(x)]
     if len(found) != 1:
         raise ValueError(f"expected one track_ema in the optimizer, found {len(found)}")
-    return found[0]
-
-
-def _at_least_float32(x: Tensor) -> Tensor:
-    """Sums and running means lose their small terms in 16 bits."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _moved_towards(mean: Tensor, value: Tensor, gain: Tensor) -> Tensor:
-    """One update of a running mean, `mean + gain * (value - mean)`, as a single operator."""
-    return mean.lerp(value.to(mean.dtype), gain.to(mean.dtype))
-
-
-def _zeros(params: Tree) -> Tree:
-    return tree.map(lambda p: torch.zeros_like(_at_least_float32(p)), params)
-
-
-def _safe_sqrt(v: Tensor) -> Tensor:
-    """A square root with a finite slope at 0, so that an update can be differentiated."""
-    return v.clamp_min(torch.finfo(v.dtype).tiny).sqrt()
+    return eval_params(found[0], opt_state)

@@ -1,12 +1,19 @@
 """The learning-rate schedule and the optimizer that a system's options ask for."""
 
+import inspect
 from collections.abc import Callable
 
 from torch import Tensor
 
 from fnlab import optim
 from fnlab.core.devices import find_device
+from fnlab.optim.optimizers import by_name
 from fnlab.train.options import TrainOptions
+
+MATRICES_ONLY = ("muon", "sinkhorn")  # These leave the other parameters to AdamW.
+# --lr is on AdamW's scale. An optimizer that needs another scale runs at this multiple of it.
+RATE_GAINS = {"lion": 0.1, "adafactor": 5.0, "sgd": 30.0}
+ADAFACTOR_MIN_SCALE = 0.02  # Some layers start at zero, and would barely move in a short run.
 
 
 def schedule(options: TrainOptions, gain: float = 1.0) -> optim.Schedule:
@@ -41,13 +48,13 @@ def optimizer(
     is_hidden: Callable[[str, Tensor], bool] = lambda name, param: False,
     rest: optim.Transform | None = None,
 ) -> optim.Transform:
-    """Gradient clipping, then `--optimizer` for the hidden matrices and AdamW for the rest.
+    """Gradient clipping, then `--optimizer`. Muon and Sinkhorn leave all but matrices to AdamW.
 
     Args:
         options: Training options whose `num_steps` is set.
         is_hidden: Says from a parameter's name and value whether it is a hidden matrix, which
-            suits Muon. By default none is, so AdamW updates everything.
-        rest: Takes the place of AdamW for the parameters that are not hidden matrices.
+            suits Muon. By default none is, so with Muon, AdamW updates everything.
+        rest: The rule for the parameters that are not hidden matrices, whatever `--optimizer` is.
 
     Returns:
         The optimizer, for `fnlab.make_step`.
@@ -55,19 +62,34 @@ def optimizer(
     Example:
         >>> rule = optimizer(TrainOptions(num_steps=100), lambda name, p: "blocks." in name)
     """
-    adamw = optim.adamw(
-        schedule(options),
-        *options.betas,
-        weight_decay=options.weight_decay,
-        mask=lambda name, param: param.ndim > 1,
-    )
-    muon = optim.muon(
-        schedule(options, options.muon_gain),
-        weight_decay=options.weight_decay,
-        momentum=options.muon_momentum,
-        quick=find_device(options.device).type == "cpu",
-    )
+    for_all = "adamw" if options.optimizer in MATRICES_ONLY else options.optimizer
     # A step logs the learning rate of the first rule, so the rule at --lr itself comes first.
-    rules = {"base": rest or adamw, "hidden": muon if options.optimizer == "muon" else adamw}
+    rules = {"base": rest or _rule(for_all, options), "hidden": _rule(options.optimizer, options)}
     groups = optim.partition(rules, lambda name, p: "hidden" if is_hidden(name, p) else "base")
     return optim.chain(optim.clip_by_global_norm(options.grad_clip or float("inf")), groups)
+
+
+def _rule(name: str, options: TrainOptions) -> optim.Transform:
+    """Build an optimizer with those of the options that it has arguments for."""
+    build = by_name(name)
+    rate = schedule(options, options.muon_gain if name == "muon" else RATE_GAINS.get(name, 1.0))
+    if build is optim.schedule_free_adamw:  # It warms up, and then never decays.
+        rate = optim.Schedule(rate.formula, rate.values | {"floor": rate.values["peak"]})
+    offered = {
+        "b1": options.betas[0],
+        "b2": options.betas[1],
+        "momentum": options.muon_momentum if name == "muon" else options.betas[0],
+        "weight_decay": options.weight_decay,
+        "mask": _decays,
+        "quick": find_device(options.device).type == "cpu",
+        "min_scale": ADAFACTOR_MIN_SCALE,
+    }
+    taken = inspect.signature(build).parameters
+    rule = build(rate, **{key: value for key, value in offered.items() if key in taken})
+    if "weight_decay" in taken:
+        return rule
+    return optim.chain(optim.add_decayed_weights(options.weight_decay, _decays), rule)
+
+
+def _decays(name: str, param: Tensor) -> bool:
+    return param.ndim > 1

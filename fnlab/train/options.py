@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import tyro
 
 from fnlab.core import ranges
+lazy from fnlab.optim.optimizers import by_name
 
 PATH_OPTIONS = ("data", "val_data", "init_from")
 
@@ -110,10 +111,11 @@ class TrainOptions(Options):
     """Examples in each update. By default it suits the preset and the data."""
     accum: int = 1
     """Split each batch into this many micro-batches, to save memory."""
-    optimizer: Literal["muon", "adamw"] = "muon"
-    """muon uses Muon for the hidden matrices and AdamW for the other parameters."""
+    optimizer: str = "muon"
+    """An optimizer of fnlab.optim, such as adamw, lion or soap. muon is for the hidden matrices,
+    with AdamW for the other parameters."""
     lr: float = 3e-3
-    """AdamW's peak learning rate."""
+    """AdamW's peak learning rate. Another optimizer runs at the multiple of it that suits it."""
     muon_gain: float = 5.0
     """Muon's learning rate, as a multiple of --lr."""
     muon_momentum: float = 0.95
@@ -168,6 +170,8 @@ class TrainOptions(Options):
         ranges.require_at_least(0, **self.flags("grad_clip", "seed"))
         ranges.require_fraction(**self.flags("muon_momentum"))
         ranges.require_probability(**self.flags("decay_share"))
+        if self.optimizer != type(self).optimizer:  # Looking a name up loads torch.
+            by_name(self.optimizer)
         if self.seed >= 2**63:
             raise ValueError(f"--seed must be below 2**63, got {self.seed}")
         if self.min_lr > self.lr:
