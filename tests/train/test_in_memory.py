@@ -33,6 +33,7 @@ FRAMES = {
     "sparse": (WIDE.astype(pd.SparseDtype(float)), "2024-01-01"),
     "index and column": (LONG.set_index("date", drop=False), "2024-01-01"),
     "shuffled rows": (LONG.sample(frac=1, random_state=0), "2024-01-01"),
+    "a series a row": (WIDE.T, "2024-01-01"),
     "no times": (UNDATED, "0"),
     "dict": ({"a": VALUES[:, 0], "b": VALUES[:, 1]}, "0"),
     "years": (WIDE.set_axis(range(1990, 2020)), "1990"),
@@ -60,12 +61,9 @@ def test_numbered_columns_keep_their_numbers_and_rows_are_never_a_series():
     assert panel_of(torch.tensor(VALUES).bfloat16()).names == ("series 1", "series 2")
 
 
-@pytest.mark.parametrize(
-    ("data", "message"), [(WIDE.T, "transpose it"), ({"a": [1], "b": [1, 2]}, "give series as")]
-)
-def test_a_table_of_another_shape_is_refused(data, message):
-    with pytest.raises(ValueError, match=message):
-        panel_of(data)
+def test_columns_of_different_lengths_are_refused():
+    with pytest.raises(ValueError, match="give series as"):
+        panel_of({"a": [1], "b": [1, 2]})
 
 
 @pytest.mark.parametrize("kind", [str, Path])

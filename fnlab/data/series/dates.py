@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fnlab.data.series.tables import MONTH, plain
+from fnlab.data.series.names import MONTH, plain
 
 THREE_PARTS = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(\D.*|)$"
 MONTH_YEAR = r"^(\d\d?)[-/.]((?:1[7-9]|2[01])\d\d)$"
@@ -32,7 +32,7 @@ def spell_out(text: pd.Series, order: str | None) -> tuple[pd.Series, str | None
         date, year, rest = _parts(text[short], SHORT_YEAR)
         text = text.mask(
             short,
-            date.str.replace(r"[-./]", " ", regex=True) + " " + _four_digit_years(year) + rest,
+            date.str.replace(r"[-./]", " ", regex=True) + " " + four_digit_years(year) + rest,
         )
     if (chosen := text.str.match(THREE_PARTS)).any():
         rewritten, order = _three_parts(text[chosen], order)
@@ -58,12 +58,12 @@ def _weeks(text: pd.Series) -> pd.Series:
 def _named_months(text: pd.Series) -> pd.Series:
     """Jan-10 is in 2010, unless the rows then lie years apart, as days with no year would."""
     month, year = _parts(text, NAMED_MONTH)
-    spelled = month.str[:3] + " " + _four_digit_years(year)
+    spelled = month.str[:3] + " " + four_digit_years(year)
     gaps = pd.to_datetime(spelled, format="%b %Y").diff().abs().dt.days
     if gaps.median() > 200 and year.astype(int).between(1, 31).all():
         raise ValueError(
             f"line {text.index[0]}: {text.iloc[0]!r} may end in a day or a year: "
-            "write the year with four digits"
+            "give --time_format %b-%y if it is a year"
         )
     return spelled
 
@@ -127,10 +127,10 @@ def _widest_gap(dates: pd.Series) -> float:
 
 def _iso(parts: list[pd.Series], order: str) -> pd.Series:
     year, month, day = (parts[order.index(letter)] for letter in "ymd")
-    return _four_digit_years(year) + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
+    return four_digit_years(year) + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
 
 
-def _four_digit_years(years: pd.Series) -> pd.Series:
+def four_digit_years(years: pd.Series) -> pd.Series:
     """Give two-digit years the centuries that keep them closest together."""
     numbers = years.astype(int)
     seen = np.unique(numbers % 100)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from fnlab.data.series.names import PARTS, find, plain
 from fnlab.data.series.numbers import is_flag, is_numeric
-from fnlab.data.series.tables import DATE, TIME_NAMES, plain, refuse_dates_across
 
 KEY_NAMES = {
     "series", "symbol", "ticker", "name", "item", "store", "shop", "sku", "product", "key",
@@ -15,11 +15,13 @@ KEY_NAMES = {
 }  # fmt: skip
 ID_NAMES = {"id", "uniqueid", *(f"{name}{end}" for name in KEY_NAMES for end in ("id", "nbr"))}
 CERTAIN_KEY_NAMES = {"series", "symbol", "ticker", *ID_NAMES}
-VALUE_NAMES = ("target", "y", "value")
+VALUE_NAMES = ("target", "obsvalue", "y", "value")
 CLOSE_NAMES = ("adjclose", "adjustedclose", "close", "closelast")
-HOUR_NAMES = {"hour", "hr", "hourofday", "hourending", "stunde", "heure", "hora"}
-MIDNIGHT = r"[ T](?:0?0:00(?::00)?|12:00(?::00)? AM)$"
-TIME_PARTS = ("year", "month", "day", "hour", "minute")
+COUNTER_NAMES = {
+    "no", "nr", "row", "rowid", "rownum", "rownumber", "rownames", "sno",
+    "srno", "idx", "timeidx", "instant", "obs", "record", "unnamed0", "",
+}  # fmt: skip
+CALENDAR_NAMES = {"weekday", "dayofweek", "dow", "season"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,54 +73,9 @@ class Layout:
         """The past covariates, and then the future ones."""
         return (*self.past_covariates, *self.future_covariates)
 
-
-def find(wanted: str, names: Iterable[str], kind: str = "column") -> str:
-    """The name as written, or else the only one that differs in case or punctuation alone."""
-    names = list(names)
-    alike = [wanted] if wanted in names else [n for n in names if plain(n) == plain(wanted)]
-    if len(alike) != 1:
-        listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
-        raise ValueError(f"there is no {kind} {wanted!r} among {listed}")
-    return alike[0]
-
-
-def time_cells(table: pd.DataFrame, layout: Layout) -> tuple[pd.Series, list[str]]:
-    """The times, joined if they are spread over several columns, and those columns."""
-    spelled = {plain(name): name for name in table.columns}
-    dates = [name for name in table.columns if _mostly_matches(table[name], DATE.pattern)]
-    if layout.time_column:
-        given = layout.time_column
-        found = [find(x, table.columns) for x in ((given,) if isinstance(given, str) else given)]
-    elif not dates and {"year", "month"} <= spelled.keys():
-        parts = {part: spelled[part] for part in TIME_PARTS if part in spelled}
-        default = {"day": "1", "hour": "0", "minute": "0"}
-        cells = default | {part: table[name].astype("string") for part, name in parts.items()}
-        padded = pd.DataFrame(cells).astype("string").apply(lambda part: part.str.zfill(2))
-        year, month, day, hour, minute = (padded[part] for part in TIME_PARTS)
-        joined = year + "-" + month + "-" + day + " " + hour + ":" + minute
-        return joined.rename(parts["year"]), list(parts.values())
-    else:
-        named = [name for name in dates or table.columns if plain(name) in TIME_NAMES]
-        found = named or dates
-    if len(found) > 1:
-        found = [name for name in found if not _mostly_matches(table[name], r"\d\d?:\d\d")]
-        found = [name for name in found if plain(name) != "index"]
-    if len(found) != 1:
-        refuse_dates_across(table.columns)
-        cause = f"{' and '.join(found)} may each hold the times" if found else "no column has times"
-        raise ValueError(f"{cause}: name one of {', '.join(table.columns[:12])} with --time_column")
-    times = table[found[0]]
-    hours = [name for name in table.columns if _mostly_matches(table[name], r"\d\d?:\d\d")]
-    if len(hours) == 1 and not _mostly_matches(times.astype("string"), r".*\d:\d\d"):
-        return (times.astype("string") + " " + table[hours[0]]).rename(found[0]), found + hours
-    used = found + [name for name in dates if name not in found]
-    if hour := _hour_column(table, times, layout):
-        days = times.astype("string").str.replace(MIDNIGHT, "", regex=True)
-        numbers = table[hour].astype("string").str.removesuffix(".0").replace("", None)
-        times = (days + " " + numbers.str.zfill(2) + ":00").rename(found[0])
-        if plain(hour) not in map(plain, layout.covariates):
-            used.append(hour)
-    return times, used
+    def names(self, column: str) -> bool:
+        """Whether a column is given as a target, a covariate or a key."""
+        return plain(column) in map(plain, (*self.targets, *self.covariates, *self.series_columns))
 
 
 def key_columns(table: pd.DataFrame, times: pd.Series, layout: Layout) -> list[str]:
@@ -151,8 +108,11 @@ def key_columns(table: pd.DataFrame, times: pd.Series, layout: Layout) -> list[s
     return [name for name in table.columns if name in keys]
 
 
-def target_columns(table: pd.DataFrame, long: bool) -> list[str]:
-    """The closing price of bars, a long table's value, or else every column of numbers."""
+def target_columns(table: pd.DataFrame, times: pd.Series, long: bool, first: str) -> list[str]:
+    """The closing price of bars, a long table's value, or else every column of measurements.
+
+    `first` is the file's first column, which often numbers the rows.
+    """
     numeric = [
         name
         for name in table.columns
@@ -161,23 +121,28 @@ def target_columns(table: pd.DataFrame, long: bool) -> list[str]:
     if not numeric:
         raise ValueError("no column holds numbers to forecast")
     spelled = {plain(name): name for name in numeric}
-    preferred = (*CLOSE_NAMES, *(VALUE_NAMES if long else VALUE_NAMES[:1]))
-    return [spelled[name] for name in preferred if name in spelled][:1] or numeric
+    preferred = (*CLOSE_NAMES, *(VALUE_NAMES if long else VALUE_NAMES[:2]))
+    measured = [name for name in numeric if not _describes_rows(table[name], times, first)]
+    return [spelled[name] for name in preferred if name in spelled][:1] or measured or numeric[-1:]
 
 
 def are_closes(targets: Iterable[str]) -> bool:
     return all(plain(name) in CLOSE_NAMES for name in targets)
 
 
-def _hour_column(table: pd.DataFrame, times: pd.Series, layout: Layout) -> str | None:
-    """The column that numbers the hours of each day, if the times are days that repeat."""
-    names = HOUR_NAMES - {plain(name) for name in (*layout.targets, *layout.series_columns)}
-    for name in (name for name in table.columns if plain(name) in names):
-        days = times.astype("string").str.replace(MIDNIGHT, "", regex=True)
-        numbered = _mostly_matches(table[name].astype("string"), r"(?:[01]?\d|2[0-4])(?:\.0)?$")
-        if numbered and days.nunique() < max(2, len(days)) and not days.str.contains(":").any():
-            return name
-    return None
+def _describes_rows(cells: pd.Series, times: pd.Series, first: str) -> bool:
+    """Whether a column of numbers counts the rows, restates their times or gives their place."""
+    name = plain(str(cells.name))
+    numbers = pd.to_numeric(cells.iloc[:1000], errors="coerce").astype(float)
+    is_whole = bool((numbers.dropna() % 1 == 0).all())
+    counts_up = numbers.diff().eq(1).mean() > 0.9
+    if name in COUNTER_NAMES or (cells.name == first and counts_up):
+        return is_whole and (counts_up or numbers.is_unique)
+    if name in CALENDAR_NAMES or any(name == part or name in PARTS[part] for part in PARTS):
+        return is_whole and numbers.max() < 2200
+    if times.dtype.kind == "M" and (numbers - times.dt.year.iloc[:1000]).abs().le(1).all():
+        return True
+    return name in ("latitude", "longitude", "elevation") and numbers.diff().eq(0).mean() > 0.9
 
 
 def _names_series(cells: pd.Series, times: pd.Series) -> bool:
@@ -187,9 +152,3 @@ def _names_series(cells: pd.Series, times: pd.Series) -> bool:
     return (
         distinct == 1 or name in CERTAIN_KEY_NAMES or (name != "category" and stretches == distinct)
     )
-
-
-def _mostly_matches(cells: pd.Series, pattern: str) -> bool:
-    if cells.dtype.kind != "O":
-        return cells.dtype.kind == "M" and pattern == DATE.pattern
-    return cells.iloc[:200].str.match(f"(?:{pattern})", case=False).mean() >= 0.5

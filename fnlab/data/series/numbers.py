@@ -7,6 +7,7 @@ MISSING = [
     "", "na", "n/a", "n.a.", "n.a", "n.d.", "k.a.", "<na>", "nan", "null", "none", "missing",
     "#n/a", "#na", "#nv", "#value!", "#div/0!", "#ref!", "#num!",
     "-", "--", "---", "\u2013", "\u2014", ".", "..", "...", "\u2026", ":", "?",
+    "***", "****", "*****",
 ]  # fmt: skip
 FLAGS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 UNIT = r"^([-+]?)[$€£¥]|[$€£¥%]$"
@@ -41,6 +42,7 @@ def read_numbers(table: pd.DataFrame, decimal: str | None) -> tuple[pd.DataFrame
 
     That is the mark that the cells show, or else the given `decimal`.
     """
+    lines, table = table.index, table.reset_index(drop=True)  # A line may have several rows.
     texts = {
         name: _strip_formatting(table[name]) for name in table if table[name].dtype.kind == "O"
     }
@@ -49,8 +51,9 @@ def read_numbers(table: pd.DataFrame, decimal: str | None) -> tuple[pd.DataFrame
         good = {mark: cells.str.fullmatch(spelling) for mark, spelling in SPELLINGS.items()}
         fits[str(name)] = [mark for mark in good if good[mark].all()]
         if not fits[str(name)]:
-            line = max(good.values(), key=lambda matches: matches.sum()).idxmin()
-            raise ValueError(f"line {line}: {table.at[line, name]!r} under {name} is not a number")
+            row = int(max(good.values(), key=lambda matches: matches.sum()).idxmin())
+            cell = table.at[row, name]
+            raise ValueError(f"line {lines[row]}: {cell!r} under {name} is not a number")
     shown = {marks[0] for marks in fits.values() if len(marks) == 1}
     decimal = min(shown) if len(shown) == 1 else decimal
     numbers = {}
@@ -61,13 +64,14 @@ def read_numbers(table: pd.DataFrame, decimal: str | None) -> tuple[pd.DataFrame
             mark = (
                 marks[0]
                 if len(marks) == 1
-                else decimal or _default_decimal_mark(cells, table.attrs)
+                else decimal or _default_decimal_mark(cells, lines, table.attrs)
             )
             column = cells.str.replace("." if mark == "," else ",", "").str.replace(",", ".")
+            column = column.astype("float64[pyarrow]")
         numbers[name] = column.astype("float64").reindex(table.index)
         if (infinite := numbers[name].abs() == np.inf).any():
-            raise ValueError(f"line {infinite.idxmax()}: the value under {name} is infinite")
-    return pd.DataFrame(numbers, index=table.index), decimal
+            raise ValueError(f"line {lines[infinite][0]}: the value under {name} is infinite")
+    return pd.DataFrame(numbers, index=table.index).set_axis(lines), decimal
 
 
 def _strip_formatting(cells: pd.Series) -> pd.Series:
@@ -84,7 +88,7 @@ def _strip_formatting(cells: pd.Series) -> pd.Series:
     return cells.str.replace("[ '\u00a0\u202f](\\d{3})", r"\1", regex=True)
 
 
-def _default_decimal_mark(cells: pd.Series, attrs: dict) -> str:
+def _default_decimal_mark(cells: pd.Series, lines: pd.Index, attrs: dict) -> str:
     """Choose the point for cells that fit both decimal marks, or refuse if that is a guess.
 
     A point may separate thousands in a file with semicolons, or where 934 stands beside 1.225.
@@ -92,9 +96,9 @@ def _default_decimal_mark(cells: pd.Series, attrs: dict) -> str:
     grouped = attrs.get("separator") == ";" or cells.str.fullmatch(r"[-+]?\d+").any()
     ambiguous = cells.str.contains("[.,]" if grouped else ",")
     if ambiguous.any():
-        line = ambiguous.index[ambiguous][0]
+        row = ambiguous.index[ambiguous][0]
         raise ValueError(
-            f"line {line}: {cells[line]!r} under {cells.name} may have decimals or thousands: "
+            f"line {lines[row]}: {cells[row]!r} under {cells.name} may have decimals or thousands: "
             "give --decimal . or --decimal ,"
         )
     return "."

@@ -11,7 +11,8 @@ import pandas as pd
 from fnlab.data.cache import digest
 from fnlab.data.series.clock import Clock, find_step
 from fnlab.data.series.grids import Future, OutOfHorizonError, to_grid
-from fnlab.data.series.layout import Layout, are_closes, find
+from fnlab.data.series.layout import Layout, are_closes
+from fnlab.data.series.names import find
 from fnlab.data.series.records import Records, data_files, read_records
 from fnlab.data.series.sessions import MIN_EVIDENCE
 from fnlab.data.series.stored import restored, stored

@@ -1,7 +1,9 @@
 """Reading a file or a folder of files as records, each with a group, a time and numbers."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +12,22 @@ import pandas as pd
 from fnlab.data.folders import top_files
 from fnlab.data.series.demand import demand
 from fnlab.data.series.layout import (
-    CLOSE_NAMES,
+    ID_NAMES,
+    KEY_NAMES,
     Layout,
-    find,
+    are_closes,
     key_columns,
     target_columns,
-    time_cells,
 )
-from fnlab.data.series.numbers import read_numbers
-from fnlab.data.series.tables import SUFFIXES, plain, read_table
-from fnlab.data.series.times import read_times
+from fnlab.data.series.names import DATE, find, mostly_matches, plain
+from fnlab.data.series.numbers import is_numeric, read_numbers
+from fnlab.data.series.reshaping import split_bars, unpivot
+from fnlab.data.series.tables import tidy_table
+from fnlab.data.series.time_columns import join_times, time_columns
+from fnlab.data.tables import format_suffix, is_table
+from fnlab.data.tables.files import CSV, PARQUET
+
+TOTAL = r"(?i)(?:grand ?)?totals?:?|summe?|sum"
 
 
 @dataclass(frozen=True)
@@ -55,10 +63,11 @@ def data_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     files = [file for file in top_files(path) if not file.name.startswith("~")]  # Excel's locks.
-    tables = [file for file in files if file.suffix.lower() in SUFFIXES]
-    # Beside other tables, a text file is a README.
-    if not (tables := [file for file in tables if file.suffix.lower() != ".txt"] or tables):
-        raise ValueError(f"{path} holds no CSV or Parquet file")
+    # Beside CSV or Parquet files, the others describe the data.
+    tables = [file for file in files if format_suffix(file) in (*CSV, *PARQUET)]
+    tables = tables or list(filter(is_table, files))
+    if not (tables := tables or [file for file in files if format_suffix(file) == ".txt"]):
+        raise ValueError(f"{path} holds no CSV, Excel, JSON or Parquet file")
     return tables
 
 
@@ -66,7 +75,7 @@ def read_records(path: Path | None, layout: Layout, ahead: bool = False) -> Reco
     """Parse the times, the series' names and the numbers of a table, or of a folder of tables.
 
     Args:
-        path: A CSV or Parquet file, or a folder of them. None gives the built-in data.
+        path: A table's file, or a folder of them. None gives the built-in data.
         layout: Which columns to read.
         ahead: Whether the rows are future times, which have only the future covariates.
 
@@ -84,27 +93,41 @@ def read_records(path: Path | None, layout: Layout, ahead: bool = False) -> Reco
         return _records(demand().reset_index(), layout, "", False, ahead)
     files = data_files(path)
     stems = {plain(symbol) for symbol in layout.symbols}
-    if stems and stems <= {plain(file.stem) for file in files}:
-        files = [file for file in files if plain(file.stem) in stems]
-    parts = []
+    if stems and stems <= {plain(_stem(file)) for file in files}:
+        files = [file for file in files if plain(_stem(file)) in stems]
+    parts, sources = [], []
     for file in files:
-        try:
-            parts.append(_records(read_table(file), layout, file.stem, path.is_dir(), ahead))
-        except ValueError as error:
-            raise ValueError(f"{file}: {error}") from None
-        layout = parts[-1].layout
+        for ticker, table in split_bars(tidy_table(file), layout).items():
+            name, is_one_of_many = ticker or _stem(file), bool(ticker) or path.is_dir()
+            try:
+                parts.append(_records(table, layout, name, is_one_of_many, ahead))
+            except ValueError as error:
+                raise ValueError(f"{file}: {error}") from None
+            layout = parts[-1].layout
+            sources.append(file)
     first, times = parts[0], []
-    for file, part in zip(files, parts, strict=True):
-        its_targets, first_targets = (
-            [plain(name) for name in each.targets] for each in (part, first)
-        )
-        if its_targets != first_targets and max(len(its_targets), len(first_targets)) > 1:
+    for file, part in zip(sources, parts, strict=True):
+        names = [[plain(name) for name in each.targets] for each in (part, first)]
+        if names[0] != names[1] and max(map(len, names)) > 1:
             raise ValueError(f"{file} has other columns than {files[0].name}: name the --targets")
         times.append(_in_zone_of(part.times, first.times, file))
     groups = np.concatenate([part.groups for part in parts])
+    if _are_shards(files, times) and groups[0] == _stem(files[0]):
+        groups[:] = path.name if are_closes(first.targets) else ""
     values = np.concatenate([part.values for part in parts])
     ignored = tuple(dict.fromkeys(name for part in parts for name in part.ignored))
     return Records(groups, times[0].append(times[1:]), values, first.targets, layout, ignored)
+
+
+def _stem(file: Path) -> str:
+    return file.name[: file.name.lower().rfind(format_suffix(file))]
+
+
+def _are_shards(files: list[Path], times: list[pd.Index]) -> bool:
+    """Whether files are numbered parts of one table, which follow each other in time."""
+    patterns = {re.sub(r"\d+", "", file.name) for file in files}
+    spans = sorted((each.min(), each.max()) for each in times)
+    return len(patterns) == 1 < len(files) and all(a[1] < b[0] for a, b in pairwise(spans))
 
 
 def _in_zone_of(times: pd.Index, others: pd.Index, source: Path) -> pd.Index:
@@ -116,38 +139,75 @@ def _in_zone_of(times: pd.Index, others: pd.Index, source: Path) -> pd.Index:
 
 
 def _records(
-    table: pd.DataFrame, layout: Layout, stem: str, in_folder: bool, ahead: bool
+    table: pd.DataFrame, given: Layout, stem: str, is_one_of_many: bool, ahead: bool
 ) -> Records:
-    cells, used = time_cells(table, layout)
-    if len(table) > 1 and plain(str(cells.iloc[-1])) in ("total", "grandtotal", "sum"):
-        table, cells = table.iloc[:-1], cells.iloc[:-1]
-    times, order = read_times(cells, layout.date_order)
+    used = time_columns(table, given)
+    table, layout = unpivot(_without_totals(table, used), used, given)
+    used = used if layout is given else ["time"]
     wanted = layout.future_covariates if ahead else (*layout.targets, *layout.covariates)
     columns = [find(name, table.columns) for name in wanted]
-    if len({*columns, *used}) < len(columns) + len(used):
+    if len(set(columns)) < len(columns) or set(map(plain, used)) & set(map(plain, layout.targets)):
         raise ValueError("a column is named twice among the times, targets and covariates")
     rest = table.drop(columns=[*used, *columns])
+    # Other dates, such as the ends of periods, are neither keys nor values.
+    dates = [name for name in rest.columns if mostly_matches(rest[name], DATE.pattern)]
+    rest = rest.drop(columns=[name for name in dates if not layout.names(name)])
+    if used:
+        times, order = join_times(table[used], layout)
+    else:
+        times, order = _steps(rest, layout), layout.date_order
     shared = ahead and rest.columns.empty  # Times alone serve every series.
     keys = [] if shared else key_columns(rest, times, layout)
     if not (ahead or layout.targets):
-        columns = target_columns(rest.drop(columns=keys), bool(keys)) + columns
+        columns = (
+            target_columns(rest.drop(columns=keys), times, bool(keys), table.columns[0]) + columns
+        )
     targets = () if ahead else tuple(columns[: len(columns) - len(layout.covariates)])
     numbers, decimal = read_numbers(table[columns], layout.decimal)
 
-    bars = len(targets) == 1 and plain(targets[0]) in CLOSE_NAMES
-    groups = pd.Series(stem if in_folder or bars else "", table.index, "string")
-    if keys:
-        first, *others = (_label(table[key]) for key in keys)
-        groups = reduce(lambda a, b: a + "/" + b, others, first)
-        if (first == "").any():
-            raise ValueError(f"line {(first == '').idxmax()} names no series under {keys[0]}")
+    bars = len(targets) == 1 and are_closes(targets)
+    name = stem if is_one_of_many or bars else ""
+    groups = _group_names(table[keys]) if keys else np.array([name], object).repeat(len(table))
     found_keys = tuple(dict.fromkeys([*layout.found_keys, *keys]))
-    layout = replace(layout, date_order=order, decimal=decimal, found_keys=found_keys)
+    layout = replace(given, date_order=order, decimal=decimal, found_keys=found_keys)
     ignored = tuple(name for name in rest.columns if name not in {*keys, *columns})
-    values = numbers.to_numpy()
-    return Records(groups.to_numpy(object), pd.Index(times), values, targets, layout, ignored)
+    return Records(groups, pd.Index(times), numbers.to_numpy(), targets, layout, ignored)
 
 
-def _label(cells: pd.Series) -> pd.Series:
-    """Names that look the same are the same."""
-    return cells.astype("string").fillna("").str.normalize("NFC").str.replace("\u00a0", " ")
+def _without_totals(table: pd.DataFrame, times: list[str]) -> pd.DataFrame:
+    """Drop a first or last row of totals, and the notes below a table."""
+    if not times or len(table) < 3:
+        return table
+    ends = table.iloc[np.unique(np.r_[0, max(0, len(table) - 20) : len(table)])]
+    ends = ends.astype("string").fillna("")
+    time, first = ends[times[0]], ends.iloc[:, 0]
+    is_note = ends.iloc[:, 1:].eq("").all(axis=1) & first.str.match(r"\D+\b") & (table.shape[1] > 1)
+    is_extra = is_note | time.str.fullmatch(TOTAL)
+    is_extra.iloc[-1] |= time.iloc[-1] == ""
+    return table.drop(ends.index[is_extra]) if is_extra.any() else table
+
+
+def _steps(table: pd.DataFrame, layout: Layout) -> pd.Series:
+    """Number the rows of each series, in a table that has no times."""
+    names = KEY_NAMES | ID_NAMES | set(map(plain, layout.series_columns))
+    labels = [name for name in table.columns if not is_numeric(table[name]) or layout.names(name)]
+    keys = [name for name in table.columns if plain(name) in names and not table[name].is_unique]
+    for name in labels:
+        if name not in keys and mostly_matches(table[name], r".*\d"):
+            raise ValueError(
+                f"no column has times. If {name} does, give --time_column and --time_format. If it "
+                "names the series, give --series_columns"
+            )
+    if keys:
+        return table.groupby(keys, dropna=False).cumcount()
+    return table.index.to_series() - table.index[0]  # An empty line is a missing value.
+
+
+def _group_names(keys: pd.DataFrame) -> np.ndarray:
+    """Each row's keys, joined by slashes. Names that look the same are the same."""
+    codes = keys.groupby(list(keys), sort=False, dropna=False).ngroup()
+    distinct = keys[~codes.duplicated().to_numpy()].astype("string").fillna("")
+    if (blank := distinct.eq("").all(axis=1)).any():
+        raise ValueError(f"line {blank.idxmax()} names no series under {keys.columns[0]}")
+    names = reduce(lambda a, b: a + "/" + b, (cells for _, cells in distinct.items()))
+    return names.str.normalize("NFC").str.replace("\u00a0", " ").to_numpy(object)[codes]

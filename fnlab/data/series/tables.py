@@ -1,153 +1,105 @@
-"""Reading a CSV or Parquet file as a table, with any separator and any title above its header."""
+"""A file as a table of series: below its header, without titles, comments or rules."""
 
-import csv
-import re
 from collections import Counter
-from collections.abc import Iterable
-from itertools import islice
 from pathlib import Path
 
 import pandas as pd
 
-PARQUET = (".parquet", ".pq")
-SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET)
-HEADER_SEARCH_LINES = 200
-SEPARATORS = "\t;|,"  # The comma is last, since decimal commas split rows evenly too.
-TIME_NAMES = {
-    "date", "time", "datetime", "timestamp", "ds", "dt", "ts", "t", "period", "step", "epoch",
-    "day", "week", "month", "quarter", "year", "datum", "zeit", "fecha", "opentime", "index",
-    "monat", "woche", "yearweek", "yearmonth",
-}  # fmt: skip
-MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-DATE = re.compile(
-    rf"\d{{4}}[-/]\d|\d{{1,4}}[-/.]\d\d?[-/.]\d\d?(?:\d\d)?(?!\d)|\d\d?/\d{{4}}|\d{{4}}[- ]?q[1-4]"
-    r"|\d{4}[- ]?w\d"
-    rf"|(?:[a-z]+,? )?(?:\d{{1,4}}[-. ]*{MONTH}|{MONTH}[-/ ]*\d)|\d{{8}}[t ]\d\d",
-    re.IGNORECASE,
-)
-PERIOD = re.compile(r"(?:\d\d?[-.])?(?:19|20)\d\d(?:\d\d){0,2}$")  # 2024, 202401 or 01.2024.
-NUMBER = re.compile(r"[-+]?[\d.,]*\d(?:e[-+]?\d+)?$", re.IGNORECASE)
+from fnlab.data.series.names import DATE, NUMBER, TIME_NAMES, date_headers, plain
+from fnlab.data.tables import read_table
+
+HEADER_SEARCH_ROWS = 200
+
+type Rows = dict[int, list[str]]  # The cells of each line.
 
 
-def plain(name: str) -> str:
-    """A column's name without case, spaces or punctuation."""
-    return re.sub(r"[\W_]", "", name).casefold()
+def tidy_table(path: Path) -> pd.DataFrame:
+    """The rows of data, indexed by line. A column holds numbers, timestamps or text.
 
-
-def read_table(path: Path) -> pd.DataFrame:
-    """The rows that hold anything, indexed by line. A CSV's cells are text, and "" where empty.
-
-    `attrs["separator"]` is a CSV's separator.
+    Text is "" where it is missing. `attrs["separator"]` is a CSV's separator.
     """
+    table = read_table(path, header=False)
     try:
-        table = _parquet(path) if path.suffix.lower() in PARQUET else _csv(path)
-    except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8 text: save it as CSV in UTF-8") from None
-    except (pd.errors.ParserError, csv.Error) as error:
-        raise ValueError(str(error).split("error: ")[-1].strip()) from None
-    if table.empty:
-        raise ValueError("it has no rows of data")
-    if twice := [name for name, count in Counter(table.columns).items() if count > 1]:
-        raise ValueError(f"two columns are named {twice[0]!r}")
+        if table.empty:
+            raise ValueError("it has no rows of data")
+        table = _below_header(table) if "separator" in table.attrs else with_plain_types(table)
+        if twice := [name for name, count in Counter(table.columns).items() if count > 1]:
+            raise ValueError(f"two columns are named {twice[0]!r}")
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     return table
 
 
-def refuse_dates_across(header: Iterable[str]) -> None:
-    """Raise if most of a header's cells are dates. For tables that have no column of times."""
-    cells = [cell for cell in header if cell]
-    dates = [cell for cell in cells if DATE.match(cell) or PERIOD.match(cell)]
-    if len(dates) >= max(3, len(cells) / 2):
-        raise ValueError(
-            f"its dates are column headers ({dates[0]} to {dates[-1]}), with a row for each "
-            "series: transpose it, so that each date has a row and each series a column"
-        )
+def with_plain_types(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with text for its names, and columns of numbers, timestamps or text alone."""
+    names = ["/".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in table.columns]
+    table = table.infer_objects().apply(_with_plain_type)
+    return table.set_axis([name.strip("/ ") for name in names], axis=1)
 
 
-def _parquet(path: Path) -> pd.DataFrame:
-    table = pd.read_parquet(path)
-    kept = any(table.index.names) or isinstance(table.index, pd.DatetimeIndex)
-    table = table.reset_index(drop=not kept).rename(columns=lambda name: str(name).strip())
-    for name, kind in table.dtypes.items():
-        if kind.kind not in "biufM":
-            table[name] = table[name].astype("string").fillna("").str.strip()
-    return table.set_axis(table.index + 1)
+def _with_plain_type(cells: pd.Series) -> pd.Series:
+    if isinstance(cells.dtype, pd.SparseDtype):
+        cells = cells.astype(cells.dtype.subtype)
+    if isinstance(cells.dtype, pd.PeriodDtype):
+        return cells.dt.start_time
+    if isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.kind == "M":
+        return pd.to_datetime(cells.astype(object))
+    return cells if cells.dtype.kind in "biufM" else cells.astype("string").fillna("").str.strip()
 
 
-def _csv(path: Path) -> pd.DataFrame:
-    with path.open(encoding="utf-8-sig") as file:
-        lines = list(islice(file, HEADER_SEARCH_LINES))
-    splits = {separator: _rows(lines, separator) for separator in SEPARATORS}
-    separator = max(splits, key=lambda each: _count_split_rows(splits[each]))
-    rows = splits[separator]
-    header, first = _header(rows)
-    width = max(len(row) for line, row in rows.items() if line >= first)
-    header = header or [f"column {i + 1}" for i in range(width)]
-    table = pd.read_csv(
-        path,
-        sep=separator,
-        names=range(max(width, len(header))),
-        skiprows=first,
-        dtype="string",
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-        encoding="utf-8-sig",
-    )
-    table = table.fillna("").apply(lambda cells: cells.str.strip())
-    table.index += first + 1
-    # Only a row whose first cell has no digit can be empty, a rule, a total or the header again.
-    candidates = table[~table.iloc[:, 0].str.contains(r"\d") | table.iloc[:, 0].str.startswith("#")]
-    rules = candidates.apply(lambda cells: cells.str.strip("-=_ ")).eq("").all(axis=1)
-    repeated_headers = (candidates.iloc[:, : len(header)] == header).all(axis=1)
-    comments = candidates.iloc[:, 0].str.startswith("#") & (candidates.iloc[:, 1:] == "").all(
-        axis=1
-    )
-    table = table.drop(candidates.index[rules | repeated_headers | comments])
-    used = (table != "").any().to_numpy()
-    if used[len(header) :].any():
-        line = (table.iloc[:, len(header) :] != "").any(axis=1).idxmax()
-        raise ValueError(f"line {line} has more cells than the header")
-    table = table.iloc[:, [i for i, name in enumerate(header) if name or used[i]]]
-    table.columns = pd.Index([header[i] or f"unnamed {i + 1}" for i in map(int, table.columns)])
-    table.attrs["separator"] = separator
-    return table
+def _below_header(cells: pd.DataFrame) -> pd.DataFrame:
+    top = cells.iloc[:HEADER_SEARCH_ROWS]
+    header, first = _header(dict(zip(top.index, top.to_numpy().tolist(), strict=True)))
+    table = cells.loc[first:]
+    # The first cell shows which rows may be a rule, a comment or the header again.
+    odd = table[table.iloc[:, 0].eq(header[0]) | table.iloc[:, 0].str.match(r"#|[-=_ ]*$")]
+    is_rule = odd.apply(lambda column: column.str.strip("-=_ ")).eq("").all(axis=1)
+    is_comment = odd.iloc[:, 0].str.startswith("#") & odd.iloc[:, 1:].eq("").all(axis=1)
+    table = table.drop(odd.index[is_rule | is_comment | odd.eq(header).all(axis=1)])
+    used = [bool(name) or table.iloc[:, i].ne("").any() for i, name in enumerate(header)]
+    if not header[-1] and used[-1] and (filled := table.iloc[:, -1] != "").mean() < 0.5:
+        raise ValueError(f"line {filled.idxmax()} has more cells than the header")
+    names = [name or f"unnamed {i}" for i, name in enumerate(header, 1)]
+    return table.set_axis(names, axis=1).loc[:, used]
 
 
-def _rows(lines: list[str], separator: str) -> dict[int, list[str]]:
-    """The cells of each record that has any, by its number."""
-    records = enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True))
-    return {i: [cell.strip() for cell in row] for i, row in records if "".join(row).strip()}
-
-
-def _count_split_rows(rows: dict[int, list[str]]) -> int:
-    """How many of the later rows, which lie below any title, were split."""
-    return sum(len(row) > 1 for row in list(rows.values())[len(rows) // 2 :])
-
-
-def _header(rows: dict[int, list[str]]) -> tuple[list[str], int]:
-    """The header's cells, if there is one, and the number of the first record of data."""
+def _header(rows: Rows) -> tuple[list[str], int]:
+    """The names of the columns, and the line of the first row of data."""
     later = list(rows.values())[len(rows) // 2 :]
     for pattern in (DATE, NUMBER):
         hits = Counter(i for row in later for i, cell in enumerate(row) if pattern.match(cell))
         if found := [i for i, count in sorted(hits.items()) if 2 * count >= len(later)]:
             break
-    else:
+    column = found[0] if found else min(hits, default=0)
+    named = [line for line, row in rows.items() if plain(row[column]) in TIME_NAMES]
+    data = [line for line, row in rows.items() if pattern.match(row[column])]
+    data = [line for line in data if line > min(named, default=0)]
+    if not data:
         raise ValueError("it has no rows of times and numbers")
-    cells = {line: "".join(row[found[0] : found[0] + 1]) for line, row in rows.items()}
-    named = [line for line, cell in cells.items() if plain(cell) in TIME_NAMES]
-    data = (line for line, cell in cells.items() if pattern.match(cell))
-    first = next((line for line in data if line > min(named, default=-1)), None)
-    if first is None:
-        raise ValueError("it has no rows of data")
-    if pattern is NUMBER and not named:  # A header of years passes for the first row of data.
-        for line in (line for line in rows if line <= first):
-            refuse_dates_across(rows[line])
-    above = [line for line in rows if line < first]
+    above = [line for line in rows if line < data[0]]
+    if pattern is NUMBER and not named:  # A header of years or of numbers passes for data.
+        for line in (*above, data[0]):
+            if date_headers(rows[line]) or _numbers_the_columns(rows[line]):
+                return rows[line], line + 1
     if not above:
-        return [], first
+        return [f"column {i + 1}" for i in range(len(later[0]))], data[0]
     top = max(above, key=lambda line: (len(set(rows[line]) - {""}), line in named, line))
     if named and any(map(NUMBER.match, rows[top])):
         top = named[0]
     # Units may follow the header. A row with a number is data, even if its time is mistyped.
     mistyped = (line for line in above if line > top and any(map(NUMBER.match, rows[line])))
-    return rows[top], next(mistyped, first)
+    return _joined_header(rows, above, top), next(mistyped, data[0])
+
+
+def _numbers_the_columns(row: list[str]) -> bool:
+    """Whether a row is a name and then 1, 2, 3 and so on."""
+    return len(row) > 8 and row[1:] == [str(i) for i in range(1, len(row))] and not row[0].isdigit()
+
+
+def _joined_header(rows: Rows, above: list[int], top: int) -> list[str]:
+    """If names repeat, the row next to them tells the columns apart, as a row of tickers does."""
+    names = [name for name in rows[top] if name]
+    full = [line for line in above if abs(line - top) <= 1 and all(rows[line][1:])]
+    if len(full) < 2 or (len(set(names)) == len(names) and names[0] != "Ticker"):
+        return rows[top]
+    return ["/".join(filter(None, (rows[line][i] for line in full))) for i in range(len(rows[top]))]

@@ -45,7 +45,8 @@ def order_records(records: Records, clock: Clock) -> Timeline:
             where = f" in {group}" if group else ""
             raise ValueError(
                 f"the time {times[rows[1:][twice][0]]} comes twice{where}: remove one, or give "
-                "--series_columns if they are of two series, or --timezone if the clocks went back"
+                "--series_columns if they are of two series, or --timezone if the clocks went "
+                "back. If a time has several columns, give --time_column and --time_format"
             )
     return Timeline(clock, utc, wall, dict(zip(codes[1], parts, strict=True)))
 

@@ -1,5 +1,6 @@
 """Cells as times: dates in any common spelling, counts since an epoch, or plain step numbers."""
 
+import re
 import warnings
 import zoneinfo
 from datetime import timedelta, timezone, tzinfo
@@ -8,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from fnlab.data.series.dates import MONTH_YEAR, YEAR_WEEK, spell_out
-from fnlab.data.series.tables import MONTH, plain
+from fnlab.data.series.names import MONTH, plain
 
 # These zones are tried first. Together they cover the common rules for daylight saving time.
 ZONES = (
@@ -49,11 +50,13 @@ HAS_YEAR = rf"(?i)\d{{4}}|\d\d?[-. ]*{MONTH}[-, ]*\d\d"
 EPOCHS: dict[Any, float] = {"ns": 1e17, "us": 1e14, "ms": 1e11, "s": 1e8}
 
 
-def read_times(cells: pd.Series, order: str | None) -> tuple[pd.Series, str | None]:
+def read_times(
+    cells: pd.Series, order: str | None, spelling: str | None = None
+) -> tuple[pd.Series, str | None]:
     """Parse cells as datetimes or step numbers. Also return the order of day, month and year.
 
     That order is the one that the cells show, or else the given `order`. Times with offsets are
-    returned in a zone that has those offsets.
+    returned in a zone that has those offsets. `spelling` is a format for `strptime`.
     """
     blank = cells.isna() | (cells == "" if cells.dtype.kind == "O" else False)
     if blank.any():
@@ -63,7 +66,9 @@ def read_times(cells: pd.Series, order: str | None) -> tuple[pd.Series, str | No
     distinct = cells.drop_duplicates()
     text = distinct.astype("string")
     counts = cells.dtype.kind != "O" or text.str.fullmatch(r"-?\d+(?:\.\d+)?").all()
-    if counts and not (text.str.match(MONTH_YEAR).all() or text.str.match(YEAR_WEEK).all()):
+    if spelling:
+        text = _in_iso(text, spelling)
+    elif counts and not (text.str.match(MONTH_YEAR).all() or text.str.match(YEAR_WEEK).all()):
         return _from_numbers(pd.to_numeric(cells)), order
     text, order = spell_out(_iso_offsets(_named_offsets(text)), order)
     zoned = text.str.contains(OFFSET)
@@ -73,7 +78,10 @@ def read_times(cells: pd.Series, order: str | None) -> tuple[pd.Series, str | No
     times = _parsed(text.where(text.str.contains(HAS_YEAR) & ~false_offset))
     if times.isna().any():
         line = times.index[times.isna()][0]
-        raise ValueError(f"line {line}: {cells[line]!r} is not a date such as 2024-01-31 09:30")
+        raise ValueError(
+            f"line {line}: {cells[line]!r} is not a date such as 2024-01-31 09:30: correct it, or "
+            "give its spelling with --time_format, such as '%YM%m' for 2024M01"
+        )
     if zoned.all():
         local = _parsed(text.str.replace(r" ?(?:Z|[-+]\d\d(?::?\d\d)?)$", "", regex=True))
         times = times.dt.tz_convert(_zone_of(times, local - times))
@@ -88,6 +96,24 @@ def read_times(cells: pd.Series, order: str | None) -> tuple[pd.Series, str | No
 def require_zone(name: str) -> None:
     if name not in zoneinfo.available_timezones():
         raise ValueError(f"there is no time zone {name}: give one such as America/New_York")
+
+
+def _in_iso(text: pd.Series, spelling: str) -> pd.Series:
+    """Rewrite times of a given spelling in ISO 8601. Text around the spelling is passed over."""
+    pattern, cells = spelling.replace("%q", "%m"), text
+    if re.search("%[VUW]", pattern) and not re.search("%[aAuw]", pattern):
+        pattern, cells = f"%u {pattern}", "1 " + text  # A week is dated by its Monday.
+    pattern = pattern.replace("%Y", "%G") if "%V" in pattern else pattern
+    times = pd.to_datetime(cells, format=pattern, exact=False, utc=True, errors="coerce")
+    if "%q" in spelling:
+        months = (times.dt.year * 100 + 3 * times.dt.month - 2).astype("Int64").astype("string")
+        times = pd.to_datetime(months, format="%Y%m", utc=True, errors="coerce")
+    if times.isna().all() and text.str.match(r"\d{4}-\d\d-\d\d").all():
+        return text  # A later file of a run may have plain dates.
+    if times.isna().any():
+        line = times.index[times.isna()][0]
+        raise ValueError(f"line {line}: {text[line]!r} does not fit --time_format {spelling!r}")
+    return (times if "%z" in spelling.lower() else times.dt.tz_localize(None)).astype("string")
 
 
 def _parsed(text: pd.Series) -> pd.Series:
@@ -136,8 +162,9 @@ def _from_numbers(numbers: pd.Series) -> pd.Series:
     """Read numbers as dates like 20240131, epoch times, spreadsheet days, or else as steps."""
     name, whole = plain(str(numbers.name)), bool((numbers % 1 == 0).all())
     spelled = {"%Y%m%d%H%M%S": 1e10, "%Y%m%d%H%M": 1e8, "%Y%m%d": 1e4, "%Y": 1}
+    are_years = "y" in name or name in ("timeperiod", "jahr")
     for spelling, unit in spelled.items():
-        if whole and numbers.between(1700 * unit, 2200 * unit).all() and (unit > 1 or "y" in name):
+        if whole and numbers.between(1700 * unit, 2200 * unit).all() and (unit > 1 or are_years):
             text = numbers.astype("int64").astype("string")
             times = pd.to_datetime(text, format=spelling, errors="coerce")
             if times.notna().all():

@@ -6,7 +6,8 @@ from typing import Any
 import pandas as pd
 import torch
 
-from fnlab.data.series.tables import DATE, NUMBER, PERIOD, TIME_NAMES, plain
+from fnlab.data.series.names import DATE, NUMBER, PERIOD, TIME_NAMES, plain
+from fnlab.data.series.tables import with_plain_types
 
 EXPECTED = "give series as a DataFrame, a dict of columns, or an array with a row for each step"
 # The reader takes the times from a column of this name only if no other column has them, and
@@ -25,8 +26,7 @@ def write_table(data: Any, folder: Path) -> Path:
     table = _with_index_as_columns(_with_named_columns(_as_frame(data)))
     if table.columns.has_duplicates:
         raise ValueError(f"two columns are named {table.columns[table.columns.duplicated()][0]!r}")
-    table = pd.DataFrame({name: _with_plain_dtype(cells) for name, cells in table.items()})
-    table.to_parquet(path := folder / "series.parquet", index=False)
+    with_plain_types(table).to_parquet(path := folder / "series.parquet", index=False)
     return path
 
 
@@ -82,14 +82,3 @@ def _has_no_times(table: pd.DataFrame) -> bool:
         plain(name) in TIME_NAMES or DATE.match(name) or PERIOD.match(name)
         for name in map(str, table)
     )
-
-
-def _with_plain_dtype(cells: pd.Series) -> pd.Series:
-    """A column as numbers, timestamps or text, which is what the reader takes."""
-    if isinstance(cells.dtype, pd.SparseDtype):
-        cells = cells.astype(cells.dtype.subtype)
-    if isinstance(cells.dtype, pd.PeriodDtype):
-        return cells.dt.start_time
-    if isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.kind == "M":
-        return pd.to_datetime(cells.astype(object))
-    return cells if cells.dtype.kind in "biufM" else cells.astype("string")

@@ -57,7 +57,7 @@ class ForecastOptions(ReadingOptions, TrainOptions):
     SHAPE_OPTIONS = ("width", "layers", "heads", "patches")
 
     data: str | None = None
-    """A CSV or Parquet file, or a folder with a file for each series. By default, built-in data."""
+    """A CSV, Excel, JSON or Parquet file, or a folder of them. By default, built-in data."""
     val_data: str | None = None
     """Not used: --split divides series by time."""
     config: str = "small"
@@ -113,6 +113,9 @@ class ForecastOptions(ReadingOptions, TrainOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        # A run records a single column by its name alone, and resumes only with the same record.
+        if isinstance(self.time_column, tuple) and len(names := listed(self.time_column)) == 1:
+            object.__setattr__(self, "time_column", names[0])
         ranges.require_at_least(1, **self.flags("horizon", "stride", "max_per_session"))
         ranges.require_at_least(1, **self.flags("width", "layers", "heads", "patches"))
         ranges.require_at_least(2, **self.flags("context"))

@@ -131,7 +131,6 @@ def test_a_series_may_be_called_na(read):
         ("date,a\n23-01-14,1\n23-01-15,2\n", {}, "line 2.*year first or last"),
         ("date,a\nJan-10,1\nJan-11,2\nJan-12,2\n", {}, "line 2.*a day or a year"),
         ("week,a\n202152,1\n202153,2\n", {}, "line 3.*not an ISO week"),
-        ("x,y\n1.5,2\n2.5,3\n", {}, "--time_column"),
         (TEXT, {"targets": ("c",)}, "no column 'c' among date, a, b"),
         (TEXT, {"symbols": ("c",)}, "no series 'c' among a, b"),
         (TEXT, {"timezone": "Mars"}, "no time zone Mars"),
@@ -253,25 +252,26 @@ def test_a_wrong_hour_is_refused(read, hour, message):
         read(by_hour(1)[0].replace({"Hour": {"24": hour}}).to_csv(index=False))
 
 
-def test_an_hour_beside_whole_times_or_single_days_is_a_value(read):
-    assert read(CLEAN.assign(hour=TIMES.hour).to_csv()).names == ("a", "b", "hour")
+def test_an_hour_beside_whole_times_or_single_days_is_no_part_of_them(read):
+    assert read(CLEAN.assign(hour=TIMES.hour).to_csv()).ignored == ("hour",)
     assert read("date,hour\n2024-01-01,7\n2024-01-02,9\n").names == ("hour",)
 
 
-@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%m/%d/%y", "%b-%y", "%Y", "%Y%m", "%m.%Y"])
-@pytest.mark.parametrize("corner", ["store", "Date", ""])
-@pytest.mark.parametrize(("title", "rows"), [("", 1), ("Sales\nUpdated,2024-03-01\n\n", 9)])
-def test_dates_as_headers_are_refused_with_the_fix(read, spelling, corner, title, rows):
-    dates = pd.date_range("2015", periods=6, freq="YS").strftime(spelling)
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%m/%d/%y", "%b %Y", "%Y", "%Y%m", "%m.%Y"])
+@pytest.mark.parametrize(
+    ("corner", "title", "rows"),
+    [("store", "", 1), ("Date", "Sales\nUpdated,2024-03-01\n\n", 9), ("", "", 3)],
+)
+def test_dates_as_headers_give_a_series_a_row(read, spelling, corner, title, rows):
+    dates = pd.date_range("2015", periods=6, freq="YS")
     frame = pd.DataFrame(1.5, pd.Index(list("abcdefghi")[:rows], name=corner), dates)
-    with pytest.raises(ValueError, match=f"column headers .{dates[0]} to {dates[-1]}.*transpose"):
-        read(title + frame.to_csv())
+    text = title + frame.set_axis(dates.strftime(spelling), axis=1).to_csv()
+    assert_reads_as(read(text, date_order="mdy"), frame.T)
 
 
 def test_dates_as_headers_in_parquet(tmp_path):
     CLEAN.T.rename(columns=str).to_parquet(tmp_path / "data.parquet")
-    with pytest.raises(ValueError, match="dates are column headers"):
-        load_series(tmp_path / "data.parquet")
+    assert_reads_as(load_series(tmp_path / "data.parquet"), CLEAN)
 
 
 @pytest.mark.parametrize("header", ["date", "step"])

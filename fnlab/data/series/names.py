@@ -1,0 +1,67 @@
+"""What the name of a column, or the look of its cells, says about it."""
+
+import re
+from collections.abc import Iterable
+
+import pandas as pd
+
+TIME_NAMES = {
+    "date", "time", "datetime", "timestamp", "ds", "dt", "ts", "t", "period", "step", "epoch",
+    "day", "week", "month", "quarter", "year", "datum", "zeit", "fecha", "opentime", "index",
+    "monat", "woche", "yearweek", "yearmonth", "timeperiod", "jahr",
+}  # fmt: skip
+PARTS = {
+    "year": {"yr", "yyyy", "yy", "jahr", "año", "année", "anno"},
+    "quarter": {"qtr", "quartal", "trimestre"},
+    "month": {"mo", "mon", "mnth", "mm", "monat", "mes", "mois"},
+    "week": {"wk", "weekofyear", "woche", "kw"},
+    "day": {"dy", "dd", "dayofmonth", "tag", "dia", "jour"},
+    "dayofyear": {"doy"},
+    "hour": {"hr", "hh", "hourofday", "hourending", "stunde", "heure", "hora"},
+    "minute": set(),
+}
+MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+MONTH = rf"(?:{'|'.join(MONTHS)})[a-z]*\.?"
+DATE = re.compile(
+    rf"\d{{4}}[-/]\d|\d{{1,4}}[-/.]\d\d?[-/.]\d\d?(?:\d\d)?(?!\d)|\d\d?/\d{{4}}|\d{{4}}[- ]?q[1-4]"
+    r"|\d{4}[- ]?w\d"
+    rf"|(?:[a-z]+,? )?(?:\d{{1,4}}[-. ]*{MONTH}|{MONTH}[-/ ]*\d)|\d{{8}}[t ]\d\d",
+    re.IGNORECASE,
+)
+YEAR = r"(?:1[89]|20)\d\d"
+PERIOD = re.compile(rf"(?:\d\d?[-.])?{YEAR}(?:\d\d){{0,2}}$")  # 2024, 202401 or 01.2024.
+YEAR_IN_TEXT = re.compile(rf"[A-Za-z](?:.*\D)?{YEAR}(?:\D|$)|{YEAR}\W*[A-Za-z]")  # FY2024, 2024M01.
+NUMBER = re.compile(r"[-+]?[\d.,]*\d(?:e[-+]?\d+)?$", re.IGNORECASE)
+
+
+def plain(name: str) -> str:
+    """A column's name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def find(wanted: str, names: Iterable[str], kind: str = "column") -> str:
+    """The name as written, or else the only one that differs in case or punctuation alone."""
+    names = list(names)
+    alike = [wanted] if wanted in names else [n for n in names if plain(n) == plain(wanted)]
+    if len(alike) != 1:
+        raise ValueError(f"there is no {kind} {wanted!r} among {some_of(names)}")
+    return alike[0]
+
+
+def some_of(names: Iterable[str]) -> str:
+    """The first few names, for a message."""
+    names = list(names)
+    return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+
+
+def date_headers(header: Iterable[str]) -> list[str]:
+    """The names that are times, if there are several and they are at least half of the header."""
+    names = [name for name in header if name]
+    dates = [x for x in names if DATE.match(x) or PERIOD.match(x) or YEAR_IN_TEXT.match(x)]
+    return dates if len(dates) >= max(3, len(names) / 2) else []
+
+
+def mostly_matches(cells: pd.Series, pattern: str) -> bool:
+    """Whether at least half of the first cells begin with the pattern."""
+    text = cells.iloc[:200].astype("string")
+    return bool(text.str.match(f"(?:{pattern})", case=False, na=False).mean() >= 0.5)
