@@ -28,8 +28,13 @@ lazy from fnlab.core.precision import (
 lazy from fnlab.core.remat import remat as remat
 lazy from fnlab.core.scan import Sum as Sum, scan as scan
 lazy from fnlab.distributed.ranks import spread as spread
+lazy from fnlab.loop.callbacks import Callback as Callback, Event as Event
 lazy from fnlab.loop.fitting import fit as fit
 lazy from fnlab.loop.jobs import Job as Job
+lazy from fnlab.loop.plateaus import (
+    EarlyStopping as EarlyStopping,
+    ReduceLROnPlateau as ReduceLROnPlateau,
+)
 lazy from fnlab.loop.run import Run as Run
 lazy from fnlab.loop.sweeps import sweep as sweep
 lazy from fnlab.step.checking import MismatchError as MismatchError, check as check

@@ -1,6 +1,7 @@
 """Batches as pure functions of (data, seed, step), so that resuming needs no loader state."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -13,7 +14,18 @@ from fnlab.core.tree import Tree
 SHUFFLE_BLOCK = 4096  # Positions shuffled at once, to spread numpy's overhead.
 
 
-def batches(arrays: Tree, batch_size: int, seed: int = 0) -> Callable[[int], Tree]:
+@dataclass(frozen=True)
+class Batches:
+    """A function from the step to a batch, which also tells `fit` how long an epoch is."""
+
+    make: Callable[[int], Tree]
+    steps_per_epoch: float
+
+    def __call__(self, step: int) -> Tree:
+        return self.make(step)
+
+
+def batches(arrays: Tree, batch_size: int, seed: int = 0) -> Batches:
     """Make a function from the step to a random batch of rows.
 
     Each epoch visits each row once, in a new order. A batch depends only on the seed and the step,
@@ -25,7 +37,8 @@ def batches(arrays: Tree, batch_size: int, seed: int = 0) -> Callable[[int], Tre
         seed: Chooses the order.
 
     Returns:
-        A function from the step to the same tree, with tensors `[batch_size, ...]`.
+        A function from the step to the same tree, with tensors `[batch_size, ...]`. Its attribute
+            `steps_per_epoch` is the number of rows divided by `batch_size`.
 
     Raises:
         ValueError: If the arrays differ in length, or have fewer rows than `batch_size`.
@@ -34,8 +47,9 @@ def batches(arrays: Tree, batch_size: int, seed: int = 0) -> Callable[[int], Tre
         >>> batches({"x": np.zeros((10, 3))}, 4)(0)["x"].shape
         torch.Size([4, 3])
     """
-    draw = shuffled(_length(arrays), batch_size, seed)
-    return lambda step: take(arrays, draw(step)[0])
+    count = _length(arrays)
+    draw = shuffled(count, batch_size, seed)
+    return Batches(lambda step: take(arrays, draw(step)[0]), count / batch_size)
 
 
 def in_order(count: int, batch_size: int) -> Iterator[np.ndarray]:

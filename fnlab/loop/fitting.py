@@ -1,7 +1,7 @@
 """`fit`, which trains one model, and how it hands back the weights when it is stopped."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -9,8 +9,10 @@ import torch
 
 from fnlab.core.tree import Tree
 from fnlab.distributed import ranks
+from fnlab.loop.callbacks import Callback
 from fnlab.loop.console import quiet
 from fnlab.loop.jobs import Job, Result
+from fnlab.loop.monitor import Mode
 from fnlab.loop.runners import SingleRunner
 from fnlab.loop.sources import Data
 from fnlab.loop.tracker import Tracker
@@ -46,18 +48,23 @@ def fit(
     params: Tree,
     data: Data,
     *,
-    num_steps: int,
+    num_steps: int = 0,
+    num_epochs: float | None = None,
     output_dir: str | os.PathLike[str] | None = None,
     resume: bool | str | os.PathLike[str] = False,
     seed: int = 0,
     device: torch.device | str | None = None,
     evaluate: Callable[[Tree, Tree], Mapping[str, Any]] | None = None,
+    monitor: str = "val_loss",
+    mode: Mode | None = None,
+    return_best: bool = True,
+    callbacks: Sequence[Callback] = (),
     rehearse: bool = True,
     finish: Callable[[Result], Mapping[str, Any]] | None = None,
     predict: Callable[[Tree, Tree], object] | None = None,
     num_params: int | None = None,
     log_every: int = 100,
-    eval_every: int = 500,
+    eval_every: int | None = None,
     save_every: int = 500,
     keep: int = 3,
     tensorboard: bool = False,
@@ -79,25 +86,34 @@ def fit(
     Args:
         init: `init(params, key) -> opt_state`, as from `make_step`.
         step: `step(params, opt_state, batch) -> (params, opt_state, metrics)`, where `metrics` is
-            a dict of scalars that includes `"loss"`.
+            a dict of tensors that includes the scalar `"loss"`.
         params: The initial parameters, a tree of tensors. They are not changed.
         data: A function from the step number to a batch, or an iterable such as a `DataLoader`,
             which is restarted whenever it ends.
         num_steps: The step at which training ends, counted from the start of the run.
+        num_epochs: The length in passes over the data, in place of `num_steps`. The data must have
+            a length, or come from `fnlab.data.batches`.
         output_dir: The folder for the config, log, checkpoints, loss plot and summary. Without one,
             nothing is written.
         resume: `True` continues from the folder's newest readable checkpoint, and a path from that
-            checkpoint. Hyperparameters come from `init`, and everything else from the checkpoint.
+            checkpoint. Hyperparameters come from `init`, unless a callback has changed them, and
+            everything else comes from the checkpoint.
         seed: Seeds the key that `init` gets, and torch's CPU generator while batches are made.
         device: Where to train. By default, where `params` are.
-        evaluate: `evaluate(params, opt_state)` returns a dict of scores. The checkpoint with the
-            lowest `"val_loss"` is kept as the best.
+        evaluate: `evaluate(params, opt_state)` returns a dict of scores, which are numbers or
+            arrays.
+        monitor: The score from `evaluate` that decides which checkpoint is the best.
+        mode: `"min"` or `"max"`: whether the lowest or the highest such score is the best. It is
+            needed unless the score's name ends in `loss`.
+        return_best: Keep a copy of the best parameters in CPU memory, for `result.best_params`.
+        callbacks: `Callback` objects, which may log, change the state or stop the run.
         rehearse: Call `evaluate` once before training, so that a mistake in it shows early.
         finish: `finish(result)` returns more scores for the summary, once training has ended.
         predict: `predict(params, batch)`, whose latency `fnlab.perf.profile` measures for a `Job`.
         num_params: The count for the summary, if it is not the number of elements in `params`.
         log_every: Steps between rows of the log.
-        eval_every: Steps between calls of `evaluate`.
+        eval_every: Steps between calls of `evaluate`. By default 500, or with `num_epochs` one
+            epoch.
         save_every: Steps between checkpoints.
         keep: How many of the latest checkpoints are kept, besides the best and the last healthy.
         tensorboard: Also log to the subfolder `tensorboard`.
@@ -117,7 +133,8 @@ def fit(
         cache_key: As for `jit`.
 
     Returns:
-        The trained `params`, the `opt_state`, and the `summary` that `summary.json` holds.
+        The trained `params`, the `opt_state`, the `best_params`, and the `summary` that
+            `summary.json` holds.
 
     Raises:
         Interrupted: On Ctrl-C, with the weights so far.
@@ -142,11 +159,16 @@ def fit(
         params,
         data,
         num_steps=num_steps,
+        num_epochs=num_epochs,
         output_dir=output_dir,
         resume=resume,
         seed=seed,
         device=device,
         evaluate=evaluate,
+        monitor=monitor,
+        mode=mode,
+        return_best=return_best,
+        callbacks=callbacks,
         rehearse=rehearse,
         finish=finish,
         predict=predict,
@@ -188,8 +210,12 @@ def run(job: Job) -> Result:
             attach_result(tracker.failure, tracker.partial_result())
             raise tracker.failure
         assert tracker.result
-        tracker.result.summary = ranks.broadcast_object(tracker.result.summary)
-        return tracker.result
+        result = tracker.result
+        result.summary, best = ranks.broadcast_object(
+            (result.summary, tracker.validation.best_params)
+        )
+        result.best_params = result.best_params if tracker.is_rank_0 else tracker.on_device(best)
+        return result
 
 
 def attach_result(error: Exception, result: object) -> None:

@@ -1,8 +1,9 @@
 """A `Job` describes a training run, and a `Result` is what it ends with."""
 
+import math
 import os
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, InitVar, dataclass, replace
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from torch import Tensor
 
 from fnlab.core import random, tree
 from fnlab.core.devices import device_of
-from fnlab.core.ranges import require_at_least
+from fnlab.core.ranges import require_at_least, require_positive
 from fnlab.core.tree import Tree
-from fnlab.loop.sources import Data
+from fnlab.loop.callbacks import Callback, require_callbacks
+from fnlab.loop.monitor import Mode, Monitor
+from fnlab.loop.sources import Data, steps_per_epoch
 from fnlab.step.make_step import Init, Step
 
 State = tuple[Tree, Tree]  # (params, opt_state)
@@ -30,11 +33,14 @@ class Result:
         params: The parameters after the last step, on the training device.
         opt_state: The step's state after the last step.
         summary: What `summary.json` holds, such as `step`, `val_loss` and `train_seconds`.
+        best_params: The parameters at the validation with the best score, on the training device.
+            They are `None` if there has been no such score.
     """
 
     params: Tree
     opt_state: Tree
     summary: dict[str, Any]
+    best_params: Tree = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Job:
     """The arguments of `fit`, held for later use by `sweep`, the profiler or a command.
 
     Each field has the meaning and the default of the argument of `fit` with the same name.
+    `num_epochs` is turned into `num_steps` at once.
 
     Example:
         >>> import fnlab
@@ -57,18 +64,23 @@ class Job:
     params: Tree
     data: Data
     _: KW_ONLY
-    num_steps: int
+    num_steps: int = 0
+    num_epochs: InitVar[float | None] = None
     output_dir: str | os.PathLike[str] | None = None
     resume: bool | str | os.PathLike[str] = False
     seed: int = 0
     device: torch.device | str | None = None
     evaluate: Callable[[Tree, Tree], Mapping[str, Any]] | None = None
+    monitor: str = "val_loss"
+    mode: Mode | None = None
+    return_best: bool = True
+    callbacks: Sequence[Callback] = ()
     rehearse: bool = True
     finish: Callable[[Result], Mapping[str, Any]] | None = None
     predict: Callable[[Tree, Tree], object] | None = None
     num_params: int | None = None
     log_every: int = 100
-    eval_every: int = 500
+    eval_every: int | None = None
     save_every: int = 500
     keep: int = 3
     tensorboard: bool = False
@@ -81,7 +93,15 @@ class Job:
     compile: bool | None = None
     cache_key: str | None = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, num_epochs: float | None) -> None:
+        if (num_epochs is None) == (not self.num_steps):
+            raise ValueError("give either num_steps or num_epochs, and above 0")
+        if num_epochs is not None:
+            require_positive(num_epochs=num_epochs)
+            epoch = steps_per_epoch(self.data)
+            object.__setattr__(self, "num_steps", math.ceil(round(num_epochs * epoch, 6)))
+            if self.eval_every is None:
+                object.__setattr__(self, "eval_every", max(1, round(epoch)))
         require_at_least(
             1,
             num_steps=self.num_steps,
@@ -92,6 +112,14 @@ class Job:
         )
         if not isinstance(self.compile, bool | None):
             raise ValueError(f"compile must be True, False or None, got {self.compile!r}")
+        if Monitor.of(self.monitor, self.mode) != Monitor() and self.evaluate is None:
+            raise ValueError(f"monitor names a score from `evaluate`, so {self.monitor} needs one")
+        require_callbacks(self.callbacks)
+
+    def with_callbacks(self, callbacks: Sequence[Callback]) -> Job:
+        """Return this job with more callbacks, which come after its own."""
+        require_callbacks(callbacks)
+        return replace(self, callbacks=(*self.callbacks, *callbacks))
 
     def initial_state(self) -> State:
         """Return `(params, opt_state)` at step 0, as copies that the loop may overwrite."""

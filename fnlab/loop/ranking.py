@@ -14,6 +14,7 @@ from fnlab.core.tree import Tree
 from fnlab.loop.console import say, table
 from fnlab.loop.grid import plain
 from fnlab.loop.health import FAULT
+from fnlab.loop.monitor import Monitor
 from fnlab.loop.plots import figure
 from fnlab.loop.run import SUMMARY, Row, Run
 from fnlab.loop.tracker import Tracker
@@ -45,16 +46,24 @@ class Member:
     _state: Tree = field(default=None, repr=False)
     # For each score in order of preference, the settings that decide what it measures.
     _definitions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
+    _monitor: Monitor = field(default_factory=Monitor, repr=False)
+    _best: Tree = field(default=None, repr=False)
 
-    def load(self) -> Tree:
-        """Return its last state, on the CPU, as a dict with the keys `params` and `opt_state`."""
-        return self._state if self.folder is None else Run(self.folder).load()
+    def load(self, *, best: bool = False) -> Tree:
+        """Return its last state, on the CPU, as a dict with the keys `params` and `opt_state`.
+
+        Args:
+            best: Prefer the state with the best score. Without a folder, that has only `params`.
+        """
+        if self.folder is not None:
+            return Run(self.folder).load(best=best)
+        return {"params": self._best} if best and self._best is not None else self._state
 
     def with_outcome(self, tracker: Tracker, knobs: Iterable[tuple[str, float]]) -> Member:
         """Return this member with the results of its run, whose loss read these `knob` values."""
         params, opt_state = tracker.state
         summary = tracker.result.summary if tracker.result and not tracker.failure else {}
-        definitions = dict(tracker.job.score_definitions or {"val_loss": {}})
+        definitions = dict(tracker.job.score_definitions or {tracker.job.monitor: {}})
         # A penalty or a dropout rate changes the training loss of the very same weights.
         loss_settings = dict(next(iter(definitions.values())))
         for name, value in knobs:
@@ -67,6 +76,8 @@ class Member:
             error=_divergence(tracker, summary),
             _state=None if self.folder else tree.to(state, "cpu"),
             _definitions=definitions,
+            _monitor=tracker.validation.monitor,
+            _best=None if self.folder else tracker.validation.best_params,
         )
 
 
@@ -74,7 +85,7 @@ def _divergence(tracker: Tracker, summary: Row) -> str | None:
     """Say how a run diverged, if it did."""
     if tracker.failure:
         return str(tracker.failure)
-    if not math.isfinite(val_loss := tracker.scores.get("val_loss", 0)):
+    if not math.isfinite(val_loss := tracker.validation.scores.get("val_loss", 0)):
         return f"its val_loss is {val_loss}"
     return summary.get(FAULT)
 
@@ -109,7 +120,7 @@ def report(members: list[Member], run: Run | None) -> list[Member]:
             }
             for member in ranked
         ]
-        _plot(run, ranked, "loss" if score == TRAINING_LOSS else "val_loss")
+        _plot(run, ranked, "loss" if score == TRAINING_LOSS else ranked[0]._monitor.name)
         ranking: Row = {"ranked_by": score}
         if differing:
             ranking = {"ranked_by": None, "not_comparable_across": differing, "groups_by": score}
@@ -125,7 +136,9 @@ def _ranked_groups(members: list[Member]) -> list[list[Member]]:
     def order(member: Member) -> tuple[bool, float, str]:
         value = member.summary.get(score)
         is_valid = value is not None and math.isfinite(value)
-        return bool(member.error), member.summary[score] if is_valid else math.inf, member.name
+        sign = member._monitor.sign if score == member._monitor.name else 1
+        place = sign * member.summary[score] if is_valid else math.inf
+        return bool(member.error), place, member.name
 
     groups: dict[tuple[str, ...], list[Member]] = {}
     for member in sorted(members, key=order):

@@ -1,6 +1,7 @@
 """Starts a run's folder, or finds the checkpoint that it resumes from."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from fnlab import checkpoint
@@ -9,7 +10,9 @@ from fnlab.core.files import to_json
 from fnlab.core.tree import Tree
 from fnlab.loop import differences
 from fnlab.loop.console import say, warn
+from fnlab.loop.hooks import CALLBACKS, RESUME_WITH, named, with_leaves
 from fnlab.loop.jobs import Job
+from fnlab.loop.monitor import Monitor
 from fnlab.loop.run import CONFIG, SUMMARY, Row, Run
 from fnlab.optim.state import with_hyperparameters, with_lr_scales
 
@@ -21,17 +24,20 @@ class DataChangedError(ValueError):
     """
 
 
-def open_folder(run: Run, job: Job, fresh: Tree) -> tuple[Tree | None, Row]:
+def open_folder(
+    run: Run, job: Job, fresh: Tree, begin: Callable[[Tree | None], bool]
+) -> Tree | None:
     """Prepare the folder for training. Every check comes before the first write.
 
     Args:
         run: The job's folder, which the caller has locked.
         job: The job that is about to train there.
         fresh: The checkpoint that the job would write at step 0.
+        begin: Takes the checkpoint to resume from, with the structure of `fresh`, or `None` to
+            start at step 0. It returns whether the run has already ended there.
 
     Returns:
-        The checkpoint to resume from, with the structure of `fresh`, or `None` to start at step 0;
-        and the `best_step` and `best_val_loss` so far, if there are any.
+        The `step`, `scores` and `params` of the best checkpoint so far, if there is one.
     """
     resume = job.resume if isinstance(job.resume, bool) else Path(job.resume)
     if run.was_restarted() and (run.has_checkpoint() or not resume):
@@ -63,10 +69,11 @@ def open_folder(run: Run, job: Job, fresh: Tree) -> tuple[Tree | None, Row]:
         say(f"{run.folder} has no checkpoint yet, so training starts from step 0.")
 
     step = restored["step"] if restored else 0
-    best = _best_so_far(run, step)
+    has_ended = begin(restored)
+    best = _best_so_far(run, step, job.monitor, fresh["params"])
     outdated = [run.best] if run.best.exists() and not best else []
     if (run.folder / SUMMARY).exists():
-        is_finished = run.summary().get("step") == step == job.num_steps
+        is_finished = has_ended and run.summary().get("step") == step
         if not (is_finished and source and source.resolve() == run.path(step).resolve()):
             outdated.append(run.folder / SUMMARY)
     run.note_launch()
@@ -76,7 +83,7 @@ def open_folder(run: Run, job: Job, fresh: Tree) -> tuple[Tree | None, Row]:
         # It came from best.msgpack, which will be replaced, or from another folder. A later resume
         # must find it here, even if this process dies before its first save.
         run.save(stored, keep=None)
-    return restored, best
+    return best
 
 
 def require_same_config(run: Run, job: Job) -> None:
@@ -97,21 +104,24 @@ def require_same_config(run: Run, job: Job) -> None:
 
 
 def _config_of(job: Job) -> Row:
-    return {**(job.config or {}), "seed": job.seed, "num_steps": job.num_steps}
+    config = {**(job.config or {}), "seed": job.seed, "num_steps": job.num_steps}
+    monitor = Monitor.of(job.monitor, job.mode)
+    return config if monitor == Monitor() else config | {"monitor": " ".join(monitor[::-1])}
 
 
-def _best_so_far(run: Run, step: int) -> Row:
-    """Return the step and score of the best checkpoint, unless it is damaged or is past `step`."""
+def _best_so_far(run: Run, step: int, monitor: str, params: Tree) -> Tree | None:
+    """Read the best checkpoint, unless it is damaged or is past `step`."""
     try:
         saved = checkpoint.load(run.best) if run.best.exists() else None
     except checkpoint.CheckpointError as error:
         warn(f"{error}; the next validation takes its place")
-        return {}
+        return None
     if saved is None or not _is_from_fit(saved):
-        return {}
-    if saved["step"] > step or "val_loss" not in saved["scores"]:
-        return {}
-    return {"best_step": saved["step"], "best_val_loss": saved["scores"]["val_loss"]}
+        return None
+    if saved["step"] > step or monitor not in saved["scores"]:
+        return None
+    params = shaped_like(saved["params"], params, f"the model in {run.best}")
+    return {"step": saved["step"], "scores": saved["scores"], "params": params}
 
 
 def _is_from_fit(saved: Tree) -> bool:
@@ -120,7 +130,10 @@ def _is_from_fit(saved: Tree) -> bool:
 
 
 def _restore(saved: Tree, fresh: Tree, num_steps: int, source: Path) -> Tree:
-    """Return the checkpoint `saved` with the containers and the hyperparameters of `fresh`."""
+    """Return the checkpoint `saved` with the containers and the hyperparameters of `fresh`.
+
+    A hyperparameter that a callback has changed keeps its saved value.
+    """
     refusal = f"cannot resume from {source}"
     if not _is_from_fit(saved):
         raise ValueError(f"{refusal}: it is not a checkpoint that a training run wrote")
@@ -135,4 +148,8 @@ def _restore(saved: Tree, fresh: Tree, num_steps: int, source: Path) -> Tree:
     opt_state = with_hyperparameters(state["opt_state"], fresh["opt_state"], fresh["params"])
     if isinstance(opt_state, dict) and "model" in opt_state:  # No part of it is the optimizer's.
         opt_state["model"] = state["opt_state"]["model"]
-    return {**saved, "params": state["params"], "opt_state": opt_state}
+    leaves = named((state["params"], state["opt_state"]))
+    kept = {name: leaves[name] for name in saved.get(CALLBACKS, {}).get("changed", ())}
+    kept |= saved.get(RESUME_WITH, {})
+    params, opt_state = with_leaves((state["params"], opt_state), kept)
+    return {**saved, "params": params, "opt_state": opt_state}

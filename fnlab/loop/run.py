@@ -35,7 +35,8 @@ class Run:
 
     Attributes:
         folder: That folder, as a `Path`.
-        best: The path of the checkpoint with the lowest `val_loss`, which may not exist.
+        best: The path of the checkpoint with the best score, which may not exist. The score is
+            `val_loss`, unless the run was given another `monitor`.
 
     Example:
         >>> run = Run("runs/first")
@@ -107,7 +108,7 @@ class Run:
         """Load the newest checkpoint that is not damaged, even if the run had diverged by then.
 
         Args:
-            best: Prefer the checkpoint with the lowest `val_loss`.
+            best: Prefer the checkpoint with the best score.
             device: Where to put the tensors. By default, on the CPU.
 
         Returns:
@@ -141,7 +142,7 @@ class Run:
         used instead, with a warning. Without `check_health`, a run is judged by its losses.
 
         Args:
-            best: Prefer the checkpoint with the lowest `val_loss`.
+            best: Prefer the checkpoint with the best score.
 
         Returns:
             A dict whose keys include `params`, `opt_state` and `step`.

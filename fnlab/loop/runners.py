@@ -31,6 +31,9 @@ class Runner(Protocol):
     def state(self, index: int) -> State:
         """Return a run's whole state, valid until the next step. All ranks must call together."""
 
+    def set_state(self, index: int, state: State) -> None:
+        """Copy a whole state into a run's own tensors, so that the step needs no new compile."""
+
 
 class SingleRunner:
     """Runs one job. With several ranks, they share each batch, and may shard the state.
@@ -82,6 +85,10 @@ class SingleRunner:
             return state
         return self.layout.gather(state, "cpu" if ranks.index() else device_of(state))
 
+    def set_state(self, index: int, state: State) -> None:
+        own = self.stepper.state
+        tree.map(Tensor.copy_, own, self.layout.split(state) if self.layout else state)
+
 
 class SequentialRunner:
     """Runs members of a sweep in turn, each with its own step. Metrics are padded to `width`."""
@@ -106,6 +113,9 @@ class SequentialRunner:
 
     def state(self, index: int) -> State:
         return self.runners[index].state(0)
+
+    def set_state(self, index: int, state: State) -> None:
+        self.runners[index].set_state(0, state)
 
 
 class VmappedRunner:
@@ -178,6 +188,12 @@ class VmappedRunner:
             return self.inner.state(index)
         state = self.inner.state
         return state if self.width == 1 else tree.map(lambda x: x[index].clone(), state)
+
+    def set_state(self, index: int, state: State) -> None:
+        if isinstance(self.inner, SequentialRunner):
+            return self.inner.set_state(index, state)
+        own = self.inner.state
+        tree.map(lambda x, new: (x[index] if self.width > 1 else x).copy_(new), own, state)
 
 
 def _stack(width: int, trees: Mapping[int, Tree]) -> Tree:

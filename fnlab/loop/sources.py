@@ -1,6 +1,7 @@
 """Where the loop's batches come from, and how each kind of source resumes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,24 @@ from fnlab.core.tree import Tree
 Data = Callable[[int], Tree] | Iterable[Tree]
 
 _END = sentinel("_END")
+
+
+def seed_generator(seed: int, step: int) -> None:
+    """Seed torch's global CPU generator for one step of a run."""
+    torch.default_generator.manual_seed((seed * 0x9E3779B1 + step) % 2**32)
+
+
+def steps_per_epoch(data: Data) -> float:
+    """Return how many batches make one pass over the data."""
+    if hasattr(data, "steps_per_epoch"):
+        return float(data.steps_per_epoch)
+    with suppress(TypeError):  # A `DataLoader` has a length only if its dataset does.
+        if isinstance(data, Sized):
+            return len(data)
+    raise ValueError(
+        "num_epochs needs data with a length, such as fnlab.data.batches or a DataLoader: "
+        "give num_steps instead"
+    )
 
 
 class Source:
@@ -43,7 +62,7 @@ class Source:
 
     def _fetch(self, step: int) -> Tree:
         # This makes anything that uses torch's global generator reproducible, such as shuffling.
-        torch.default_generator.manual_seed((self.seed * 0x9E3779B1 + step) % 2**32)
+        seed_generator(self.seed, step)
         if not isinstance(self.data, Iterable):
             return self.data(step)
         for _ in range(2):  # The second try restarts an iterable that has ended.

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
@@ -20,6 +20,7 @@ from fnlab.core.ranges import require_at_least
 from fnlab.core.tree import Tree
 from fnlab.distributed import ranks
 from fnlab.loop import grid as grids
+from fnlab.loop.callbacks import Callback
 from fnlab.loop.console import quiet, say
 from fnlab.loop.fallback import Notices
 from fnlab.loop.fitting import Interrupted, attach_result
@@ -47,6 +48,7 @@ def sweep(
     resume: bool = False,
     chunk: int | None = None,
     config: Mapping[str, Any] | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> list[Member]:
     """Train one run for every combination of values in a grid, and rank the runs.
 
@@ -65,9 +67,11 @@ def sweep(
         chunk: How many members train in one vmapped step, where 1 trains them one by one. By
             default, this depends on their size.
         config: More JSON for the sweep's own `config.json`.
+        callbacks: Callbacks for every member, after those of its `Job`. Each member has its own
+            `event.memory`, and may stop before the others.
 
     Returns:
-        The members, with the lowest score first and those that diverged last.
+        The members, with the best score first and those that diverged last.
 
     Raises:
         Interrupted: On Ctrl-C, with the members that have begun.
@@ -88,6 +92,10 @@ def sweep(
     if resume and run is None:
         raise ValueError("resume needs an output_dir")
     ended: list[Member] = []
+
+    def make_job(**values: Any) -> Job:
+        return make(**values).with_callbacks(callbacks)
+
     with ranks.spread(), _returning_on_failure(ended):
         rank, count = ranks.index(), ranks.size()
         writer = run if rank == 0 else None
@@ -105,7 +113,7 @@ def sweep(
 
             with ranks.spread(False), torch.random.fork_rng(devices=[]):
                 own = dict(list(named.items())[rank::count])
-                _train_all(make, own, run, resume, chunk, write_config, ended)
+                _train_all(make_job, own, run, resume, chunk, write_config, ended)
             write_config()
             return report(
                 list(itertools.chain.from_iterable(ranks.all_gather_object(ended))), writer

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from fnlab.core.contention import sharing_the_cores
 from fnlab.distributed import ranks
 from fnlab.loop.console import duration, progress, say, warn
 from fnlab.loop.jobs import DivergedError, State
+from fnlab.loop.metrics import require_one_shape
 from fnlab.loop.run import Row
 from fnlab.loop.runners import Runner
 from fnlab.loop.signals import Signals
@@ -138,7 +138,10 @@ class _Loop:
         unread, self.unread = self.unread, []
         if not unread:
             return
-        # Each column is [steps], or [steps, runs] for a sweep.
+        for name, value in unread[0].items():
+            if value.ndim:
+                require_one_shape(name, (x[name] for x in unread))
+        # Each column is [steps, ...], or [steps, runs, ...] for a sweep.
         columns = {name: torch.stack([x[name] for x in unread]) for name in unread[0]}
         has_run_axis = columns["loss"].ndim > 1
         for tracker in self.active:
@@ -151,9 +154,11 @@ class _Loop:
         """Let each run log and save, and take those that have ended out of `active`."""
         if not self.latest_steps:
             return
+        assert self.runner
         for tracker in self.active:
             try:
-                show(tracker.step, tracker.log_and_checkpoint(partial(self.state_of, tracker)))
+                row = tracker.log_and_checkpoint(self.runner, self.trackers.index(tracker))
+                show(tracker.step, row)
             except DivergedError as error:
                 tracker.failure = error
         self.active = [tracker for tracker in self.active if not tracker.ended]

@@ -1,13 +1,14 @@
 """The commands as calls: `train_model` and `load_model`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fnlab.loop.callbacks import Callback
 from fnlab.loop.jobs import DivergedError
 from fnlab.loop.run import Run
 from fnlab.train.configs import read_config
@@ -26,6 +27,7 @@ def train_model(
     val_data: Any = None,
     resume: bool | str | os.PathLike[str] = False,
     sweep: Mapping[str, Iterable[object]] | None = None,
+    callbacks: Sequence[Callback] = (),
     **options: Any,
 ) -> Any:
     """Train a system as its command does, and return the trained model.
@@ -42,6 +44,7 @@ def train_model(
         sweep: Values to try for some options, such as `{"lr": [1e-3, 3e-3]}`. Every combination is
             trained, and the best model is returned. If the members cannot all be compared, as over
             `data`, it is the best of the first group in the printed table.
+        callbacks: As for `fit`, such as `[fnlab.EarlyStopping()]`. Give them again when you resume.
         **options: Any other option of the command, such as `output_dir`, `num_steps` or
             `init_from`. `fnlab NAME --help` lists them.
 
@@ -75,7 +78,7 @@ def train_model(
         # Training seeds torch and may set its threads. The caller gets both back as they were.
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        folder = _best_run(train(system, converted(system.options, options)))
+        folder = _best_run(train(system, converted(system.options, options), callbacks))
         return system.load(folder, str(options.get("device", Run(folder).config()["device"])))
 
 

@@ -73,6 +73,7 @@ def job(
         seed=options.seed,
         device=device,
         evaluate=evaluate,
+        return_best=False,  # A trained model reads its weights from the folder.
         rehearse=False,
         finish=finish,
         predict=predict,

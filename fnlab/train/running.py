@@ -1,7 +1,7 @@
 """Training a system: a single run, or a sweep of runs."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from fnlab.core.extras import require
 from fnlab.distributed import ranks
 from fnlab.loop import grid
+from fnlab.loop.callbacks import Callback
 from fnlab.loop.console import duration, figures, quiet, say, warn
 from fnlab.loop.fitting import Interrupted, run
 from fnlab.loop.jobs import Job, Result
@@ -24,14 +25,14 @@ from fnlab.train.sweep_plan import SweepPlan, plan_sweep
 from fnlab.train.system import System
 
 
-def train(system: System, given: Mapping[str, Any]) -> Path:
+def train(system: System, given: Mapping[str, Any], callbacks: Sequence[Callback] = ()) -> Path:
     """Train with the options that a user gave, and return the folder of the run or the sweep."""
     folder = given.get("output_dir")
     resumes = given.get("resume") == () and folder and Run(folder).exists()
     stored = Run(given["output_dir"]).config() if resumes else {}
     if given.get("sweep") or "sweep" in stored:
-        return _train_sweep(system, plan_sweep(system, given, stored))
-    return _train_one(system, resolve_options(system, given))
+        return _train_sweep(system, plan_sweep(system, given, stored), callbacks)
+    return _train_one(system, resolve_options(system, given), callbacks)
 
 
 def make_job[O: TrainOptions](system: System[O], options: O) -> Job:
@@ -83,12 +84,12 @@ def _compared_with_start(job: Job) -> Job:
     return dataclasses.replace(job, finish=finish)
 
 
-def _train_one(system: System, options: TrainOptions) -> Path:
+def _train_one(system: System, options: TrainOptions, callbacks: Sequence[Callback]) -> Path:
     assert options.output_dir
     with ranks.spread(), quiet() if ranks.index() else nullcontext():
         try:
             with _pointing_to_init_from(options.origin):
-                summary = dict(run(make_job(system, options)).summary)
+                summary = dict(run(make_job(system, options).with_callbacks(callbacks)).summary)
         except Interrupted as stop:
             stop.add_note(
                 f"The run is in {options.output_dir}. fnlab.load_model opens its last checkpoint, "
@@ -102,7 +103,7 @@ def _train_one(system: System, options: TrainOptions) -> Path:
     return options.output_dir
 
 
-def _train_sweep(system: System, plan: SweepPlan) -> Path:
+def _train_sweep(system: System, plan: SweepPlan, callbacks: Sequence[Callback]) -> Path:
     with _pointing_to_init_from(plan.folder / "MEMBER"):
         sweep(
             lambda **values: make_job(system, plan.members[grid.name(values)]),
@@ -111,6 +112,7 @@ def _train_sweep(system: System, plan: SweepPlan) -> Path:
             resume=plan.resumes,
             chunk=plan.shared.get("chunk"),
             config={"system": system.name, "options": plan.shared},
+            callbacks=callbacks,
         )
     say(f"Results are in {plan.folder}.")
     return plan.folder

@@ -208,10 +208,10 @@ def test_fit_takes_the_fields_of_a_job_and_passes_each_one_on(monkeypatch):
         return [(x.name, x.kind, x.default) for x in inspect.signature(fn).parameters.values()]
 
     assert arguments(fnlab.fit) == arguments(fnlab.Job)
-    monkeypatch.setattr("fnlab.loop.fitting.run", vars)
+    monkeypatch.setattr("fnlab.loop.fitting.run", lambda job: job)
+    monkeypatch.setattr("fnlab.loop.fitting.Job", inspect.signature(fnlab.Job).bind)
     values = {name: number for number, (name, _, _) in enumerate(arguments(fnlab.Job), 1)}
-    values["compile"] = True
-    assert fnlab.fit(**values) == values
+    assert fnlab.fit(**values).arguments == values
 
 
 def test_the_parameters_that_evaluate_keeps_are_not_overwritten():
