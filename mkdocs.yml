@@ -45,6 +45,7 @@ nav:
       - modules.md
       - compiling.md
       - training.md
+      - callbacks.md
       - sweeps.md
       - checkpoints.md
       - measuring.md

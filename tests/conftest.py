@@ -4,10 +4,15 @@ import torch
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's cache, and never reach a model hub."""
+    """Tests neither read nor fill the user's cache, and never reach a hub or a tracking server."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FNLAB_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")  # mlflow-skinny has no database.
+        patch.setenv(
+            "MLFLOW_TRACKING_URI", tmp_path_factory.mktemp("mlflow").joinpath("runs").as_uri()
+        )
         patch.setenv("FNLAB_JIT", "trace")
         yield
 

@@ -2,14 +2,11 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from fnlab.core import tree
 from fnlab.core.ranges import require_at_least, require_fraction, require_positive
 from fnlab.loop.callbacks import Callback, Event
 from fnlab.loop.jobs import State
 from fnlab.loop.monitor import Mode, Monitor
-from fnlab.optim.state import HYPER, find
-
-RATES = ("lr", "peak")  # The hyperparameters that set the level of a rule's learning rate.
+from fnlab.optim.hyperparameters import get_hyper, set_hyper
 
 
 @dataclass(frozen=True)
@@ -78,7 +75,8 @@ class ReduceLROnPlateau(_Plateau):
         patience: Lower the rates at this many validations in a row without an improvement, and
             then count again.
         factor: What the rates are multiplied by.
-        min_lr: No rate, or peak of a schedule, is lowered to less than this.
+        min_lr: The first rule's rate, or its schedule's peak, is not lowered to less than this.
+            The other rules keep their ratios to it.
         monitor: The score, from `evaluate` or the step. By default, the run's `monitor`.
         mode: `"min"` or `"max"`, as for `fit`.
         min_delta: A score must beat the best one by more than this to count as an improvement.
@@ -109,15 +107,8 @@ class ReduceLROnPlateau(_Plateau):
 
     def _lowered(self, event: Event) -> State:
         params, opt_state = event.state()
-        rules = [x for x in find(opt_state, HYPER) if isinstance(x, dict) and x.keys() & RATES]
-        if not rules or len(rules) < len(find(opt_state, "lr")):
-            raise ValueError(
-                "ReduceLROnPlateau cannot lower a learning rate that is compiled into the step: "
-                "give each optimizer a number, or a Schedule with a value named peak"
-            )
-        lowered = {}
-        for rule in rules:
-            for name in rule.keys() & {*RATES, "floor"}:
-                rate = rule[name]
-                lowered[id(rate)] = rate.minimum((rate * self.factor).clamp_min(self.min_lr))
-        return params, tree.map(lambda x: lowered.get(id(x), x), opt_state)
+        factor = self.factor
+        if self.min_lr:
+            rate = float(get_hyper(opt_state, "lr"))
+            factor = max(factor, self.min_lr / rate) if rate > self.min_lr else 1
+        return params, set_hyper(opt_state, lr_scale=lambda scale: factor * scale)

@@ -81,12 +81,35 @@ def job(kind="adamw", seed=0, **options):
 KINDS = ("adamw", "rows", "slots", "ternary", "nested")
 
 
+class Shrinking(fnlab.Callback):
+    def on_log(self, event):
+        assert os.environ.get("RANK", "0") == "0"
+        event.memory["calls"] = event.memory.get("calls", 0) + 1
+        factor = 1 - 0.01 * event.memory["calls"]
+        return fnlab.tree.map(lambda x: factor * x, event.params), event.opt_state
+
+
+def controlled(patience, **options):
+    """A job whose score never improves, so that it stops at step `patience + 1`."""
+    callbacks = [Shrinking(), fnlab.ReduceLROnPlateau(1, factor=0.5), fnlab.EarlyStopping(patience)]
+    options |= {"evaluate": lambda *_: {"val_loss": 1}, "eval_every": 1}
+    return job(callbacks=callbacks, **options)
+
+
+def with_callbacks(out):
+    options = {"output_dir": out / "callbacks", "shard": True, "resume": True}
+    results = [run(controlled(patience, **options)) for patience in (2, 2, 4)]
+    results.append(run(controlled(4, shard=True)))
+    fnlab.save(out / f"callbacks-{os.environ['RANK']}.msgpack", [vars(x) for x in results])
+
+
 def compare(out):
     """Run every scenario that needs two ranks in one launch, and save the results under `out`."""
     for kind in KINDS:
         for shard in (False, True):
             result = run(job(kind, output_dir=out / f"{kind}-{shard}", shard=shard, save_every=3))
             fnlab.save(out / f"{kind}-{shard}-{os.environ['RANK']}.msgpack", vars(result))
+    with_callbacks(out)
     fnlab.sweep(job, {"seed": [0, 1, 2]}, output_dir=out / "sweep")
     for bad in (
         replace(job(), step=lambda p, s, b: (p, s, {"loss": torch.zeros(())})),

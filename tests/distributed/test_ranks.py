@@ -67,6 +67,16 @@ def test_a_sharded_checkpoint_resumes_in_one_process(two_ranks, tmp_path):
     assert_close(state(resumed), state(run(on_ranks.job("slots"))), rtol=1e-3, atol=1e-4)
 
 
+def test_callbacks_change_stop_and_resume_all_ranks_together(two_ranks):
+    alone = run(on_ranks.controlled(4))
+    for rank in range(2):
+        results = fnlab.load(two_ranks.folder / f"callbacks-{rank}.msgpack")
+        assert [x["summary"]["step"] for x in results] == [3, 3, 5, 5]
+        assert_close(state(results[2]), state(results[3]), rtol=0, atol=0)
+        assert_close(state(results[2]), state(alone), rtol=1e-3, atol=1e-4)
+        assert_close(results[2]["best_params"], alone.best_params, rtol=1e-3, atol=1e-4)
+
+
 def test_ranks_divide_a_sweep_and_refuse_inconsistent_jobs(two_ranks):
     members = fnlab.Run(two_ranks.folder / "sweep").summary()["members"]
     assert len(members) == 3

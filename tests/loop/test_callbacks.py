@@ -150,6 +150,13 @@ def test_a_stopped_run_goes_on_exactly_once_nothing_stops_it(tmp_path):
     assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
 
 
+def test_a_hyperparameter_that_a_callback_has_set_survives_a_resume(tmp_path):
+    callbacks = [At(3, lambda event: (event.params, optim.set_hyper(event.opt_state, momentum=0)))]
+    run(job(tmp_path, num_steps=6, callbacks=callbacks))
+    resumed = run(job(tmp_path, callbacks=callbacks, resume=True))
+    same(resumed.params, run(job(callbacks=callbacks)).params)
+
+
 @pytest.mark.parametrize("chunk", [1, 2])
 def test_members_of_a_sweep_stop_apart_and_resume(tmp_path, chunk):
     def make(lr):
@@ -216,7 +223,7 @@ def returning(make):
         ({"callbacks": [EarlyStopping]}, "list of fnlab.Callback objects"),
         ({"callbacks": [EarlyStopping()], "evaluate": None}, "needs `evaluate`"),
         ({"callbacks": [EarlyStopping(monitor="by_column", mode="min")]}, "not a single number"),
-        ({"callbacks": [ReduceLROnPlateau()], "lr": lambda count: 0.1}, "compiled into the step"),
+        ({"callbacks": [ReduceLROnPlateau(min_lr=0.1)], "lr": lambda count: 0.1}, "no constant"),
         (returning(lambda event: True), r"call event.stop\(\)"),
         (returning(lambda event: ({"w": torch.ones(3)}, event.opt_state)), "differs at params/w"),
     ],
