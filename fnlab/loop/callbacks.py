@@ -1,15 +1,13 @@
 """A `Callback` is the user's code inside the training loop, and an `Event` is what it is given."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from fnlab.core import tree
 from fnlab.core.tree import Tree
-
-if TYPE_CHECKING:
-    from fnlab.loop.jobs import Job, State
+lazy from fnlab.loop.jobs import Job, State
 
 HOOKS = ("on_start", "on_log", "on_validation", "on_end")
 

@@ -128,7 +128,7 @@ class Tracker:
         evaluates, stuck = evaluates and job.evaluate is not None, self._is_stuck()
         if evaluates or saves or stuck or (logs and job.callbacks):
             self.state = runner.state(index)
-        row = None
+        row: Row | None = None
         if logs or evaluates:
             row, is_best = self._log(evaluates)
             hooks = ["on_log", "on_validation"] if evaluates else ["on_log"]

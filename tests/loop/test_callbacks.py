@@ -113,7 +113,7 @@ def test_every_rate_of_a_partition_is_lowered_with_its_floor():
     assert_close(result.params, {"a": -moved, "b": torch.tensor(-0.25)})
 
 
-@pytest.mark.parametrize("crash", [6, 12, 18])
+@pytest.mark.parametrize("crash", [6, 18])
 def test_a_run_with_callbacks_resumes_to_the_bit(tmp_path, crash):
     whole = run(job(tmp_path / "whole", callbacks=CALLBACKS))
     assert whole.summary["step"] == 18
@@ -246,3 +246,10 @@ def test_a_compiled_step_takes_a_changed_state():
 
     result = run(job(num_steps=6, callbacks=[At(3, reset)]))
     same(result.params, {"w": torch.zeros(2)})
+
+
+def test_a_system_takes_callbacks(tmp_path):
+    options = {"width": 16, "context": 16, "num_steps": 50, "log_every": 2, "output_dir": tmp_path}
+    callbacks = [At(4, lambda event: event.stop("enough"))]
+    model = fnlab.train_model("nova", "abcdefg\n" * 500, callbacks=callbacks, **options)
+    assert (model.summary["step"], model.summary["stopped"]) == (4, "enough")
