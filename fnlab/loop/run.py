@@ -20,6 +20,7 @@ from fnlab.loop import outputs
 from fnlab.loop.console import warn
 from fnlab.loop.health import recorded_fault
 from fnlab.loop.jobs import DivergedError
+from fnlab.optim.evaluation import eval_params
 
 CONFIG, METRICS, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
 LAUNCH = ".launch"  # Names the `torchrun` launch that last wrote the folder.
@@ -145,7 +146,8 @@ class Run:
             best: Prefer the checkpoint with the best score.
 
         Returns:
-            A dict whose keys include `params`, `opt_state` and `step`.
+            A dict whose keys include `params`, `opt_state` and `step`. The `params` are the
+            weights to evaluate, which `optim.eval_params` gives.
 
         Raises:
             DivergedError: If no checkpoint is healthy.
@@ -167,7 +169,7 @@ class Run:
         if latest_fault:
             step = chosen["step"]
             warn(f"{trouble} ({latest_fault}); using its healthy checkpoint of step {step:,}")
-        return chosen
+        return chosen | {"params": eval_params(chosen["params"], chosen["opt_state"])}
 
     def _files(self) -> list[Path]:
         named = [self.folder / CONFIG, self.folder / METRICS, self.folder / SUMMARY, self.best]
