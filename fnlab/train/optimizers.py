@@ -12,7 +12,7 @@ from fnlab.train.options import TrainOptions
 
 MATRICES_ONLY = ("muon", "sinkhorn")  # These leave the other parameters to AdamW.
 # --lr is on AdamW's scale. An optimizer that needs another scale runs at this multiple of it.
-RATE_GAINS = {"lion": 0.1, "adafactor": 5.0, "sgd": 30.0}
+RATE_GAINS = {"lion": 0.3, "adafactor": 10.0, "sgd": 30.0, "soap": 0.5}
 ADAFACTOR_MIN_SCALE = 0.02  # Some layers start at zero, and would barely move in a short run.
 
 
