@@ -30,7 +30,8 @@ class Result:
     """What training ended with.
 
     Attributes:
-        params: The parameters after the last step, on the training device.
+        params: The parameters after the last step, on the training device. With a schedule-free
+            optimizer, these are its evaluation weights.
         opt_state: The step's state after the last step.
         summary: What `summary.json` holds, such as `step`, `val_loss` and `train_seconds`.
         best_params: The parameters at the validation with the best score, on the training device.

@@ -14,6 +14,7 @@ from fnlab.loop.hooks import CALLBACKS, RESUME_WITH, named, with_leaves
 from fnlab.loop.jobs import Job
 from fnlab.loop.monitor import Monitor
 from fnlab.loop.run import CONFIG, SUMMARY, Row, Run
+from fnlab.optim.evaluation import eval_params
 from fnlab.optim.state import with_hyperparameters, with_lr_scales
 
 
@@ -121,6 +122,7 @@ def _best_so_far(run: Run, step: int, monitor: str, params: Tree) -> Tree | None
     if saved["step"] > step or monitor not in saved["scores"]:
         return None
     params = shaped_like(saved["params"], params, f"the model in {run.best}")
+    params = eval_params(params, saved["opt_state"])
     return {"step": saved["step"], "scores": saved["scores"], "params": params}
 
 

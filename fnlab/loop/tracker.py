@@ -27,6 +27,7 @@ from fnlab.loop.run import SUMMARY, Row, Run
 from fnlab.loop.runners import Runner
 from fnlab.loop.sources import Source
 from fnlab.loop.validation import Validation, are_finite
+from fnlab.optim.evaluation import eval_params
 
 EVAL_EVERY = 500  # Steps, unless the job says otherwise.
 MAX_SKIPPED_IN_A_ROW = 25  # fp16 may skip 16 steps while its loss scale comes down.
@@ -195,7 +196,8 @@ class Tracker:
         return tree.to(values, self.source.device)
 
     def _result(self, summary: Row) -> Result:
-        return Result(*self.state, summary, self.on_device(self.validation.best_params))
+        best_params = self.on_device(self.validation.best_params)
+        return Result(eval_params(*self.state), self.state[1], summary, best_params)
 
     def _summary(self) -> Row:
         last = self._last_checkpoint()

@@ -13,6 +13,7 @@ from fnlab.loop.jobs import Job, State
 from fnlab.loop.metrics import History, as_logged
 from fnlab.loop.monitor import Monitor
 from fnlab.loop.run import Row
+from fnlab.optim.evaluation import eval_params
 
 
 def are_finite(params: Tree) -> bool:
@@ -45,7 +46,7 @@ class Validation:
         if self.job.evaluate is None:
             return {}
         # `evaluate` may keep the best weights so far, and the next step overwrites the state.
-        params = tree.map_tensors(torch.clone, state[0])
+        params = tree.map_tensors(torch.clone, eval_params(*state))
         with ranks.spread(False):  # The other ranks are waiting.
             returned = self.job.evaluate(params, state[1])
         scores = {name: as_logged(x) for name, x in returned.items() if name != "step"}
@@ -65,7 +66,7 @@ class Validation:
         score = self.monitor.read({name: None} | self.scores)
         # A score such as an error rate is finite even if the weights are NaN.
         if self.monitor.improves(score, self.best.get(f"best_{name}")) and are_finite(state[0]):
-            self.set_best(step, score, state[0])
+            self.set_best(step, score, eval_params(*state))
             return True
         return False
 
