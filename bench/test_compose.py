@@ -46,6 +46,18 @@ def through_the_loop(name, members):
     return statistics.fmean(x.summary["train_seconds"] for x in ended) / width / STEPS[members]
 
 
+def scanned_steps(name, batch, repeats):
+    """A function that takes several steps on one batch in one call, as the JAX rival does."""
+    one = job(name)
+    state = one.initial_state()
+
+    @fnlab.jit
+    def steps(state, batch):
+        return fnlab.scan(lambda old, _: (one.step(*old, batch)[:2], None), state, length=repeats)
+
+    return partial(steps, state, batch)
+
+
 def contest(name, members, rivals, once, report):
     """Seconds a model-step of fnlab and of each rival that is installed, in turns."""
     steps = {}
@@ -78,8 +90,10 @@ def test_one_model(name, once, report):
         "eager": (partial(peers.torch_loop, model(), batch), 1),
         "torch.compile": (partial(peers.torch_loop, model(), batch, compile=True), 1),
         "JAX": (partial(peers.jax_steps, name, [model()], batch, repeats=25), 25),
+        "fnlab with scan": (partial(scanned_steps, name, batch, repeats=25), 25),
     }
     ours, theirs = contest(name, 1, rivals, once, report)
+    del theirs["fnlab with scan"]
     targets = {"eager": ">= 3", "torch.compile": ">= 1", "JAX": "> 1"}
     for rival, seconds in theirs.items():
         report(f"speed over {rival}", seconds / ours, targets[rival])

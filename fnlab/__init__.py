@@ -16,7 +16,7 @@ lazy from fnlab.checkpoint.files import (
     save as save,
 )
 lazy from fnlab.compile.jit import jit as jit
-lazy from fnlab.core import random as random, tree as tree
+lazy from fnlab.core import debug as debug, random as random, tree as tree
 lazy from fnlab.core.devices import find_device as find_device
 lazy from fnlab.core.functional import functional as functional
 lazy from fnlab.core.grad import grad as grad, value_and_grad as value_and_grad

@@ -81,7 +81,7 @@ def compile_stages(stages: Sequence[Extract]) -> list[Kernel]:
     try:
         # The largest stage goes first, because the C++ compiler works while the next is lowered.
         for key, stage in sorted(missing.items(), key=lambda item: -len(item[1].nodes)):
-            values = _values(stage)
+            values = stage.input_values()
             inputs = inductor.fake_inputs(values, any_length=stage.piece.kind == "elementwise")
             graph = stage.module()
             try:
@@ -106,13 +106,9 @@ def _build(graph: torch.fx.GraphModule, inputs: list[Tensor], entry: Path) -> No
         raise _UnsavableKernel(kernel)
 
 
-def _values(stage: Extract) -> list[Tensor]:
-    return [node.meta["val"] for node in stage.inputs]
-
-
 def key_of(stage: Extract) -> str:
     """Return the name of a stage's kernel in the cache."""
-    values = _values(stage)
+    values = stage.input_values()
     if stage.piece.kind == "elementwise":  # Its kernel takes vectors of any length.
         return cache_key([], stage.source(), [(x.dtype, x.ndim > 0) for x in values])
     return cache_key(values, stage.source(), makes_libraries(values))

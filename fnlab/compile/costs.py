@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from fnlab.compile import aliasing, cuts, elementwise
 from fnlab.compile.matmuls import is_product
 from fnlab.compile.repeats import node_kind
-from fnlab.core import scan
+from fnlab.core import markers
 
 # How much of a function is compiled. The rest is replayed, operator by operator.
 type Extent = Literal["nothing", "optimizer", "everything"]
@@ -74,9 +74,9 @@ def _executions(nodes: Iterable[fx.Node]) -> Iterator[tuple[fx.Node, int]]:
     """Yield each node with how often one call runs it, which is more than once in a `scan`."""
     counts = [1]
     for node in nodes:
-        if node.target is scan.BEGIN:
+        if node.target is markers.BEGIN:
             counts.append(counts[-1] * node.args[-1])  # type: ignore[arg-type, operator]
-        elif node.target is scan.END:
+        elif node.target is markers.END:
             counts.pop()
         else:
             yield node, counts[-1]

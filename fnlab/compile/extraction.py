@@ -55,6 +55,10 @@ class Extract:
             node = written
         return node
 
+    def input_values(self) -> list[Tensor]:
+        """Return the fake tensors that the inputs were traced with."""
+        return [node.meta["val"] for node in self.inputs]
+
     def source(self) -> str:
         """Describe what is computed, apart from the inputs' shapes, without naming any node."""
         numbers = {node: f"%{i}" for i, node in enumerate((*self.inputs, *self.nodes))}

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from fnlab.compile import aliasing, compiler
 from fnlab.compile.costs import Extent
+from fnlab.compile.failures import raise_explained
 from fnlab.compile.signature import describe
 from fnlab.compile.timer import timed_compilation
 from fnlab.compile.variant import SHARED_MEMORY, Call, Variant, build_variant, load_or_build
 from fnlab.core import knobs, private, settings, tree
 from fnlab.core.grad import is_differentiating
 from fnlab.core.private import compat, tracing
+from fnlab.core.user_code import short_tracebacks
 from fnlab.distributed import ranks
 
 MODES = ("auto", "on", "trace", "off")  # The values of `FNLAB_JIT`.
@@ -75,7 +77,8 @@ class Jitted[**P, R]:
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if _is_inside_transform():
             return self.fn(*args, **kwargs)
-        return self._call((args, kwargs))
+        with short_tracebacks():
+            return self._call((args, kwargs))
 
     def _call(self, call: Call) -> R:
         args, kwargs = call
@@ -99,7 +102,10 @@ class Jitted[**P, R]:
                 return self.fn(*args, **kwargs)
             if self.donate:
                 _clone_shared_donations(tensors, variant)
-            return variant.rebuild(variant.run(tensors))
+            try:
+                return variant.rebuild(variant.run(tensors))
+            except Exception as error:
+                raise_explained(error, variant, lambda: self.fn(*args, **kwargs))
 
     def variant(
         self,

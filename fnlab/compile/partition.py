@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, fx
 
 from fnlab.compile import aliasing, compiler, costs, cuts, matmuls
 from fnlab.compile.costs import Extent
 from fnlab.compile.extraction import Extract, attribute
-from fnlab.compile.program import Block, Loop, Program, Stage
+from fnlab.compile.program import Block, Loop, Print, Program, Stage
 from fnlab.compile.replay import Replay
 from fnlab.compile.rewrites import STARTS_STAGE, rewrite
-from fnlab.core import scan
+from fnlab.core import markers
+from fnlab.core.printing import PRINT
 from fnlab.core.private import compat
 from fnlab.distributed import ranks
 
@@ -43,13 +44,14 @@ def build_program(traced: fx.GraphModule, extent: Extent | float) -> Program:
     with compat.as_compile_error(compat.BuildError):
         stages.compile()
     operators = {node.target for node in nodes}
+    waits = PRINT in operators or any(_SOLVERS.match(str(op)) for op in operators)
     return Program(
         block=block,
         inputs=_names(graph.find_nodes(op="placeholder")),
         outputs=_names(results),
         constants=constants,
         extent=extent,
-        synchronizes=has_branches or any(_SOLVERS.match(str(op)) for op in operators),
+        synchronizes=has_branches or waits,
         has_collectives=not operators.isdisjoint(ranks.COLLECTIVES),
     )
 
@@ -78,7 +80,7 @@ class _Stages:
         return stages[::-1]
 
     def _stage(self, extract: Extract) -> Stage:
-        values = [node.meta["val"] for node in extract.inputs]
+        values = extract.input_values()
         computed = {node: i for i, node in enumerate(extract.nodes)}
         is_flat = extract.piece.kind == "elementwise"
         stage = Stage(
@@ -108,13 +110,18 @@ def _build_block(nodes: list[fx.Node], results: list[str], stages: _Stages) -> B
     """Turn nodes into instructions, which free every variable but `results` after its last use."""
     block: Block = []
     while nodes:
-        if nodes[0].target is scan.BEGIN:
+        if nodes[0].target is markers.BEGIN:
             end = _matching_end(nodes)
             block.append(_build_loop(nodes[0], nodes[1:end], nodes[end], stages))
             nodes = nodes[end + 1 :]
             continue
+        if nodes[0].target is PRINT:
+            tensors, text, vmapped_axes = cast(Any, nodes[0].args)
+            block.append(Print(_names(tensors), text, vmapped_axes))
+            nodes = nodes[1:]
+            continue
         end = next((i for i in range(1, len(nodes)) if _starts_instruction(nodes[i])), len(nodes))
-        stage_nodes = [node for node in nodes[:end] if not scan.unpacks_marker(node)]
+        stage_nodes = [node for node in nodes[:end] if not markers.unpacks_marker(node)]
         block += stages.build(stage_nodes, _stage_outputs(stage_nodes))
         nodes = nodes[end:]
     live = set(results)
@@ -125,16 +132,16 @@ def _build_block(nodes: list[fx.Node], results: list[str], stages: _Stages) -> B
 
 
 def _starts_instruction(node: fx.Node) -> bool:
-    return node.target is scan.BEGIN or node.meta.get(STARTS_STAGE, False)
+    return node.target in markers.BETWEEN_STAGES or node.meta.get(STARTS_STAGE, False)
 
 
 def _matching_end(nodes: list[fx.Node]) -> int:
     """Return the position of the marker that ends the `scan` that the first node begins."""
     depth = 0
     for i, node in enumerate(nodes):
-        if node.target is scan.BEGIN:
+        if node.target is markers.BEGIN:
             depth += 1
-        elif node.target is scan.END:
+        elif node.target is markers.END:
             depth -= 1
         if depth == 0:
             return i
@@ -170,7 +177,7 @@ def _stage_outputs(nodes: list[fx.Node]) -> list[fx.Node]:
     in_stage, needed = set(nodes), set()
     for node in nodes:
         for user in node.users.keys() - in_stage:
-            needs_the_view = user.op == "output" or user.target in scan.MARKERS
+            needs_the_view = user.op == "output" or user.target in markers.BETWEEN_STAGES
             needed.add(node if needs_the_view else aliasing.base(node))
     return [node for node in nodes if node in needed]
 

@@ -16,9 +16,10 @@ from fnlab.compile import matmuls
 from fnlab.compile.aliasing import storage_address
 from fnlab.compile.costs import Extent
 from fnlab.compile.private.inductor import Kernel
+from fnlab.core import printing
 
 type Variables = dict[str, Tensor]
-type Block = list[Stage | Loop]
+type Block = list[Stage | Loop | Print]
 
 
 @dataclass
@@ -140,6 +141,20 @@ class Loop:
 
 
 @dataclass
+class Print:
+    """A call of `fnlab.debug.print`, with the arguments of `printing.show`."""
+
+    inputs: list[str]
+    text: str
+    vmapped_axes: int
+    outputs: list[str] = field(default_factory=list)
+    last_uses: list[str] = field(default_factory=list)
+
+    def run(self, variables: Variables) -> None:
+        printing.show([variables[name] for name in self.inputs], self.text, self.vmapped_axes)
+
+
+@dataclass
 class Program:
     """Computes a traced function's results from its tensors, followed by those it closes over.
 
@@ -149,7 +164,7 @@ class Program:
         outputs: The variables that are returned.
         constants: The tensors that the function makes with `torch.tensor(...)`.
         extent: How much of the program is compiled.
-        synchronizes: Whether a solver or a branch waits for the GPU, which no CUDA graph may do.
+        synchronizes: Whether a solver, a branch or a print waits for the GPU. No CUDA graph may.
         has_collectives: Whether the program communicates with other ranks.
     """
 

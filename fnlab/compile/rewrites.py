@@ -9,7 +9,7 @@ from torch import fx
 
 from fnlab.compile import aliasing
 from fnlab.compile.matmuls import MATMULS
-from fnlab.core import private, scan
+from fnlab.core import markers, private
 from fnlab.core.cpu import cpu_has_bf16
 from fnlab.core.private import aten, lstm
 
@@ -37,7 +37,7 @@ def rewrite(graph: fx.Graph) -> None:
     _copy_before_overwriting(graph)
     _use_deterministic_kernels(graph)
     lstm.wrap_kernels(graph)
-    graph.eliminate_dead_code(lambda node: node.is_impure() or node.target in scan.MARKERS)
+    graph.eliminate_dead_code(lambda x: x.is_impure() or x.target in markers.BETWEEN_STAGES)
     _free_gradients_early(graph)
 
 
@@ -156,7 +156,7 @@ def _clone_inputs_late(graph: fx.Graph) -> None:
     and no stage could begin between a copy and its write.
     """
     order = {node: i for i, node in enumerate(_before_epilogue(graph))}
-    if any(node.target is scan.BEGIN for node in order):  # A copy must not move into a loop.
+    if any(node.target is markers.BEGIN for node in order):  # A copy must not move into a loop.
         return
     for node in order:
         is_copy = node.target is aten.clone.default and node.all_input_nodes[0].op == "placeholder"
@@ -181,7 +181,8 @@ def _free_gradients_early(graph: fx.Graph) -> None:
     """
     nodes = _before_epilogue(graph)
     gradients = [node for node in nodes if _is_large_weight_gradient(node)]
-    if not gradients or any(x.target is scan.BEGIN or private.mutates(x.target) for x in nodes):
+    has_order = any(x.target in markers.BETWEEN_STAGES or private.mutates(x.target) for x in nodes)
+    if has_order or not gradients:
         return
     phases = _assign_phases(nodes, gradients)
     if _count_phases_that_keep_memory(nodes, gradients, phases) > len(gradients) / 2:

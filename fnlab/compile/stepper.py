@@ -9,6 +9,7 @@ from fnlab.compile import strings, writes
 from fnlab.compile.aliasing import storage_address
 from fnlab.compile.costs import Extent
 from fnlab.compile.cuda_graphs import Run
+from fnlab.compile.failures import raise_explained
 from fnlab.compile.jit import Jitted, jit
 from fnlab.compile.signature import describe
 from fnlab.compile.variant import Variant
@@ -86,8 +87,11 @@ class Stepper:
             if ranks.on_any(not self.compile(batch, variant.program.extent)):
                 return self.adopt(self.eager(batch))
             variant, run = self.variants[self.describe(batch)[1]]
-        with private.deterministic():
-            return variant.rebuild(run(self.tensors + tensors))[-1]
+        try:
+            with private.deterministic():
+                return variant.rebuild(run(self.tensors + tensors))[-1]
+        except Exception as error:
+            raise_explained(error, variant, lambda: self.eager(batch))
 
     def eager(self, batch: Tree, on_copies: bool = False) -> StepResult:
         """Run the step with nothing compiled. Its result becomes the state only through `adopt`.

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from fnlab.compile import aliasing
 from fnlab.compile.rewrites import IN_EPILOGUE, STARTS_STAGE
-from fnlab.core import scan
+from fnlab.core import markers
 from fnlab.core.private import aten, tracing
 
 
@@ -37,9 +37,9 @@ def scans_need_unrolling(graph: fx.Graph) -> bool:
         for target in aliasing.mutated_bases(node):
             if target in carry_aliases or (open_loops and target not in open_loops[-1][1]):
                 return True
-        if node.target is scan.BEGIN:
+        if node.target is markers.BEGIN:
             open_loops.append((node, set()))
-        elif node.target is scan.END:
+        elif node.target is markers.END:
             begin, body = open_loops.pop()
             if _used_after_loop(begin, node):  # For example, the body has appended to a list.
                 return True
@@ -151,9 +151,9 @@ def _writes_across_stages(graph: fx.Graph) -> bool:
     for node in graph.nodes:
         if not in_stage.issuperset(aliasing.mutated_bases(node)):
             return True
-        if node.target in scan.MARKERS:
+        if node.target in markers.BETWEEN_STAGES:
             in_stage.clear()
-        elif node.op == "call_function" and not scan.unpacks_marker(node):
+        elif node.op == "call_function" and not markers.unpacks_marker(node):
             in_stage.add(node)
     return False
 
@@ -179,9 +179,9 @@ def _hoist_from_loops(graph: fx.Graph) -> None:
     """
     begins = []
     for node in list(graph.nodes):
-        if node.target is scan.BEGIN:
+        if node.target is markers.BEGIN:
             begins.append(node)
-        elif node.target is scan.END:
+        elif node.target is markers.END:
             begin = begins.pop()
             for needed in _used_after_loop(begin, node):
                 begin.prepend(needed)

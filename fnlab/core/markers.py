@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fnlab.core import private
+from fnlab.core.printing import PRINT
 
 # One iteration. It takes the carry and a slice of each scanned tensor. It returns the new carry,
 # the outputs, and for each output whether it is summed instead of stacked.
@@ -57,6 +58,8 @@ END = private.define(
     "scan_end(Tensor[] xs, bool[] summed, int axis, int count) -> Tensor[]", None, _end
 )
 MARKERS = (BEGIN, END)
+# Python runs these nodes itself, between two compiled stages.
+BETWEEN_STAGES = (*MARKERS, PRINT)
 
 
 def unpacks_marker(node: Any) -> bool:

@@ -10,13 +10,7 @@ from torch import Tensor
 
 from fnlab.core import markers, private, scope, tree
 from fnlab.core.grad import is_differentiating
-from fnlab.core.markers import (
-    BEGIN as BEGIN,
-    END as END,
-    MARKERS as MARKERS,
-    Results,
-    unpacks_marker as unpacks_marker,
-)
+from fnlab.core.markers import Results
 from fnlab.core.tree import Tree
 lazy from fnlab.core import scan_grad
 lazy from fnlab.core.private.isolation import is_plain_autograd

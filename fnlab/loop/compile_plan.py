@@ -32,7 +32,7 @@ class CompilePlan:
     """
 
     def __init__(self, compile: bool | None, num_steps: int, device: str, runs: int = 1) -> None:
-        self.compile = True if compile is None and jit_mode() == "on" else compile
+        self.compile = True if jit_mode() == "on" and compile is None else compile
         self.num_steps, self.device, self.runs = num_steps, device, runs
         self.step = 0  # The loop keeps this up to date.
         self.reads_strings = False  # Whether the step depends on the strings in its batch.
@@ -63,8 +63,10 @@ class CompilePlan:
 
     def count_eager_step(self, batch: Tree) -> None:
         """Note that a batch with these shapes has run eagerly."""
+        if not self.extents:
+            return
         shape = self._digest(batch)
-        if self.extents and (shape in self.eager_steps or not self.has_too_many_shapes()):
+        if shape in self.eager_steps or not self.has_too_many_shapes():
             self.eager_steps[shape] += 1
 
     def has_too_many_shapes(self) -> bool:

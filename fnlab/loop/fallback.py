@@ -1,7 +1,5 @@
 """A step that runs compiled where that works, and eagerly where it does not."""
 
-import logging
-import os
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -11,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fnlab.compile.costs import Extent
-from fnlab.compile.jit import MODES, Jitted
+from fnlab.compile.jit import Jitted
 from fnlab.compile.stepper import Stepper
 from fnlab.core import tree
 from fnlab.core.devices import as_tensor, device_of
@@ -41,12 +39,8 @@ def needs_checking(device: torch.device) -> bool:
 
 
 def allows_fallback(error: Exception) -> bool:
-    """Whether training may continue eagerly after this error.
-
-    It may not after an impure step, an unknown `FNLAB_JIT`, or a warning that was made an error.
-    """
-    known_mode = os.environ.get("FNLAB_JIT", "auto") in MODES
-    return known_mode and not isinstance(error, ImpureError | Warning)
+    """Whether training may go on eagerly: not if the step is impure, or a warning is an error."""
+    return not isinstance(error, ImpureError | Warning)
 
 
 class Notices:
@@ -197,14 +191,9 @@ class FallbackStepper:
 
 @contextmanager
 def _quiet_if_it_fails() -> Iterator[None]:
-    """Hide the warnings of a trace if it fails, and torch's own log of the error."""
-    log = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            yield
-    finally:
-        log.disabled = was_disabled
+    """Hide the warnings of a trace if it fails."""
+    with warnings.catch_warnings(record=True) as caught:
+        yield
     for warning in caught:
         warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
 

@@ -15,7 +15,7 @@ from fnlab.core.tree import Tree
 from fnlab.optim.base import Transform, accepting_loss, apply_updates
 from fnlab.optim.state import counter, learning_rate
 from fnlab.optim.transforms import global_norm
-from fnlab.step import loss_scale
+from fnlab.step import diagnosis, loss_scale
 from fnlab.step.data_parallel import across_ranks
 from fnlab.step.gradients import Gradient, Metrics, backprop
 
@@ -133,6 +133,8 @@ def make_step(
             updates, optimizer_state = update(
                 grads, opt_state["optimizer"], params, loss=metrics["loss"]
             )
+        if (watched := diagnosis.watched.get()) is not None:
+            watched.append(diagnosis.Computed(metrics["loss"], grads, updates, model))
         finite = (grad_norm + metrics["loss"] + global_norm(updates)).isfinite()
         # The model's state may hold infinities on purpose, so only new ones count.
         for before, after in zip(tree.leaves(opt_state["model"]), tree.leaves(model), strict=False):

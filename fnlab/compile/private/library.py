@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fnlab.compile.private import inductor, patches, wrapper
+from fnlab.compile.private import inductor, openmp, patches, wrapper
 from fnlab.compile.private.inductor import Kernel
 from fnlab.compile.private.wrapper import CppKernel
 from fnlab.core.private import deterministic, without_gc_or_stack_traces
@@ -108,12 +108,13 @@ class Builder:
         )
         binding = self.bindings.suffix_template.format(
             arg_len=len(kernel.argument_types),
-            call_entry_func=self.bindings.call_entry_function.format(arguments),
+            call_entry_func=f"kernel({arguments}); {openmp.RETHROW} Py_RETURN_NONE;",
             entry_func=name,
             extra_parse_arg="",
         )
         # Without C linkage, each namespace can have its own function named `kernel`.
         body = re.sub(r'extern "C"(?=\s+void\s+kernel\()', "static", kernel.source)
+        body = openmp.catch_in_parallel_blocks(body)
         return f"namespace {name} {{\n{body}\n{binding}\n}}"
 
 

@@ -10,7 +10,9 @@ from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch
 
 from fnlab.core import private, tree
+from fnlab.core.printing import PRINT
 from fnlab.core.private import aten, tracing
+from fnlab.core.private.memo import nodes_after
 
 
 class LoopBody:
@@ -39,7 +41,7 @@ class LoopBody:
         """
         previous = self._last_node()
         yield
-        nodes, aliases = _nodes_after(previous), set[fx.Node]()
+        nodes, aliases = nodes_after(previous), set[fx.Node]()
         for node in self._nodes_of(detached):
             while node.target in (aten.alias.default, aten.detach.default):
                 aliases.add(node)
@@ -72,7 +74,7 @@ class LoopBody:
         outside = {x for node in (self._begin, *nodes) for x in node.all_input_nodes} - {*nodes}
         written = (
             private.written_arguments(node.target, node.args, node.kwargs)
-            for node in _nodes_after(self._begin)
+            for node in nodes_after(self._begin)
             if private.mutates(node.target)
         )
         targets: list[fx.Node] = []
@@ -84,10 +86,11 @@ class LoopBody:
         """Copy the body for other inputs. In the block, its tensors stand for those of the copy."""
         copies = dict(zip(self._inputs, self._nodes_of(inputs), strict=True))
         for node in self._runs[0]:
-            copies[node] = node.graph.node_copy(node, lambda x: copies.get(x, x))
+            if node.target is not PRINT:  # The forward loop has printed already.
+                copies[node] = node.graph.node_copy(node, lambda x: copies.get(x, x))
         previous = self._last_node()
         yield
-        for node in _nodes_after(previous):
+        for node in nodes_after(previous):
             for x in node.all_input_nodes:
                 if x in copies:
                     node.replace_input_with(x, copies[x])
@@ -105,13 +108,6 @@ class LoopBody:
 
     def _last_node(self) -> fx.Node:
         return next(iter(reversed(self._tracer.graph.nodes)))
-
-
-def _nodes_after(node: fx.Node) -> list[fx.Node]:
-    nodes = []
-    while (node := node.next).op != "root":
-        nodes.append(node)
-    return nodes
 
 
 def _storages(nodes: Iterable[fx.Node]) -> set[torch.UntypedStorage]:

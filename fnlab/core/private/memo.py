@@ -94,10 +94,7 @@ class _Memo:
         """Describe a call that has just added `node`, unless repeating it would take more."""
         if op._schema.is_mutable or node.target is not op:
             return None
-        items, following = [], node.next
-        while following.op != "root":
-            items.append(following)
-            following = following.next
+        items = nodes_after(node)
         results = result if type(result) in (list, tuple) else [result]
         tensors = [x for x in results if x is not None]
         if not tensors or any(item.target is not operator.getitem for item in items):
@@ -149,6 +146,14 @@ class _Memo:
         results = kind(map(result_of, items))
         node.meta["val"] = kind(item.meta.get("val") for item in items)
         return results
+
+
+def nodes_after(node: fx.Node) -> list[fx.Node]:
+    """Return the nodes from the one after this to the end of the graph."""
+    nodes = []
+    while (node := node.next).op != "root":
+        nodes.append(node)
+    return nodes
 
 
 def _is_dense(x: Tensor) -> bool:

@@ -1,10 +1,12 @@
 """Recording a function as a graph of ATen operators, on fake tensors that hold no values."""
 
 import functools
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -48,14 +50,14 @@ def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> Trace:
         raise CompileError("this torch has no dispatch modes")
     for x in inputs:
         _require_plain(x)
-    failures: list[Exception] = []
+    failures: list[tuple[Exception, TracebackType | None]] = []  # Without the tracer's frames.
 
     def watched(*tensors: Tensor) -> list[Tensor]:
         with _FunctionMode(operators), private.intercepting(operators):
             try:
                 return [operators.to_fake(x) for x in fn(*tensors)]
             except Exception as error:
-                failures.append(error)
+                failures.append((error, error.__traceback__))
                 raise
 
     try:
@@ -66,12 +68,12 @@ def trace(fn: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> Trace:
             _replace_inplace_views(module.graph)
     except CompileError:
         # On an untested torch the fault may be the tracer's, and an eager run will tell.
-        if not failures or not (compat.is_tested() or isinstance(failures[0], ValueError)):
+        if not failures or not (compat.is_tested() or isinstance(failures[0][0], ValueError)):
             raise
-    if failures and isinstance(failures[0], data_dependent_errors):
-        raise _depends_on_values(failures[0].func) from failures[0]
-    if failures:
-        raise failures[0]
+    for failure, frames in failures:
+        if isinstance(failure, data_dependent_errors):
+            failure = _depends_on_values(failure.func)
+        raise failure.with_traceback(frames)
     closed_over = [real for real, _ in operators.closed_over.values()]
     return Trace(module, closed_over, operators.changed_precisions())
 
@@ -99,9 +101,13 @@ def record(fn: Callable[..., Any], like: Sequence[Tensor]) -> fx.GraphModule:
 def _tracing_in_this_thread() -> Iterator[None]:
     token, caching = private.tracing_for_jit.set(True), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # The cache would mix real and fake tensors.
+    # torch would log each error of an operator with a long traceback, and then raise it.
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, log.disabled = log.disabled, True
     try:
         yield
     finally:
+        log.disabled = was_disabled
         torch.set_autocast_cache_enabled(caching)
         private.tracing_for_jit.reset(token)
 
