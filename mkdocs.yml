@@ -47,6 +47,7 @@ nav:
       - training.md
       - callbacks.md
       - sweeps.md
+      - debugging.md
       - checkpoints.md
       - measuring.md
       - recipes.md

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fnlab.core.tree import Tree
+from fnlab.core.user_code import short_tracebacks
 from fnlab.distributed import ranks
 from fnlab.loop.callbacks import Callback
 from fnlab.loop.console import quiet
@@ -42,6 +43,7 @@ class Interrupted(KeyboardInterrupt):
         return f"{self.args[0]}. {_WHERE_THE_WEIGHTS_ARE}"
 
 
+@short_tracebacks()
 def fit(
     init: Init,
     step: Step,

@@ -44,6 +44,7 @@ class Source:
         self.data: Any = data
         self.seed, self.device = seed, device
         self.iterator: Iterator[Tree] | None = None
+        self.latest: Tree = None  # The batch that was given last.
 
     def state(self) -> Tree:
         """Return the data's `state_dict` for a checkpoint, or `None` if it has none."""
@@ -58,7 +59,8 @@ class Source:
                 self._fetch(earlier)
 
     def __call__(self, step: int) -> Tree:
-        return self._to_device(self._fetch(step))
+        self.latest = self._to_device(self._fetch(step))
+        return self.latest
 
     def _fetch(self, step: int) -> Tree:
         # This makes anything that uses torch's global generator reproducible, such as shuffling.

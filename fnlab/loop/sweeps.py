@@ -18,6 +18,7 @@ from fnlab.compile.stepper import compiled
 from fnlab.core import knobs
 from fnlab.core.ranges import require_at_least
 from fnlab.core.tree import Tree
+from fnlab.core.user_code import short_tracebacks
 from fnlab.distributed import ranks
 from fnlab.loop import grid as grids
 from fnlab.loop.callbacks import Callback
@@ -40,6 +41,7 @@ CPU_BYTES_PER_STEP = 2**32
 MIN_CPU_WIDTH, MAX_WIDTH = 8, 64  # Members in one vmapped step.
 
 
+@short_tracebacks()
 def sweep(
     make: Callable[..., Job],
     grid: grids.Grid,

@@ -28,6 +28,7 @@ from fnlab.loop.runners import Runner
 from fnlab.loop.sources import Source
 from fnlab.loop.validation import Validation, are_finite
 from fnlab.optim.evaluation import eval_params
+from fnlab.step.diagnosis import find_cause
 
 EVAL_EVERY = 500  # Steps, unless the job says otherwise.
 MAX_SKIPPED_IN_A_ROW = 25  # fp16 may skip 16 steps while its loss scale comes down.
@@ -268,10 +269,12 @@ class Tracker:
         return streak >= MAX_SKIPPED_IN_A_ROW or (is_last and streak > self.step / 2)
 
     def _stuck_error(self) -> DivergedError:
-        message = (
-            f"the {self.history.streak} steps up to step {self.step:,} were not finite: check the "
-            "data, or start a new run at a lower learning rate"
-        )
+        cause = None
+        with suppress(Exception):  # An eager step may not fit in memory.
+            batch = self.source(self.step - 1) if self.source.latest is None else self.source.latest
+            cause = find_cause(self.job.step, *self.on_device(self.state), batch)
+        message = f"the {self.history.streak} steps up to step {self.step:,} were not finite. "
+        message += cause or "Check the data, or start a new run at a lower learning rate"
         if path := self._last_checkpoint():
             message += f". The state before them is in {path}, beside the earlier checkpoints"
         return DivergedError(message)
