@@ -9,11 +9,11 @@ from fnlab.data.batching import in_order
 from fnlab.data.cache import prepared
 from fnlab.data.sudoku.generator import generate
 from fnlab.data.sudoku.puzzles import Puzzles
-from fnlab.data.sudoku.reader import checked_file, line_error, read_puzzles
+from fnlab.data.sudoku.reader import line_error, puzzle_files, read_puzzles
 from fnlab.data.sudoku.rules import CHUNK, breaks_rules, describe_violation
 from fnlab.data.sudoku.solver import MAX_GUESSES, UNSETTLED, solve
 
-VERSION = 1  # Raise it when the same source would give other arrays.
+VERSION = 2  # Raise it when the same source would give other arrays.
 BUILT_IN = {"count": 2000, "fewest_clues": 28, "most_clues": 45, "seed": 0}
 ARRAYS = ("grids", "solutions", "lines")
 ERRORS_BY_SOLUTION_COUNT = {
@@ -23,12 +23,12 @@ ERRORS_BY_SOLUTION_COUNT = {
 }
 
 
-def load_puzzles(path: str | os.PathLike[str] | None = None) -> Puzzles:
+def load_puzzles(path: str | os.PathLike[str] | list[Path] | None = None) -> Puzzles:
     """Read puzzles and solve them, or load the result from the cache.
 
     Args:
-        path: A file with one puzzle on each line. None gives 2,000 generated puzzles, with 28 to 45
-            clues each.
+        path: What `read_puzzles` takes, or a list of files. None gives 2,000 generated puzzles,
+            with 28 to 45 clues each.
 
     Returns:
         The puzzles in the file's order, with all of their solutions.
@@ -41,10 +41,10 @@ def load_puzzles(path: str | os.PathLike[str] | None = None) -> Puzzles:
         >>> load_puzzles().solutions.shape
         (2000, 81)
     """
-    files = [] if path is None else [checked_file(path)]
+    files = [] if path is None else path if isinstance(path, list) else puzzle_files(path)
 
     def build(folder: Path) -> None:
-        puzzles = _read_and_solve(files[0]) if files else generate(**BUILT_IN)
+        puzzles = Puzzles.join([*map(_read_and_solve, files)]) if files else generate(**BUILT_IN)
         for name in ARRAYS:
             np.save(folder / f"{name}.npy", getattr(puzzles, name))
 

@@ -1,5 +1,6 @@
 """A set of puzzles, with where each came from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,6 +30,16 @@ class Puzzles:
     def __getitem__(self, rows: slice | np.ndarray) -> Puzzles:
         solutions = None if self.solutions is None else self.solutions[rows]
         return Puzzles(self.grids[rows], solutions, self.lines[rows])
+
+    @staticmethod
+    def join(parts: Sequence[Puzzles]) -> Puzzles:
+        """Several sets as one, in order."""
+        if len(parts) == 1:
+            return parts[0]
+        rows = [(x.grids, 0 * x.grids if x.solutions is None else x.solutions) for x in parts]
+        grids, solutions = np.concatenate(rows, axis=1)
+        lines = np.concatenate([part.lines for part in parts])
+        return Puzzles(grids, solutions if solutions.any() else None, lines)
 
     @cached_property
     def digest(self) -> str:

@@ -1,38 +1,51 @@
-"""Reading puzzle files. A grid is known by its form, so columns may have any names or order."""
+"""Reading files of puzzles: one puzzle on a line or in a table's row, or nine lines to a puzzle."""
 
 import os
 import re
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
+from fnlab.data.folders import list_files
+from fnlab.data.shards import is_documentation
 from fnlab.data.sudoku.puzzles import Puzzles
 from fnlab.data.sudoku.rules import describe_violation, repeats
+from fnlab.data.sudoku.spelling import (
+    BETWEEN_CELLS,
+    COMMENT,
+    EXPECTED,
+    GRID,
+    MARKS,
+    parse_grids,
+    parse_row,
+    to_values,
+)
+from fnlab.data.tables import format_suffix, is_table, natural_key, open_text, read_rows
+from fnlab.data.tables.files import CSV, naming_errors
 
-MAX_BYTES = 1 << 31
-MAX_LINES = 10_000_000
 MAX_LINE = 10_000  # Characters.
-
-EXPECTED = "expected 81 cells in one piece, with 0 or . for a blank"
-CELLS = "0123456789."
-VALUES = bytes.maketrans(CELLS.encode(), bytes([*range(10), 0]))
-GRID = re.compile(r"[0-9.]{81}")
-SEPARATORS = str.maketrans(dict.fromkeys(",;:|=\"'\ufeff", " "))
-COMMENT = re.compile(r'[\s"\ufeff]*(//|#(?!\d{1,9}[\s",;:]))')  # But `#12` numbers a puzzle.
-ROUNDED = re.compile(r"\d[\d.,]{0,20}[eE]\+[4-8]\d\b")
-AS_NUMBER = re.compile(r"\d{1,3}(\.\d{3}){21,}|\d{81}\.0+")
-GROUPED = re.compile(r"(\d{3}[,\s']){20}")
+SAMPLED_LINES = 100
+# Runs of cells that no prose has, as in a smaller or larger Sudoku, an ARC task or a maze.
+OTHER_CELLS = re.compile(
+    r"[\d._*]{16,}|(?:[\d.][ ,]){6,}|^(?:[0-4.] ?){4}$|[\dA-G.]{256}|#[#SGEo*. ]{5,}#"
+)
+ONLY_SUDOKU = (
+    "only 9x9 Sudoku can be trained as puzzles; to learn any other data as plain text, put it in a "
+    ".txt file and give --task text"
+)
 
 
 def read_puzzles(path: str | os.PathLike[str]) -> Puzzles:
-    """Read a file's puzzles, with any solutions that it gives. Nothing is solved.
+    """Read puzzles, with any solutions that are given. Nothing is solved.
 
     Args:
-        path: UTF-8 text with one puzzle on each line: 81 cells in a row, with `0` or `.` for a
-            blank. A second, full grid on the line is the solution, and other columns are ignored.
+        path: A text file, a table, or a folder of them. A puzzle is 81 cells on a line, or nine
+            lines of nine. A full grid beside it is its solution, and other columns are ignored.
 
     Returns:
         The puzzles in the file's order, including any duplicates.
@@ -44,125 +57,144 @@ def read_puzzles(path: str | os.PathLike[str]) -> Puzzles:
         >>> read_puzzles("puzzles.txt").grids.shape  # doctest: +SKIP
         (20000, 81)
     """
-    path = checked_file(path)
-    cells, answers, numbers, answered = bytearray(), bytearray(), array("q"), array("q")
-    for number, line in _lines(path):
-        try:
-            found = _parse(line, above_puzzles=not numbers)
-        except ValueError as error:
-            raise line_error(path, number, str(error)) from None
-        if len(found) == 2:
-            answers += found[1]
-            answered.append(len(numbers))
-        if found:
-            cells += found[0]
-            numbers.append(number)
-    if not numbers:
-        raise ValueError(f"{path} has no puzzles; {EXPECTED}")
-
-    grids, lines = np.frombuffer(cells, np.uint8).reshape(-1, 81), np.array(numbers)
-    for row in np.flatnonzero(repeats(grids).any(1)):
-        raise line_error(
-            path, lines[row], f"the puzzle {describe_violation(grids[row], grids[row])}"
-        )
-    if not answered:
-        return Puzzles(grids, None, lines)
-    solutions = np.zeros_like(grids)
-    solutions[answered] = np.frombuffer(answers, np.uint8).reshape(-1, 81)
-    for row in np.flatnonzero(grids.all(1) & ~solutions.any(1)):
-        raise line_error(path, lines[row], "there is a solution, but its puzzle is missing")
-    return Puzzles(grids, solutions, lines)
+    return Puzzles.join([_read_file(file) for file in puzzle_files(path)])
 
 
 def holds_puzzles(path: str | os.PathLike[str]) -> bool:
-    """Tell a file of puzzles from a file of text.
+    """Tell puzzles from text.
 
     Args:
         path: Any path. It need not exist.
 
     Returns:
-        Whether it is a file in which most of the first lines that have a digit have a grid.
+        Whether over a third of its first lines hold grids, of 9x9 Sudoku or of any other puzzle.
 
     Example:
         >>> holds_puzzles(__file__)
         False
     """
-    if not Path(path).is_file():
-        return False
-    with Path(path).open(encoding="utf-8", errors="replace") as file:
-        lines = [line for line in file.read(MAX_LINE).splitlines() if re.search(r"\d", line)]
-    return 2 * sum(bool(GRID.search(line)) for line in lines) > len(lines)
+    lines: list[str] = []
+    with suppress(ValueError):  # The reader of text reports what cannot be read.
+        for file in puzzle_files(path)[:SAMPLED_LINES]:
+            with suppress(ValueError):
+                lines += (line for _, line in islice(_lines(file), SAMPLED_LINES))
+    others = [line for line in lines if not _has_cells(line)]
+    worded = sum(any(map(str.isalnum, line)) and not COMMENT.match(line) for line in others)
+    return 2 * (len(lines) - len(others)) > worded  # Each puzzle may have a title.
 
 
-def checked_file(path: str | os.PathLike[str]) -> Path:
-    """The path, if there is a file at it that is small enough to read."""
-    path = Path(path)
-    if path.is_dir() or not path.exists():
-        cause = "is a folder" if path.is_dir() else "does not exist"
-        raise ValueError(f"{path} {cause}; expected a file of puzzles")
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB; use a part of it")
-    return path
+def puzzle_files(path: str | os.PathLike[str]) -> list[Path]:
+    """The file itself, or the files in a folder without its README and licence."""
+    if not (path := Path(path)).exists():
+        raise ValueError(f"{path} does not exist")
+    files = [x for x in list_files(path) if not is_documentation(x)] if path.is_dir() else [path]
+    if not files:
+        raise ValueError(f"{path} has no files of puzzles")
+    return sorted(files, key=natural_key)
 
 
 def line_error(path: Path, line: int, cause: str) -> ValueError:
     return ValueError(f"{path}, line {line}: {cause}")
 
 
+def _has_cells(line: str) -> bool:
+    cells = BETWEEN_CELLS.sub("", line)
+    is_grid_or_row = len(cells) in (9, 81, 162) and len(set(cells) - set("0123456789")) <= 1
+    is_mostly_cells = 2 * sum(map(len, OTHER_CELLS.findall(line))) > len(line)
+    has_form = is_grid_or_row or is_mostly_cells or GRID.search(line) or parse_row(line)
+    return bool(has_form and re.search(r"[\d#]", line))
+
+
+def _read_file(path: Path) -> Puzzles:
+    cells, answers, numbers = bytearray(), bytearray(), array("q")
+    for number, found in _entries(path):
+        cells += found[0]
+        answers += found[1] if len(found) == 2 else bytes(81)
+        numbers.append(number)
+    if not numbers:
+        raise ValueError(f"{path} has no puzzles: {EXPECTED}; {ONLY_SUDOKU}")
+    grids, solutions = (np.frombuffer(x, np.uint8).reshape(-1, 81) for x in (cells, answers))
+    for row in np.flatnonzero(repeats(grids).any(1)):
+        cause = f"the puzzle {describe_violation(grids[row], grids[row])}"
+        raise line_error(path, numbers[row], cause)
+    if not solutions.any():
+        return Puzzles(grids, None, np.array(numbers))
+    for row in np.flatnonzero(grids.all(1) & ~solutions.any(1)):
+        raise line_error(path, numbers[row], "there is a solution, but its puzzle is missing")
+    return Puzzles(grids, solutions, np.array(numbers))
+
+
+def _entries(path: Path) -> Iterator[tuple[int, list[bytes]]]:
+    """Each puzzle's first line, with its grid and perhaps its solution."""
+    latest: list[bytes] = []  # Held back, since its solution may follow it.
+    start, takes_titles = 0, True
+    rows, rows_start, marks = list[str](), 0, set(MARKS) - {"-", "*"}
+    for number, line in _lines(path):
+        try:
+            if len(line) > MAX_LINE:
+                raise ValueError(f"over the limit of {MAX_LINE:,} characters; {EXPECTED}")
+            if COMMENT.match(line):
+                continue
+            found = parse_grids(line)
+            row = "" if found else parse_row(line)
+            has_digit = found or re.search(r"\d", line)
+            # Nine dashes are a rule, unless other rows have shown that a dash is a blank.
+            if row and (has_digit or marks.issuperset(row)):
+                rows_start = rows_start if rows else number
+                rows.append(row)
+                marks.update(row)
+            elif rows and has_digit:
+                raise ValueError(f"expected row {len(rows) + 1} of the grid on line {rows_start}")
+            # Among one-line puzzles, a line with digits is a row that lost its grid.
+            elif has_digit and not found and not (takes_titles and _may_be_title(line)):
+                cause = f"no puzzle in {line.strip()[:40]!r}"
+                raise ValueError(f"{cause}: {EXPECTED}, or # before a comment")
+        except ValueError as error:
+            cause = str(error) if latest else f"{error}; {ONLY_SUDOKU}"
+            raise line_error(path, number, cause) from None
+        if found:
+            takes_titles = False
+        elif len(rows) == 9:
+            found, number, rows, takes_titles = [to_values("".join(rows))], rows_start, [], True
+            if len(latest) == 1 and 0 in latest[0] and 0 not in found[0]:
+                latest, found = latest + found, []
+        if found:
+            if latest:
+                yield start, latest
+            start, latest = number, found
+    if rows:
+        raise line_error(path, rows_start, f"the last grid has {len(rows)} of its 9 rows")
+    if latest:
+        yield start, latest
+
+
+def _may_be_title(line: str) -> bool:
+    return sum(map(line.count, "0123456789.")) <= 40
+
+
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not comments, with their numbers."""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
-            if "\0" in line:
-                raise line_error(path, number, "not UTF-8 text (it has a NUL); save it as UTF-8")
-            if len(line.rstrip("\n")) > MAX_LINE:
-                cause = f"over the limit of {MAX_LINE:,} characters; expected one puzzle a line"
-                raise line_error(path, number, cause)
-            if number > MAX_LINES:
-                raise ValueError(f"{path} is over the limit of {MAX_LINES:,} lines; use a part")
-            if not COMMENT.match(line):
-                yield number, line
+    """The lines of a text file or the rows of a table, with their numbers."""
+    if path.suffix.lower() == ".npy":
+        with naming_errors(path):
+            grids = np.load(path, mmap_mode="r")
+            if grids.shape[1:] not in ((81,), (9, 9)):
+                raise ValueError(f"expected an array of [n, 81] or [n, 9, 9], got {grids.shape}")
+        yield from enumerate((_cell_text(grid.tolist()) for grid in grids), 1)
+    elif is_table(path) and format_suffix(path) not in CSV:
+        for number, row in read_rows(path, header=False):
+            yield number, ",".join(map(_cell_text, row.values()))
+    else:
+        with naming_errors(path), open_text(path, errors="replace") as file:
+            for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+                if "\0" in line:
+                    raise ValueError(f"line {number}: not UTF-8 text, nor named as a table")
+                yield number, line.rstrip("\n")
 
 
-def _parse(line: str, *, above_puzzles: bool) -> list[bytes]:
-    """A line's puzzle and then its solution, as far as it has them."""
-    if "+" in line and (number := ROUNDED.search(line)):
-        raise ValueError(
-            f"{number[0]} is a grid that a spreadsheet rounded; import the original as text"
-        )
-    grids, fields = [], line.translate(SEPARATORS).split()
-    if len(fields) > 20 and GROUPED.search(line):
-        raise ValueError(f"a grid is cut into groups of three digits; {EXPECTED}")
-    for field in fields:
-        if len(field) > 40:  # More than half of a grid.
-            if GRID.fullmatch(field):
-                grids.append(field.encode().translate(VALUES))
-            else:
-                _refuse_damaged(field)
-    # A title may have a date in it. Further down, a line with digits is a row that lost its grid.
-    if not grids and sum(map(line.count, CELLS)) > 40 * above_puzzles and re.search(r"\d", line):
-        raise ValueError(f"no puzzle in {line.strip()[:40]!r}; {EXPECTED}, or # before a comment")
-    if len(grids) > 2:
-        raise ValueError(
-            f"{len(grids)} grids; expected one puzzle a line, and perhaps its solution"
-        )
-    if len(grids) == 2:
-        if 0 in grids[1]:
-            grids.reverse()
-        if 0 in grids[1]:
-            raise ValueError("both grids have blanks; expected a puzzle and its full solution")
-    return grids
-
-
-def _refuse_damaged(field: str) -> None:
-    """Raise if a long field was meant as a grid. A hash or an address has many other letters."""
-    if AS_NUMBER.fullmatch(field):
-        raise ValueError("a spreadsheet formatted a grid as a number; import the original as text")
-    foreign_chars = set(field).difference(CELLS)
-    if not foreign_chars:
-        lost_zeros = len(field) < 81 and field.isdigit() and field[0] != "0"
-        hint = " (a spreadsheet may have dropped leading zeros)" if lost_zeros else ""
-        raise ValueError(f"a grid has {len(field)} cells{hint}; {EXPECTED}")
-    if len(field) > 70 and len(foreign_chars) <= 3 and sum(map(str.isdigit, field)) >= 9:
-        cell = min(map(field.index, foreign_chars))
-        raise ValueError(f"a grid has {field[cell]!r} in cell {cell + 1}; {EXPECTED}")
+def _cell_text(cell: object) -> str:
+    """A table's cell as text. Nested lists of digits become one run, as a grid is written."""
+    if isinstance(cell, list):
+        return "".join(map(_cell_text, cell))
+    if isinstance(cell, dict):
+        return f" {' '.join(map(_cell_text, cell.values()))} "
+    return "" if cell is None else str(cell).replace("\n", "")

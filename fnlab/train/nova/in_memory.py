@@ -8,7 +8,7 @@ import numpy as np
 import torch
 lazy import pandas as pd
 
-from fnlab.data.sudoku.reader import COMMENT, GRID
+from fnlab.data.sudoku.spelling import COMMENT, GRID
 from fnlab.train.text.in_memory import write_text
 
 EXPECTED = "give each puzzle as a string of 81 cells, or as 81 or 9 by 9 digits, with 0 for a blank"

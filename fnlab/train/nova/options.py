@@ -63,7 +63,8 @@ def chosen_task(given: Mapping[str, Any]) -> Literal["text", "sudoku"]:
     """The `task` among these options, or else the one that their `data` suits."""
     if given.get("task"):
         return given["task"]
-    return "sudoku" if given.get("data") and holds_puzzles(given["data"]) else "text"
+    may_be_puzzles = given.get("data") and not given.get("text_field")
+    return "sudoku" if may_be_puzzles and holds_puzzles(given["data"]) else "text"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +97,7 @@ class NovaOptions(TextOptions):
     REPLACES = frozendict(epochs="num_steps")
 
     task: Literal["text", "sudoku"] | None = None
-    """What to learn. By default sudoku if --data is a file of puzzles, and else text."""
+    """What to learn. By default sudoku if --data looks like puzzles, and else text."""
     data: str | None = None
     """Text as for the agent, or a file of puzzles. By default, built-in text or puzzles."""
     config: str = "nova-tiny"

@@ -13,7 +13,9 @@ from fnlab.core.devices import device_of
 from fnlab.core.functional import functional
 from fnlab.core.tree import Tree
 from fnlab.data import sudoku
+from fnlab.data.shards import split_shards
 from fnlab.data.sudoku import Puzzles
+from fnlab.data.sudoku.reader import puzzle_files
 from fnlab.methods.deep_supervision import Answer, Recurrence, Score, Solver, classification
 from fnlab.models.nova import SudokuNova
 from fnlab.train.configs import Config, describe_split, resumed_config, splits_by_content
@@ -32,8 +34,11 @@ class SudokuTask:
 
     def __init__(self, options: TrainOptions, stored: Config | None = None) -> None:
         by_content = splits_by_content(stored or resumed_config(options))
-        puzzles = sudoku.load_puzzles(options.data)
-        val = sudoku.load_puzzles(options.val_data) if options.val_data else None
+        files, held_out = None, None
+        if options.data:
+            files, held_out = split_shards(Path(options.data), puzzle_files(options.data))
+        puzzles, val_data = sudoku.load_puzzles(files), options.val_data or held_out
+        val = sudoku.load_puzzles(val_data) if val_data else None
         self.train, self.val = sudoku.split(puzzles, val, by_content=by_content)
         self.described = {"data_digest": puzzles.digest, "val_digest": self.val.digest}
         self.described |= describe_split(by_content)
