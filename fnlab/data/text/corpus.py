@@ -3,7 +3,9 @@
 import json
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +15,11 @@ from fnlab.data.cache import digest, prepared
 from fnlab.data.folders import list_files
 from fnlab.data.text import files as text_files, subwords, token_arrays
 from fnlab.data.text.files import Pieces
+from fnlab.data.text.sources import BUILT_IN, choose_sources, name_files
 from fnlab.data.text.splits import TRAIN_FRACTION, map_tokens, split_tokens
 from fnlab.data.text.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
-FORMAT = 2  # Part of the cache key: raise it when the same files would give other tokens.
+FORMAT = 3  # Part of the cache key: raise it when the same files would give other tokens.
 BATCH = 1 << 18  # Characters tokenized at once.
 
 
@@ -35,6 +38,7 @@ class Corpus:
             it.
         val_start: The first token of the last 10% of the bytes, which is the same place in the text
             under any tokenizer.
+        held_out: The shards that are named for validation or testing, which `tokens` leaves out.
     """
 
     name: str
@@ -43,14 +47,15 @@ class Corpus:
     documents: int
     digest: str
     val_start: int
+    held_out: Corpus | None = None
 
     def split(
         self, context: int, val: Corpus | None = None, *, by_content: bool = True
     ) -> tuple[np.ndarray, np.ndarray]:
         """Split the tokens into a training part and a validation part.
 
-        The last 10% of the text validates, unless `val` is given. Any document or long passage that
-        validation has is removed from training.
+        The last 10% of the text validates, unless there is `val` or `held_out`. Any document or
+        long passage that validation has is removed from training.
 
         Args:
             context: The model's context length. Each part needs at least `context + 1` tokens.
@@ -64,7 +69,7 @@ class Corpus:
         Raises:
             ValueError: If a part is too short, or `val` has another tokenizer or all of this text.
         """
-        window = context + 1
+        window, val = context + 1, val or self.held_out
         if val is None:
             train, held_out = self.tokens[: self.val_start], self.tokens[self.val_start :]
             if (least := min(len(train), len(held_out))) < window:
@@ -108,17 +113,19 @@ def load_text(
     vocab_size: int | None = None,
     text_field: str | None = None,
     token_dtype: str | None = None,
+    legacy: bool = False,
 ) -> Corpus:
     """Read and tokenize a text, or load it from the cache if the files have not changed.
 
     Args:
-        path: A text file, a folder, a JSON Lines file, or an array of token ids. None gives the
+        path: A text file, a table, an array of token ids, or a folder of them. None gives the
             built-in text, which is the topics of Python's `help()`.
         tokenizer: `"bytes"`, `"bpe"` to train one, a Hugging Face name, a path, or a `Tokenizer`.
         vocab_size: The size of the BPE to train, or of the vocabulary of a token array that has no
             tokenizer.
-        text_field: The field that holds the text in JSON Lines. By default it is `text`.
+        text_field: The field that holds the text in a table. By default it is `text`.
         token_dtype: The integer type of a raw `.bin` file. By default it is uint16.
+        legacy: Read only JSON Lines by rows, and all of a folder, as the runs of release 0.1.0 did.
 
     Returns:
         The tokens with their tokenizer.
@@ -139,38 +146,56 @@ def load_text(
         tokenizer = subwords.load_tokenizer(tokenizer)
 
     def build(folder: Path) -> None:
-        skipped: list[str] = []
-        if source and source.is_file() and source.suffix.lower() in token_arrays.ARRAY_SUFFIXES:
-            chosen = _array_tokenizer(source, tokenizer, vocab_size, token_dtype)
-            chunks = token_arrays.read_chunks(source, token_dtype)
+        found = choose_sources(source, files, text_field, legacy) if source else BUILT_IN
+        used = found.train + found.held_out
+        is_ids = any(map(token_arrays.is_array, used))
+        pieces = partial(text_files.read_pieces, tables=found.tables, field=text_field)
+        if is_ids:
+            chosen = _array_tokenizer(used, tokenizer, vocab_size, token_dtype)
         else:
-            pieces, skipped = text_files.open_text(source, files, text_field)
-            chosen = _text_tokenizer(pieces, tokenizer, vocab_size)
-            chunks = map(chosen.encode_pieces, _batches(pieces()))
-        fields = _write_tokens(folder / "tokens.bin", chunks, chosen)
+            chosen = _text_tokenizer(partial(pieces, found.train), tokenizer, vocab_size)
+
+        def write(part: str, paths: list[Path]) -> dict[str, int | str]:
+            ids = chain.from_iterable(token_arrays.read_chunks(x, token_dtype) for x in paths)
+            chunks = ids if is_ids else map(chosen.encode_pieces, _batches(pieces(paths)))
+            return _write_tokens(folder / part, chunks, chosen)
+
+        parts, notes = {"train": write("train", found.train)}, list[str]()
+        if source and found.held_out:
+            parts["held_out"] = write("held_out", found.held_out)
+            notes.append(f"held out {name_files(source, found.held_out)}")
+        if source and (skipped := sorted(set(files) - set(used))):
+            notes.append(f"skipped {name_files(source, skipped)}")
         (folder / "tokenizer.json").write_text(chosen.to_json())
-        (folder / "corpus.json").write_text(json.dumps({**fields, "skipped": skipped}))
+        (folder / "corpus.json").write_text(json.dumps([parts, notes]))
 
     name = str(source or "the built-in text")
     try:
-        files = list_files(source) if source and source.is_dir() else []
+        files = list_files(source) if source and source.is_dir() else [source] if source else []
         folder = prepared(
             "text",
-            [source] if source and source.is_file() else files,
+            files,
             build,
             source=str(source.absolute()) if source else digest(*text_files.builtin_documents()),
             tokenizer=tokenizer if isinstance(tokenizer, str) else digest(tokenizer.to_json()),
-            options=(FORMAT, vocab_size, text_field, token_dtype),
+            options=(FORMAT, vocab_size, text_field, token_dtype, legacy),
         )
     except OSError as error:
         raise ValueError(f"cannot prepare {name}: {error}") from error
     if isinstance(tokenizer, str):
         tokenizer = Tokenizer.from_json((folder / "tokenizer.json").read_text())
-    fields = json.loads((folder / "corpus.json").read_text())
-    if skipped := fields.pop("skipped"):
-        logging.getLogger(__name__).warning("%s: skipped %s", name, text_files.not_text(skipped))
-    tokens = map_tokens(folder / "tokens.bin", _dtype(tokenizer))
-    return Corpus(name=name, tokens=tokens, tokenizer=tokenizer, **fields)
+    parts, notes = json.loads((folder / "corpus.json").read_text())
+    if notes:
+        logging.getLogger(__name__).warning("%s: %s", name, "; ".join(notes))
+    corpus, *held_out = (
+        Corpus(
+            name=name, tokens=map_tokens(folder / x, _dtype(tokenizer)), tokenizer=tokenizer, **y
+        )
+        for x, y in parts.items()
+    )
+    for val in held_out:
+        corpus = replace(corpus, held_out=val, digest=digest(corpus.digest, val.digest))
+    return corpus
 
 
 def _text_tokenizer(pieces: Pieces, choice: str | Tokenizer, vocab_size: int | None) -> Tokenizer:
@@ -185,11 +210,11 @@ def _text_tokenizer(pieces: Pieces, choice: str | Tokenizer, vocab_size: int | N
 
 
 def _array_tokenizer(
-    path: Path, choice: str | Tokenizer, vocab_size: int | None, token_dtype: str | None
+    paths: list[Path], choice: str | Tokenizer, vocab_size: int | None, token_dtype: str | None
 ) -> Tokenizer:
     if choice == "bpe":
-        raise ValueError(f"{path} holds token ids, and a BPE is trained on text")
-    largest = token_arrays.largest_id(path, token_dtype)
+        raise ValueError(f"{paths[0]} holds token ids, and a BPE is trained on text")
+    largest, path = max((token_arrays.largest_id(path, token_dtype), path) for path in paths)
     if isinstance(choice, str):
         # An id of 255 would be taken for the bytes' separator, which is never scored.
         is_text = vocab_size is None and largest < ByteTokenizer.separator

@@ -1,18 +1,17 @@
-"""Text files, folders and JSON Lines, read as a stream of documents in bounded pieces."""
+"""Text files and tables, read as a stream of documents in bounded pieces."""
 
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
-from fnlab.data.text.token_arrays import ARRAY_SUFFIXES
+from fnlab.data.tables import format_suffix, is_table, open_text, read_rows
+from fnlab.data.tables.files import CSV, naming_errors
+from fnlab.data.tables.objects import read_objects
 
 PIECE = 1 << 15  # The number of characters that are read at once.
-JSON_LINES = (".jsonl", ".ndjson")
-# An exported model can begin with its tokenizer, which is a long text with no NUL.
-BINARY_SUFFIXES = (*ARRAY_SUFFIXES, ".msgpack")
 LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 type Document = Iterable[str]  # Its text, in consecutive pieces.
@@ -33,46 +32,62 @@ def builtin_documents() -> list[str]:
     return documents
 
 
-def open_text(source: Path | None, files: list[Path], key: str | None) -> tuple[Pieces, list[str]]:
-    """A function that reads the text from its start, and the names of the files left out."""
-    if source is None:
-        return lambda: _join(map(_slices, builtin_documents())), []
-    read = partial(_read_documents, field=key)
-    if source.is_file():
-        rows = key is not None or source.suffix.lower() in (*JSON_LINES, ".json")
-        return lambda: _join(read(source, json_lines=rows)), []
-    binary = set(filter(_is_binary, files))
-    skipped = [file.relative_to(source).as_posix() for file in files if file in binary]
-    if skipped and len(skipped) == len(files):
-        raise ValueError(
-            f"{source} has only {not_text(skipped)}. Give UTF-8 text, or one token array's path"
-        )
+def read_pieces(files: list[Path], tables: set[Path], field: str | None) -> Iterator[str | None]:
+    """The text of some files, of which `tables` have a document a row. None lies between two.
+
+    With no files, it is the built-in text.
+    """
 
     def documents() -> Iterator[Document]:
         for file in files:
-            if file not in binary:
-                yield from read(file, json_lines=file.suffix.lower() in JSON_LINES)
+            yield from map(_slices, table_texts(file, field)) if file in tables else [_blocks(file)]
 
-    return lambda: _join(documents()), skipped
-
-
-def not_text(names: list[str]) -> str:
-    """Name the first few skipped files, for a message."""
-    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    return f"what is not UTF-8 text: {', '.join(names[:3])}{more}"
+    return _join(documents() if files else map(_slices, builtin_documents()))
 
 
-def _is_binary(path: Path) -> bool:
-    """Whether a file is a token array or a model, or, by git's rule, has a NUL near its start."""
-    with path.open("rb") as file:
-        return path.suffix.lower() in BINARY_SUFFIXES or b"\0" in file.read(8000)
+def table_texts(path: Path, field: str | None) -> Iterator[str]:
+    """The texts in a table's rows, apart from blank ones. Any other file is read as JSON Lines."""
+    field = field or "text"
+    for line, row in _rows(path, field):
+        try:
+            text = row[field] if type(row.get(field)) is str else _text_of(row, field)
+            text.encode()
+        except UnicodeEncodeError:
+            raise ValueError(f"{path}, line {line}: it has half of a surrogate pair") from None
+        except ValueError as error:
+            raise ValueError(f"{path}, line {line}: {error}") from None
+        if text.strip():
+            yield text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _read_documents(path: Path, field: str | None, *, json_lines: bool) -> Iterator[Document]:
-    """A file's documents. Read each one to its end before asking for the next."""
-    if json_lines:
-        return map(_slices, _rows(path, field or "text"))
-    return iter([_blocks(path)])
+def _rows(path: Path, field: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    def is_header(cells: Iterable[Any]) -> bool:
+        return [str(cell).casefold() for cell in cells if cell] == [field.casefold()]
+
+    if not is_table(path):
+        with naming_errors(path):
+            yield from read_objects(path)
+        return
+    # Above a single column, only the field's name tells the header from a title.
+    top = islice(read_rows(path, header=False), 10) if format_suffix(path) in CSV else ()
+    is_titled = any(is_header(row.values()) for _, row in top)
+    yield from read_rows(path, header=is_header if is_titled else True)
+
+
+def _text_of(row: dict[str, Any], field: str) -> str:
+    """The text under `field` in any letter case, or that of a row that is a bare string."""
+    alike = (key for key in row if key.strip().casefold() == field.casefold())
+    key = next(alike, "value" if list(row) == ["value"] else None)
+    if key and isinstance(row[key], str | None):
+        return row[key] or ""
+    cause = (
+        f"{key!r} should be a string, not {str(row[key])[:40]}" if key else f"no field {field!r}"
+    )
+    if row.keys() & {"messages", "conversations"}:
+        raise ValueError("these rows are chats, not plain text: give the file to fnlab agent")
+    if keys := ", ".join(repr(key) for key, cell in row.items() if isinstance(cell, str))[:100]:
+        raise ValueError(f"{cause}; set text_field to one of its fields ({keys})")
+    raise ValueError(f"{cause}, and no other field holds text")
 
 
 def _slices(text: str) -> Document:
@@ -105,67 +120,8 @@ def _cut_at_words(document: Document) -> Iterator[str]:
 
 
 def _blocks(path: Path) -> Document:
-    with _open(path) as file:
-        line = 1
+    with naming_errors(path), open_text(path) as file:
         for block in iter(partial(file.read, PIECE), ""):
-            _require_utf8(block, path, line)
-            line += block.count("\n")
+            if "\0" in block:
+                raise ValueError("it has a NUL, so it is neither UTF-8 text nor named as a table")
             yield block
-
-
-def _rows(path: Path, field: str) -> Iterator[str]:
-    with _open(path) as file:
-        for line, source in enumerate(file, 1):
-            _require_utf8(source, path, line)
-            # Files joined by `cat` keep their byte-order marks.
-            if not (source := source.removeprefix("\ufeff").strip()):
-                continue
-            try:
-                text = _text_of(json.loads(source), field)
-                text.encode()
-            except json.JSONDecodeError as error:
-                cause = f"not JSON ({error.msg}); expected one whole object a line"
-            except RecursionError:
-                cause = "it is nested too deeply"
-            except UnicodeEncodeError:
-                cause = "the text has half of a surrogate pair"
-            except ValueError as error:
-                cause = str(error)
-            else:
-                if text.strip():
-                    yield text.replace("\r\n", "\n").replace("\r", "\n")
-                continue
-            raise ValueError(f"{path}, line {line}: {cause}")
-
-
-def _text_of(row: object, field: str) -> str:
-    if isinstance(row, str):
-        return row
-    if not isinstance(row, dict):
-        raise ValueError("expected one JSON object a line")
-    if field not in row:
-        alike = [key for key in row if key.strip().casefold() == field.casefold()]
-        if len(alike) != 1:
-            keys = ", ".join(map(repr, row))[:100] or "none"
-            raise ValueError(f"no field {field!r}; set text_field to one of its fields ({keys})")
-        field = alike[0]
-    if not isinstance(row[field], str | None):
-        raise ValueError(f"{field!r} should be a string, not {json.dumps(row[field])[:40]}")
-    return row[field] or ""
-
-
-def _open(path: Path) -> TextIO:
-    # Bad bytes arrive as surrogates, so that `_require_utf8` can name their line.
-    return path.open(encoding="utf-8-sig", errors="surrogateescape")
-
-
-def _require_utf8(text: str, path: Path, line: int) -> None:
-    bad = text.find("\0")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        bad = error.start
-    if bad >= 0:
-        line += text.count("\n", 0, bad)
-        found = "a NUL" if text[bad] == "\0" else f"byte {ord(text[bad]) & 0xFF:#x}"
-        raise ValueError(f"{path}, line {line}: not UTF-8 text (it has {found}); save it as UTF-8")

@@ -16,6 +16,10 @@ MAX_VOCAB_SIZE = 1 << 20
 LLM_C_MAGIC = {20240520: "uint16", 20240801: "uint32"}
 
 
+def is_array(path: Path) -> bool:
+    return path.suffix.lower() in ARRAY_SUFFIXES
+
+
 def read_chunks(path: Path, token_dtype: str | None) -> Iterator[np.ndarray]:
     """The ids in a file, a few million at a time. Rows follow one another."""
     array, mapped = _open(path, token_dtype)

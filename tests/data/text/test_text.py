@@ -1,7 +1,9 @@
+import gzip
 import json
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 import tokenizers
 
@@ -48,7 +50,7 @@ def test_a_mark_and_line_endings_change_nothing(write, small_pieces, newline):
 def test_the_cache_is_used_until_the_file_changes(write, monkeypatch):
     first = load_text(path := write("a.txt", "one"))
     with monkeypatch.context() as patch:
-        patch.delattr(text_files, "open_text")
+        patch.delattr(text_files, "read_pieces")
         assert load_text(path).digest == first.digest
     assert load_text(write("a.txt", "other")).digest != first.digest
 
@@ -65,13 +67,53 @@ def test_a_folder(write, tmp_path, caplog):
         corpus = load_text(tmp_path)
         assert corpus.tokens.tobytes() == b"one\xfftwo\xffthree\xfffour"
         assert corpus.documents == 4
-        assert "skipped what is not UTF-8 text: p.png" in caplog.text
+        assert "skipped p.png" in caplog.text
 
 
 def test_a_folder_without_text(write, tmp_path):
-    write("train.bin", "ab")
-    with pytest.raises(ValueError, match=r"only what is not UTF-8 text: train\.bin"):
+    write("README.md", "About")
+    write("a.pdf", "\0")
+    with pytest.raises(ValueError, match=r"no UTF-8 text, tables or token arrays, but only a\.pdf"):
         load_text(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "save"),
+    [
+        ("parquet", pd.DataFrame.to_parquet),
+        ("csv.xz", pd.DataFrame.to_csv),
+        ("json", lambda rows, path: rows.to_json(path, orient="records")),
+        ("jsonl.gz", lambda rows, path: rows.to_json(path, orient="records", lines=True)),
+    ],
+)
+def test_shards_are_read_by_rows_and_keep_their_splits(write, tmp_path, suffix, save):
+    for name in ("README.md", "LICENSE", "dataset_infos.json"):
+        write(name, '{"text": "About"}')
+    shards = {"train-0": ["one", 'a "b",\nc'], "train-1": ["two"], "valid": ["val"], "test": ["no"]}
+    for name, texts in shards.items():
+        save(pd.DataFrame({"id": 7, "body": texts}), tmp_path / f"{name}.{suffix}")
+    with pytest.raises(ValueError, match=r"no field 'text'; set text_field .*'body'"):
+        load_text(tmp_path)
+    train, val = load_text(tmp_path, text_field="body").split(2)
+    assert (train.tobytes(), val.tobytes()) == (b'one\xffa "b",\nc\xfftwo', b"val")
+
+
+def test_a_title_above_a_single_column_is_skipped(write):
+    assert load_text(write("a.csv", "My notes\n\nText\none\n")).tokens.tobytes() == b"one"
+
+
+def test_prose_keeps_its_readme_and_its_other_files(write, tmp_path):
+    write("README.md", "one")
+    write("a.txt.gz", gzip.compress(b"two"))
+    write("package.json", '{"a": 1}')
+    assert load_text(tmp_path).tokens.tobytes() == b'one\xfftwo\xff{"a": 1}'
+
+
+def test_earlier_runs_keep_their_text(write, tmp_path):
+    for name in ("README.md", "a.json", "train.jsonl", "val.jsonl"):
+        write(name, '"x"')
+    write("z.gz", gzip.compress(b"two"))
+    assert load_text(tmp_path, legacy=True).tokens.tobytes() == b'"x"\xff"x"\xffx\xffx'
 
 
 def test_json_lines_as_people_save_them(write):
@@ -84,15 +126,15 @@ def test_json_lines_as_people_save_them(write):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", b"ok\n" * 40 + b"caf\xe9", "a.txt, line 41: not UTF-8.*0xe9"),
-        ("a.txt", "hi".encode("utf-16"), "line 1: not UTF-8"),
-        ("a.txt", "hi".encode("utf-16-le"), "line 1: not UTF-8.*NUL"),
+        ("a.txt", b"ok\n" * 40 + b"caf\xe9", "a.txt, line 41: not UTF-8"),
+        ("a.txt", "hi".encode("utf-16-le"), "has a NUL"),
         ("a.jsonl", b'"a"\n"\xe9"', "line 2: not UTF-8"),
         ("a.jsonl", '"a"\n\n{"text": ', "a.jsonl, line 3: not JSON"),
         ("a.jsonl", '{"body": "x"}', "line 1: no field 'text'.*'body'"),
         ("a.jsonl", '{"text": [1]}', "line 1: 'text' should be a string"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .*surrogate"),
-        ("a.json", '[{"text": "x"}]', "line 1: expected one JSON object a line"),
+        ("a.jsonl", '{"id": "a", "messages": [{}]}', "line 1: these rows are chats"),
+        ("a.txt.gz", "plain", "cannot read .*Not a gzipped file"),
     ],
 )
 @pytest.mark.parametrize("tokenizer", ["bytes", "bpe"])

@@ -33,6 +33,15 @@ def test_formats(tmp_path, monkeypatch, name):
     assert (corpus.documents, corpus.val_start) == (1, 900)
 
 
+def test_shards_are_joined_in_order_and_validation_stays_apart(tmp_path):
+    parts = {"train_2": IDS[:400], "train_10": IDS[400:900], "val_0": IDS[900:]}
+    for name, ids in parts.items():
+        ids.astype("<u2").tofile(tmp_path / f"web_{name}.bin")
+    (tmp_path / "README.md").write_text("About")
+    train, val = load_text(tmp_path).split(8)
+    assert (train.tolist(), val.tolist()) == (IDS[:900].tolist(), IDS[900:].tolist())
+
+
 def test_small_ids_are_bytes(tmp_path):
     np.array(list(b"one two three"), "<u2").tofile(path := tmp_path / "a.bin")
     corpus = load_text(path)
