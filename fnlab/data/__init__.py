@@ -8,9 +8,8 @@ lazy from fnlab.data.images.captioned import (
     load_captioned as load_captioned,
     load_examples as load_examples,
 )
-lazy from fnlab.data.images.captions import find_splits as find_splits
 lazy from fnlab.data.images.codecs import load_codec as load_codec
-lazy from fnlab.data.images.image_set import load_images as load_images
+lazy from fnlab.data.images.image_set import find_splits as find_splits, load_images as load_images
 lazy from fnlab.data.images.latents import (
     load_latents as load_latents,
     synthetic_latents as synthetic_latents,

@@ -11,9 +11,10 @@ import pickle
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from operator import length_hint
 from queue import SimpleQueue
 from typing import Any
 
@@ -26,7 +27,7 @@ class WorkerError(RuntimeError):
 
 
 def parallel_map[Job, Result](
-    fn: Callable[[Job], Result], jobs: Sequence[Job], num_workers: int | None = None
+    fn: Callable[[Job], Result], jobs: Iterable[Job], num_workers: int | None = None
 ) -> Iterator[Result]:
     """Like `map`, but in worker processes: by default one for each core.
 
@@ -36,7 +37,7 @@ def parallel_map[Job, Result](
     """
     if num_workers is None:
         num_workers = min(MAX_DEFAULT_WORKERS, os.process_cpu_count() or 1)
-    count = min(len(jobs), num_workers)
+    count = min(length_hint(jobs, num_workers), num_workers)
     if count <= 1:
         yield from map(fn, jobs)
         return

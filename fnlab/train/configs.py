@@ -60,6 +60,16 @@ def describe_split(by_content: bool) -> dict[str, str]:
     return {"split_by": "content"} if by_content else {}
 
 
+def uses_legacy_readers(config: Config | None) -> bool:
+    """Whether the run with this config still finds its text or captions as release 0.1.0 did."""
+    return config is not None and "readers" not in config
+
+
+def describe_readers(legacy: bool) -> dict[str, int]:
+    """The entry in a run's config that records which readers found its data."""
+    return {} if legacy else {"readers": 2}
+
+
 def require_same_data(config: Config, described: Config) -> None:
     """Refuse to score a split of other data as if it were the run's own validation split."""
     if any(config[name] != value for name, value in described.items()):

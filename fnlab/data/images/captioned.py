@@ -17,14 +17,13 @@ from torch import Tensor
 
 from fnlab.data.folders import SAMPLE_MARK
 from fnlab.data.images.caption_embeddings import embed_captions
-from fnlab.data.images.captions import find_splits
 from fnlab.data.images.codecs import Codec, encode_images, load_codec
 from fnlab.data.images.files import to_image
-from fnlab.data.images.image_set import ImageSet, load_images
+from fnlab.data.images.image_set import ImageSet, ImageSource, find_splits, load_images
 from fnlab.data.images.latents import LatentSet, is_latents, load_latents, synthetic_latents
 from fnlab.data.images.pretrained import full_name
 from fnlab.data.images.splits import split_rows, split_rows_by_position
-from fnlab.data.images.vocabulary import Vocabulary
+from fnlab.data.images.vocabulary import NO_WORDS, Vocabulary
 from fnlab.data.shapes import draw_shapes
 
 SCALE_SAMPLE = 1024  # The scale of precomputed latents is measured on this many.
@@ -150,6 +149,8 @@ class Encoders:
                 "this run learned from precomputed embeddings, so it cannot read words: give "
                 "--embeddings, or the --text_encoder that made them"
             )
+        if self.vocabulary.words == NO_WORDS:
+            raise ValueError("this run learned from images without captions: leave out the prompt")
         if not self.vocabulary.encode([prompt]).any():
             known = ", ".join(self.words[:20])
             raise ValueError(f"no word of {prompt!r} was in the captions, which have: {known}")
@@ -184,14 +185,13 @@ class Encoders:
 
     def read(
         self,
-        data: str | Path,
+        data: ImageSource | str,
         num_workers: int | None = None,
         like: ImageSet | LatentSet | None = None,
+        legacy: bool = False,
     ) -> ImageSet | LatentSet:
         """Load images or latents. Images get the size and channels of `like`, if it is given."""
-        if not Path(data).exists():
-            raise ValueError(f"{data} does not exist")
-        if is_latents(data):
+        if not isinstance(data, list) and is_latents(data):
             return load_latents(data)
         factor = self.codec.factor
         size = self.image_size or (VAE_IMAGE_SIZE if factor > 1 else None)
@@ -199,7 +199,12 @@ class Encoders:
         if isinstance(like, ImageSet):
             channels, size = like.pixels.shape[1:3]
         return load_images(
-            data, size=size, channels=channels, multiple=factor, num_workers=num_workers
+            data,
+            size=size,
+            channels=channels,
+            multiple=factor,
+            num_workers=num_workers,
+            legacy=legacy,
         )
 
     def fitted(
@@ -213,6 +218,8 @@ class Encoders:
             found |= {"text_length": source.mask.shape[1], "scale": float(f"{rms or 1:.2g}")}
             return dataclasses.replace(self, **found)
         found |= {"image_size": source.pixels.shape[-1], "channels": source.pixels.shape[1]}
+        if encoder and not any(source.captions):
+            raise ValueError("the images have no captions to encode: leave out --text_encoder")
         if encoder:
             found["text_length"] = self.text(source.captions, device)[1].shape[1]
         else:
@@ -243,19 +250,21 @@ def load_captioned(
     num_workers: int | None = None,
     device: torch.device | str = "cpu",
     by_content: bool = True,
+    legacy: bool = False,
 ) -> tuple[Examples, Examples, Encoders]:
     """Load captioned images or latents, split them by content, and encode them for training.
 
     Args:
-        data: A folder of images, precomputed latents, `"synthetic"` for generated latents, or None
-            for drawn shapes.
-        val_data: Separate validation data. By default it is a held-out folder beside `train/`, or
+        data: Images as for `load_images`, precomputed latents, `"synthetic"` for generated latents,
+            or None for drawn shapes.
+        val_data: Separate validation data. By default it is what `find_splits` holds out, or
             else 5% of `data`. No copy of a validation picture is trained on.
         encoders: How pictures and captions become tensors. `Encoders()` fits them to the data.
         num_samples: The number of latents that `"synthetic"` generates.
         num_workers: The number of processes that read images, as for `load_images`.
         device: Where pretrained encoders run.
         by_content: False gives the split of release 0.1.0, which the runs of that release keep.
+        legacy: Find the captions as that release did, as for `load_images`.
 
     Returns:
         The training examples, the validation examples, and the encoders with every setting filled
@@ -270,16 +279,18 @@ def load_captioned(
         (38, 2, torch.Size([8, 4, 16, 16]))
     """
     source: ImageSet | LatentSet
+    held_out: ImageSource | None = None
     if data is None:
         source = draw_shapes(BUILT_IN_SHAPES, 0, encoders.image_size or 24)
     elif data == "synthetic":
         source = synthetic_latents(num_samples, 0)
     else:
-        folder, held_out = find_splits(data) if Path(data).is_dir() else (Path(data), None)
-        source = encoders.read(folder, num_workers)
-        if held_out and not val_data:
-            val_data = str(held_out)
-    val = encoders.read(val_data, num_workers, like=source) if val_data else None
+        part: ImageSource = Path(data)
+        if Path(data).is_dir():
+            part, held_out = find_splits(data, legacy=legacy)
+        source = encoders.read(part, num_workers, legacy=legacy)
+    val_part = val_data or held_out
+    val = encoders.read(val_part, num_workers, source, legacy) if val_part else None
     if by_content:
         # Generated examples were never compressed: two that look alike are separate draws.
         rows, held = split_rows(source, val, lossy=data not in (None, "synthetic"))
@@ -289,7 +300,7 @@ def load_captioned(
         rows, held = np.arange(len(source)), np.arange(0)
     if val is not None and not len(rows):
         raise ValueError(
-            f"every picture of {data} is in the validation data {val_data} too, so nothing is left "
+            f"every picture of {data} is in the validation data too, so nothing is left "
             "to train on: without separate validation data, a part is held out"
         )
     if not len(rows):

@@ -1,100 +1,89 @@
-"""Find the images in a folder, and the caption of each."""
+"""Find the images in a folder, and the captions of each."""
 
+import logging
 import os
 import re
 import unicodedata
-from functools import cache
 from pathlib import Path
 
 from fnlab.data.folders import top_files, walk
-from fnlab.data.images.metadata import read_metadata, read_text
+from fnlab.data.images.caption_tables import (
+    ImageNames,
+    caption_texts,
+    path_key,
+    read_captions,
+    read_json,
+)
+from fnlab.data.shards import is_documentation, split_of
+from fnlab.data.tables import is_table, open_text
+from fnlab.data.tables.files import naming_errors
 
 # HEIC and JPEG XL need a Pillow plugin. They are listed so that they fail rather than vanish.
 IMAGE_SUFFIXES = (
     ".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif",
     ".ppm", ".pgm", ".pbm", ".tga", ".jp2", ".heic", ".heif", ".jxl",
 )  # fmt: skip
-CAPTION_SUFFIXES = (".caption", ".txt")
 METADATA = ("metadata.jsonl", "metadata.csv")
-HELD_OUT_SPLITS = ("val", "valid", "validation", "test")
+SPLITS = ("train", "val", "valid", "validation", "test")  # Held out in this order of preference.
+# A folder that is named after what it holds, and not after what the images show.
+CONTAINER = re.compile(
+    rf"({'|'.join(SPLITS)})\d*|(.*[\W_])?(images?|imgs?|photos|pictures|dataset)( .*\d)?",
+    re.IGNORECASE,
+)
+CAPTION_TABLE = re.compile(r"caption|(?<!lemma)\.token\b", re.IGNORECASE)  # Flickr's are `.token`.
+REPEATS = re.compile(r"([1-9]\d{0,2})_(.+)")  # kohya's `10_red fox`.
 
 type Listing = dict[Path, list[str]]  # The names of the files in each folder.
+type Captions = dict[Path, list[str]]
 
 
-def find_splits(folder: Path | str) -> tuple[Path, Path | None]:
-    """Find the training folder and the held-out folder of an image data set.
+def find_images(source: Path | str, *, legacy: bool = False) -> Captions:
+    """The images under a folder, or beside a table, sorted by folder and name.
 
-    Args:
-        folder: It may hold `train/` beside `val/`, `valid/`, `validation/` or `test/`. The first of
-            those that exists is the held-out folder.
-
-    Returns:
-        The two folders. The second may be None. With no `train/`, the result is `(folder, None)`.
-
-    Raises:
-        ValueError: If `folder` is not a folder.
-
-    Example:
-        >>> train_folder, held_out_folder = find_splits("photos")  # doctest: +SKIP
+    Each has a caption for every time that it is to be trained on. If nothing gives any captions,
+    that is the empty one. `legacy` is as for `load_images`.
     """
-    folder = _require_folder(folder)
-    listing = {parent: names for parent, names in walk(folder) if names and parent != folder}
-    # Only folders with files count, so that one which holds nothing but runs changes nothing.
-    tops = [parent.relative_to(folder).parts[0] for parent in listing]
-    inside = {name.lower(): folder / name for name in tops}
-    train = inside.get("train")
-    held_out = next((inside[name] for name in HELD_OUT_SPLITS if name in inside), None)
-    if train is None:
-        return folder, None
-    if held_out is None and len(inside) > 1:
-        # Beside `car/` and `plane/`, a `train/` that holds only images is a class, not a split.
-        names = [name.lower() for name in listing.get(train, [])]
-        is_flat = tops.count(train.name) == 1 and train in listing
-        if is_flat and all(name.endswith((*IMAGE_SUFFIXES, ".db", ".ini")) for name in names):
-            return folder, None
-    return train, held_out
-
-
-def find_images(folder: Path | str) -> list[tuple[Path, str]]:
-    """Every image under `folder` with its caption, sorted by folder and name.
-
-    Captions come from metadata files and text files beside the images. Where there are none, they
-    come from folder names. An image with several captions appears once for each.
-    """
-    folder = _require_folder(folder)
-    listing = dict(walk(folder))
-    images = _select(listing, IMAGE_SUFFIXES)
+    source = Path(source)
+    if not source.exists():
+        raise ValueError(f"{source} does not exist")
+    folder = source if source.is_dir() else source.parent
+    everything = dict(walk(folder))
+    images = _select(everything, IMAGE_SUFFIXES)
+    listing = {
+        x: sorted(set(names).difference(images.get(x, ()))) for x, names in everything.items()
+    }
     if not images:
-        raise ValueError(f"{folder} holds no images")
-    listed = _listed_captions(folder, listing, images)
-    sidecars = _sidecar_captions(listing, images)
-    if not listed and not sidecars:
-        return _class_captions(folder, images)
-    captions = sidecars | listed
+        raise ValueError(f"{folder} holds no images, and no Parquet or tar files with images")
     paths = [parent / name for parent, names in images.items() for name in names]
-    _require_captions([path for path in paths if path not in captions])
-    return [
-        (path, text)
-        for path in paths
-        for text in dict.fromkeys(map(_clean_caption, captions[path]))
-    ]
-
-
-def _require_folder(folder: Path | str) -> Path:
-    if not Path(folder).is_dir():
-        raise ValueError(f"{folder} is not a folder")
-    return Path(folder)
-
-
-def _clean_caption(caption: str) -> str:
-    # Half a surrogate pair, left where an export cut an emoji, can be neither printed nor saved.
-    spaced = re.sub(r"[\s\x00-\x1f\ud800-\udfff]+", " ", caption)
-    return unicodedata.normalize("NFC", spaced.strip())
-
-
-def _path_key(path: Path | str) -> str:
-    """A path as Windows and macOS compare it, since metadata written there relies on that."""
-    return unicodedata.normalize("NFC", os.path.normpath(path)).casefold()
+    repeats = {} if legacy else _repeats(images)
+    classes = _class_captions(folder, images, repeats, legacy)
+    has_classes = len({name for name in classes.values() if not name.isdigit()} - {""}) > 1
+    if source != folder:
+        captions = _listed([source], paths)
+        paths = [path for path in paths if path in captions]
+        if not paths:
+            raise ValueError(f"{source} gives no captions for the images in {folder}")
+    else:
+        captions = _sidecars(listing, images, (".caption", ".txt"))
+        captions |= _metadata(folder, listing, paths)
+    if len(captions) < len(paths) and not legacy:
+        found = _sidecars(listing, images, (".json", ".cls"))
+        if len(found) < len(paths):
+            tables = _other_tables(folder, listing, images)
+            found |= _listed(tables, paths, guess=not has_classes)
+            own = [x for x in tables if CAPTION_TABLE.search(x.name) and x.is_relative_to(folder)]
+            if own and not (found or captions):
+                raise ValueError(f"{own[0]} gives no caption for any image in {folder}")
+        if captions or not has_classes or 2 * len(found) > len(paths):  # Else they are notes.
+            captions = found | captions
+    if captions:
+        _require_captions([path for path in paths if path not in captions])
+        distinct = {path: list(dict.fromkeys(map(_clean, captions[path]))) for path in paths}
+        return {x: texts * repeats.get(x.parent, 1) for x, texts in distinct.items()}
+    if any(classes.values()):
+        _require_captions([folder / name for name in images.get(folder, [])])
+    rows = ([classes[x]] * repeats.get(x, 1) for x, names in images.items() for _ in names)
+    return dict(zip(paths, rows, strict=True))
 
 
 def _select(listing: Listing, endings: tuple[str, ...]) -> Listing:
@@ -102,64 +91,138 @@ def _select(listing: Listing, endings: tuple[str, ...]) -> Listing:
     return {parent: names for parent, names in chosen.items() if names}
 
 
-def _listed_captions(folder: Path, listing: Listing, images: Listing) -> dict[Path, list[str]]:
+def _clean(caption: str) -> str:
+    # Half a surrogate pair, left where an export cut an emoji, can be neither printed nor saved.
+    spaced = re.sub(r"[\s\x00-\x1f\ud800-\udfff]+", " ", caption)
+    return unicodedata.normalize("NFC", spaced.strip())
+
+
+def _metadata(folder: Path, listing: Listing, paths: list[Path]) -> Captions:
+    """The captions in `metadata.*` files, of which every row must name an image."""
     tables = [p / n for p, names in listing.items() for n in names if n.lower() in METADATA]
-    if not tables and folder.name.lower() in ("train", *HELD_OUT_SPLITS):
-        # One table above the splits may list them all.
-        tables = [path for path in top_files(folder.parent) if path.name.lower() in METADATA]
-    if not tables:
-        return {}
-    paths = [parent / name for parent, names in images.items() for name in names]
-    exact, loose = set(paths), {_path_key(path.absolute()): path for path in paths}
-    captions: dict[Path, list[str]] = {}
+    if not tables and folder.name.lower() in SPLITS:  # One table above the splits may list all.
+        return _listed([x for x in top_files(folder.parent) if x.name.lower() in METADATA], paths)
+    captions = _listed(tables, paths, strict=True)
+    if tables and not captions:
+        raise ValueError(f"{tables[0]} lists no images with captions, under file_name and text")
+    return captions
+
+
+def _other_tables(folder: Path, listing: Listing, images: Listing) -> list[Path]:
+    """The files that may list captions, in the folder or beside one such as `train2017/`."""
+    files: list[Path] = []
+    for parent, names in listing.items():
+        pictures = images.get(parent, []) if names else []
+        taken = {*pictures, *(name.rpartition(".")[0] for name in pictures)}  # By sidecar files.
+        files += (parent / name for name in names if name.rpartition(".")[0] not in taken)
+    above, split = folder, split_of(folder.name)
+    while CONTAINER.fullmatch(above.name):
+        above = above.parent
+        for parent in filter(Path.is_dir, (above, above / "annotations")):
+            for file in top_files(parent):
+                own = split_of(file.name) if split else ""
+                if own == split if own else CAPTION_TABLE.search(file.name):
+                    files.append(file)
+    tables = [
+        file
+        for file in files
+        if (is_table(file) or file.suffix.lower() in (".txt", ".token"))
+        and not is_documentation(file)
+    ]
+    return [table for table in tables if CAPTION_TABLE.search(table.name)] or tables
+
+
+def _listed(
+    tables: list[Path], paths: list[Path], *, guess: bool = True, strict: bool = False
+) -> Captions:
+    """The captions in some tables. Unless `strict`, rows for absent images are passed over."""
+    captions: Captions = {}
+    images, sources = ImageNames(paths if tables else []), dict[Path, Path]()
     for table in tables:
-        for line, name, caption in read_metadata(table):
-            path = table.parent / name
-            if path not in exact:
-                path = loose.get(_path_key(path.absolute()), path)
-            if path not in exact:
-                if table.parent not in listing and not path.is_relative_to(folder):
-                    continue  # Another split's row.
-                raise ValueError(f"{table}, line {line}: there is no image {name!r} in {folder}")
-            captions.setdefault(path, []).append(caption)
-    if not captions and tables[0].parent in listing:
-        raise ValueError(f"{tables[0]} lists no images")
+        is_for_captions = bool(CAPTION_TABLE.search(table.name)) or table.name.lower() in METADATA
+        try:
+            rows = list(read_captions(table, images, guess=guess or is_for_captions))
+        except ValueError:
+            if is_for_captions or (guess and is_table(table)):
+                raise
+            continue  # It is some other file that lies among the images.
+        for line, name, texts in rows:
+            path = images.find(table.parent, name)
+            if strict and not (path and texts):
+                cause = f"{name} has no caption" if path else f"there is no image {name!r}"
+                raise ValueError(f"{table}, line {line}: {cause}")
+            if path and texts:
+                if sources.setdefault(path, table) is not table and not is_for_captions:
+                    raise ValueError(
+                        f"{sources[path]} and {table} both describe {path.name}: put 'captions' "
+                        "in the name of the one to use"
+                    )
+                captions.setdefault(path, []).extend(texts)
     return captions
 
 
-def _sidecar_captions(listing: Listing, images: Listing) -> dict[Path, list[str]]:
+def _sidecars(listing: Listing, images: Listing, suffixes: tuple[str, ...]) -> Captions:
+    """The captions in files that are named after an image."""
     captions = {}
-    for parent, names in _select(listing, CAPTION_SUFFIXES).items():
-        exact, loose = set(names), {_path_key(name): name for name in names}
+    for parent, names in _select(listing, suffixes).items():
+        exact, loose = set(names), {path_key(name): name for name in names}
         for image in images.get(parent, []):
-            wanted = [a + b for a in (image, Path(image).stem) for b in CAPTION_SUFFIXES]
-            found = (name if name in exact else loose.get(_path_key(name)) for name in wanted)
-            if name := next(filter(None, found), None):
-                if not (text := read_text(parent / name).strip()):
-                    raise ValueError(f"{parent / name} is empty, so {image} has no caption")
-                captions[parent / image] = [text]
+            wanted = [a + b for a in (image, Path(image).stem) for b in suffixes]
+            found = (name if name in exact else loose.get(path_key(name)) for name in wanted)
+            read = (_read_sidecar(parent / name) for name in found if name)
+            if texts := next(filter(None, read), None):
+                captions[parent / image] = texts
     return captions
 
 
-def _class_captions(folder: Path, images: Listing) -> list[tuple[Path, str]]:
-    _require_captions([folder / name for name in images.get(folder, [])])
+def _read_sidecar(path: Path) -> list[str]:
+    if path.suffix.lower() == ".json":  # It may hold other annotations instead.
+        return caption_texts(read_json(path))
+    with naming_errors(path), open_text(path) as file:
+        text = file.read().strip()
+    if not text:
+        raise ValueError(f"{path} is empty, so its image has no caption")
+    return [text]
+
+
+def _repeats(images: Listing) -> dict[Path, int]:
+    """How often each folder's images are trained on, if all the folders are named as kohya's."""
+    counts = {x: int(found[1]) for x in images if (found := REPEATS.fullmatch(x.name))}
+    numbers = sorted(set(counts.values()))
+    are_class_numbers = len(numbers) > 1 and numbers == list(range(1, len(numbers) + 1))
+    if len(counts) < len(images) or are_class_numbers:
+        return {}
+    shown = ", ".join(f"{x.name!r} {count} times" for x, count in list(counts.items())[:3])
+    logging.getLogger(__name__).warning("repeating images as their folders' names ask: %s", shown)
+    return counts
+
+
+def _class_captions(
+    folder: Path, images: Listing, repeats: dict[Path, int], legacy: bool
+) -> dict[Path, str]:
+    """The caption that the name of each folder gives, which is empty if it names no class."""
     # A folder that wraps everything, as unzipping leaves, says nothing about a class.
-    top = Path(os.path.commonpath([parent.parent for parent in images]))
-    pairs: list[tuple[Path, str]] = []
-    has_splits = cache(lambda: find_splits(top)[0] != top)
-    for parent, names in images.items():
-        parts = parent.relative_to(top).parts
-        if len(parts) > 1 and parts[0].lower() in ("train", *HELD_OUT_SPLITS):
-            parts = parts[1:] if has_splits() else parts
-        caption = _clean_caption(" ".join(parts).replace("_", " "))
-        pairs += ((parent / name, caption) for name in names)
-    return pairs
+    top = Path(os.path.commonpath([x if x == folder else x.parent for x in images]))
+    below = {parent: parent.relative_to(top).parts for parent in images}
+    has_splits = any(parts and parts[0].lower() == "train" for parts in below.values())
+    captions = {}
+    for parent, parts in below.items():
+        if parent in repeats:
+            parts = (parent.name.partition("_")[2],)
+        elif has_splits and len(parts) > 1 and parts[0].lower() in SPLITS:
+            parts = parts[1:]
+        captions[parent] = _clean(" ".join(parts).replace("_", " "))
+    named = set(captions.values()) - {""}
+    kinds = {re.sub("|".join(reversed(SPLITS)), "", name.lower()).strip() for name in named}
+    if not legacy and len(kinds) <= 1 and all(map(CONTAINER.fullmatch, named)):
+        return dict.fromkeys(images, "")
+    return captions
 
 
 def _require_captions(missing: list[Path]) -> None:
     if missing:
         others = f" (nor have {len(missing) - 1} more)" if len(missing) > 1 else ""
         raise ValueError(
-            f"{missing[0]} has no caption{others}: give every image a .txt file of the same name, "
-            "a row in metadata.jsonl or metadata.csv, or a class folder"
+            f"{missing[0]} has no caption{others}, though other images do: caption it as they "
+            "are, or move it out of the folder"
         )

@@ -1,20 +1,36 @@
 """Reading an image file as a square of 8-bit pixels."""
 
-from collections.abc import Iterator
+import io
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 
-def short_side(path: Path) -> int:
+@dataclass(frozen=True)
+class PackedImage:
+    """The bytes of an image file that lies within a shard, and its place there."""
+
+    place: str
+    data: bytes
+
+    def __str__(self) -> str:
+        return self.place
+
+
+type ImageFile = Path | PackedImage
+
+
+def short_side(path: ImageFile) -> int:
     """The smaller of width and height, from the header alone."""
     with _opened(path) as image:
         return min(image.size)
 
 
-def read_image(path: Path, size: int, grey: bool = False) -> np.ndarray:
+def read_image(path: ImageFile, size: int, grey: bool = False) -> np.ndarray:
     """Read uint8 `[1 or 3, size, size]`: the centre square, turned upright and laid on white."""
     with _opened(path) as image:
         image.draft(None, (2 * size, 2 * size))  # A JPEG decodes at down to 1/8 scale.
@@ -24,12 +40,10 @@ def read_image(path: Path, size: int, grey: bool = False) -> np.ndarray:
     return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
 
 
-def read_images(paths: list[Path], size: int, channels: int) -> np.ndarray:
-    """Several images as `read_image` gives them, uint8 [len(paths), channels, size, size]."""
-    batch = np.empty((len(paths), channels, size, size), dtype=np.uint8)
-    for i, path in enumerate(paths):
-        batch[i] = read_image(path, size, grey=channels == 1)
-    return batch
+def read_images(paths: Iterable[ImageFile], size: int, channels: int) -> list[bytes]:
+    """The pixels of each image as `read_image` gives them, with grey spread over all channels."""
+    shape = channels, size, size
+    return [np.broadcast_to(read_image(x, size, channels == 1), shape).tobytes() for x in paths]
 
 
 def to_image(pixels: np.ndarray) -> Image.Image:
@@ -38,9 +52,9 @@ def to_image(pixels: np.ndarray) -> Image.Image:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: ImageFile) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        with Image.open(io.BytesIO(path.data) if isinstance(path, PackedImage) else path) as image:
             yield image
     except Image.UnidentifiedImageError:
         raise ValueError(f"cannot read the image {path}: damaged, or an unknown format") from None

@@ -1,24 +1,35 @@
 """A folder of captioned images as one memory-mapped array."""
 
+import json
+import logging
 import math
+import re
 import statistics
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import batched, chain, islice
 from pathlib import Path
 
 import numpy as np
 
 from fnlab.core.ranges import require_at_least
-from fnlab.data.cache import digest, prepared, row_chunks, save_rows
-from fnlab.data.images.captions import find_images
-from fnlab.data.images.files import read_images, short_side
+from fnlab.data.cache import digest, prepared, row_chunks
+from fnlab.data.folders import walk
+from fnlab.data.images.captions import IMAGE_SUFFIXES, SPLITS, find_images
+from fnlab.data.images.files import ImageFile, read_images, short_side
+from fnlab.data.images.packed import find_shards, is_shard, read_shard
+from fnlab.data.shards import split_shards
 from fnlab.data.workers import parallel_map
 
-FORMAT = 1  # Part of the cache key: raise it when the same files give other pixels.
+FORMAT = 2  # Part of the cache key: raise it when the same files give other pixels.
 LARGEST_DEFAULT_SIZE = 32
 SIZE_SAMPLE = 1000  # The default size is measured on at most this many images.
+PACKED_SAMPLE = 256  # Of shards, it is measured on the first images, which wait in memory.
 FEW_FILES, FEW_BYTES = 2000, 2**24  # A set within both limits is read without workers.
+
+type ImageSource = Path | list[Path]  # A folder, a table of captions, a shard, or several shards.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,27 +59,74 @@ def image_set(pixels: np.ndarray, captions: list[str], known_digest: str = "") -
     return ImageSet(pixels, caption_ids, list(ids), known_digest or digest(pixels, *captions))
 
 
+def find_splits(
+    folder: Path | str, *, legacy: bool = False
+) -> tuple[ImageSource, ImageSource | None]:
+    """Find the training part and the held-out part of an image data set.
+
+    Args:
+        folder: It may hold `train/` beside `val/`, `valid/`, `validation/` or `test/`, of which the
+            first that exists is held out. Shards are told apart by the same words in their paths.
+        legacy: As for `load_images`.
+
+    Returns:
+        Two folders or two lists of shards, for `load_images`. The second may be None. With no
+            part named for training, the result is `(folder, None)`.
+
+    Raises:
+        ValueError: If `folder` is not a folder.
+
+    Example:
+        >>> train, held_out = find_splits("photos")  # doctest: +SKIP
+    """
+    if not (folder := Path(folder)).is_dir():
+        raise ValueError(f"{folder} is not a folder")
+    if not legacy and (shards := find_shards(folder)):
+        train_shards, held_out_shards = split_shards(folder, shards)
+        return train_shards, held_out_shards or None
+    listing = dict(walk(folder))
+    # Only folders with files count, so that one which holds nothing but runs changes nothing.
+    tops = [x.relative_to(folder).parts[0] for x, names in listing.items() if names and x != folder]
+    ending = "" if legacy else r"(20\d\d|[-_]images)$"  # As in `train2017` or `train_images`.
+    inside = {re.sub(ending, "", name.lower()): folder / name for name in tops}
+    train = inside.get("train")
+    held_out = next((inside[name] for name in SPLITS[1:] if name in inside), None)
+    if train is None or len(inside) < len(set(map(str.lower, tops))):
+        return folder, None
+    if held_out is None and len(inside) > 1:
+        # Beside `car/` and `plane/`, a `train/` that holds only images is a class, not a split.
+        names = [name.lower() for name in listing[train]]
+        is_flat = tops.count(train.name) == 1 and names
+        if is_flat and all(name.endswith((*IMAGE_SUFFIXES, ".db", ".ini")) for name in names):
+            return folder, None
+    return train, held_out
+
+
 def load_images(
-    folder: Path | str,
+    folder: ImageSource | str,
     *,
     size: int | None = None,
     channels: int | None = None,
     multiple: int = 4,
     num_workers: int | None = None,
+    legacy: bool = False,
 ) -> ImageSet:
     """Read every image under a folder with its caption, or load them from the cache.
 
-    Captions come from `metadata.jsonl` or `metadata.csv`, from text files beside the images, or
-    else from the names of the folders. An image with several captions appears once for each.
+    Captions come from tables that name the images, from files beside them, or else from the names
+    of the folders. An image appears once for each caption. With no captions at all, each is empty.
 
     Args:
-        folder: The folder, which is searched recursively.
+        folder: A folder, which is searched recursively; a table of captions; or Parquet or tar
+            shards, as one file, a folder or a list.
         size: The side of the square that each image is cropped and resized to. By default it is the
             images' median short side, at most 32, rounded up to `multiple`.
         channels: 1 or 3. By default it is 1 if every image is grey.
         multiple: What the side must be divisible by, such as the model's patch size.
         num_workers: The number of processes that read files, where 0 reads in this process. By
             default there is one for each core, or none for a small set.
+        legacy: Take captions only from `metadata.*`, text files and folder names, with no repeats,
+            as the runs of release 0.1.0 did.
 
     Returns:
         The images, with `pixels` as memory-mapped uint8 `[N, channels, size, size]`.
@@ -86,52 +144,81 @@ def load_images(
     if channels not in (None, 1, 3):
         raise ValueError(f"channels must be 1 or 3, got {channels}")
     require_at_least(0, num_workers=num_workers)
-    pairs = find_images(folder)
-    paths, captions = [path for path, _ in pairs], [caption for _, caption in pairs]
+    shards = [] if legacy else _shards(folder)
+    found = {} if shards or isinstance(folder, list) else find_images(folder, legacy=legacy)
+    paths = shards or list(found)
 
     def build(entry: Path) -> None:
-        file = entry / "pixels.npy"
-        _write_pixels(file, paths, size or _default_size(paths, multiple), channels, num_workers)
-        (entry / "digest").write_text(digest(np.load(file, mmap_mode="r"), *captions))
+        images: Iterator[tuple[ImageFile, list[str]]] = iter(found.items())
+        # Opening a small file costs as much as decoding it, so a large set is sampled.
+        sample: list[ImageFile] = [path for path, texts in found.items() for _ in texts]
+        if shards:
+            images = chain.from_iterable(map(read_shard, shards))
+            first = list(islice(images, PACKED_SAMPLE))
+            images, sample = chain(first, images), [image for image, _ in first]
+        if not sample:
+            raise ValueError(f"{paths[0]} holds no images")
+        side = size or _default_size(sample, multiple)
+        is_quick = len(paths) <= FEW_FILES and sum(x.stat().st_size for x in paths) <= FEW_BYTES
+        workers = 0 if num_workers is None and is_quick else num_workers
+        _write_images(entry, images, side, channels, workers, min(len(sample) // 32, 128))
 
     settings = {"size": size, "channels": channels, "multiple": multiple, "format": FORMAT}
     try:
-        entry = prepared("images", paths, build, captions=captions, **settings)
+        entry = prepared("images", paths, build, captions=json.dumps([*found.values()]), **settings)
     except OSError as error:  # Such as a broken link.
         if error.filename not in {str(path.absolute()) for path in paths}:
             raise
         raise ValueError(f"cannot read the image {error.filename}: {error.strerror}") from None
-    pixels = np.load(entry / "pixels.npy", mmap_mode="r")
-    return image_set(pixels, captions, (entry / "digest").read_text())
+    shape, captions, content = json.loads((entry / "images.json").read_bytes())
+    if not any(captions):
+        name = folder[0] if isinstance(folder, list) else folder
+        logging.getLogger(__name__).warning("%s has no captions, so it is unconditional", name)
+    return image_set(np.memmap(entry / "pixels", np.uint8, "r", shape=shape), captions, content)
 
 
-def _default_size(paths: list[Path], multiple: int) -> int:
-    # Opening a small file costs as much as decoding it, so a large set is sampled.
-    sample = paths[:: math.ceil(len(paths) / SIZE_SAMPLE)]
+def _shards(source: ImageSource | str) -> list[Path]:
+    if isinstance(source, list):
+        return source
+    if (path := Path(source)).is_dir():
+        return find_shards(path)
+    return [path] if path.is_file() and is_shard(path) else []
+
+
+def _default_size(files: list[ImageFile], multiple: int) -> int:
+    sample = files[:: math.ceil(len(files) / SIZE_SAMPLE)]
     side = min(statistics.median_high(map(short_side, sample)), LARGEST_DEFAULT_SIZE)
     return math.ceil(side / multiple) * multiple
 
 
-def _write_pixels(
-    file: Path, paths: list[Path], size: int, channels: int | None, num_workers: int | None
+def _write_images(
+    entry: Path,
+    images: Iterable[tuple[ImageFile, list[str]]],
+    size: int,
+    channels: int | None,
+    num_workers: int | None,
+    per_job: int,
 ) -> None:
-    count = max(1, min(128, len(paths) // 32, 2**20 // size**2))  # A few megabytes a job at most.
-    jobs = [paths[start : start + count] for start in range(0, len(paths), count)]
+    """Decode each image once, and write its pixels once for each of its captions."""
+    captions, counts, file = list[str](), deque[int](), entry / "pixels"
+
+    def files() -> Iterator[ImageFile]:
+        for image, texts in images:
+            captions.extend(texts)
+            counts.append(len(texts))
+            yield image
+
+    jobs = batched(files(), max(1, min(per_job, 2**20 // size**2)), strict=False)
     read = partial(read_images, size=size, channels=channels or 3)
-    if num_workers is None and _is_quick_to_read(paths):
-        num_workers = 0
-    save_rows(file, len(paths), parallel_map(read, jobs, num_workers))
+    with file.open("wb") as out:
+        for picture in chain.from_iterable(parallel_map(read, jobs, num_workers)):
+            out.writelines([picture] * counts.popleft())
+    pixels = np.memmap(file, np.uint8, "r").reshape(len(captions), -1, size, size)
     # Only the pixels can tell: grey pictures are often stored as RGB or with a palette.
-    if channels is None and all((x[:, 1:] == x[:, :1]).all() for x in _chunks(file)):
-        colour = file.rename(file.with_name("colour.npy"))
-        save_rows(file, len(paths), (x[:, :1] for x in _chunks(colour)))
-        colour.unlink()
-
-
-def _is_quick_to_read(paths: list[Path]) -> bool:
-    """Whether reading the files takes about as long as starting workers would."""
-    return len(paths) <= FEW_FILES and sum(path.stat().st_size for path in paths) <= FEW_BYTES
-
-
-def _chunks(file: Path) -> Iterator[np.ndarray]:
-    return row_chunks(np.load(file, mmap_mode="r"))
+    if channels is None and all((x[:, 1:] == x[:, :1]).all() for x in row_chunks(pixels)):
+        with (entry / "grey").open("wb") as out:
+            out.writelines(x[:, :1].tobytes() for x in row_chunks(pixels))
+        (entry / "grey").replace(file)
+        pixels = np.memmap(file, np.uint8, "r").reshape(len(captions), 1, size, size)
+    described = pixels.shape, captions, digest(pixels, *captions)
+    (entry / "images.json").write_text(json.dumps(described))

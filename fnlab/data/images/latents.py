@@ -70,7 +70,9 @@ def load_latents(path: Path | str) -> LatentSet:
         (50000, 4, 16, 16)
     """
     path = Path(path)
-    if not (path.exists() and is_latents(path)):
+    if not path.exists():
+        raise ValueError(f"{path} does not exist")
+    if not is_latents(path):
         raise ValueError(f"{path} is not a folder with latents.npy, or a {'/'.join(ARCHIVES)} file")
 
     def build(entry: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
+NO_WORDS = ("",)  # The vocabulary of an unconditional model, whose table needs a row all the same.
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,11 @@ class Vocabulary:
             The vocabulary, with its commonest words first.
 
         Raises:
-            ValueError: If the captions have no words.
+            ValueError: If the captions have no words, unless all of them are empty.
         """
-        split = [split_words(caption) for caption in captions]
+        split = [split_words(caption) for caption in captions if caption]
+        if not split:
+            return cls(NO_WORDS, 1)
         counts = Counter(word for words in split for word in words)
         kept = sorted(counts, key=lambda word: (-counts[word], word))[:max_words]
         if not kept:

@@ -42,7 +42,7 @@ class IrisOptions(TrainOptions):
     VAL_LOSS_OPTIONS = ("vae", "image_size", "num_samples")
 
     data: str | None = None
-    """A folder of captioned images, precomputed latents, or synthetic. By default, drawn shapes."""
+    """Images in a folder, Parquet or tars, latents, or synthetic. By default, drawn shapes."""
     config: str = "iris-tiny"
     """The preset: iris-tiny, iris-small, iris-medium or iris-large."""
     num_steps: int = 3600

@@ -10,9 +10,11 @@ from fnlab.data.images.vocabulary import Vocabulary
 from fnlab.train.configs import (
     Config,
     base_config,
+    describe_readers,
     describe_split,
     resumed_config,
     splits_by_content,
+    uses_legacy_readers,
 )
 from fnlab.train.iris.options import IrisOptions
 
@@ -33,6 +35,7 @@ class ImageTask:
     ) -> None:
         resumed, base = resumed_config(options), None if stored else base_config(options)
         by_content = splits_by_content(stored or resumed)
+        legacy = uses_legacy_readers(stored or resumed)
         if earlier := stored or base or (resumed if options.init_from else None):
             encoders = Encoders.from_config(earlier)
         else:
@@ -45,6 +48,7 @@ class ImageTask:
             encoders,
             device=device,
             by_content=by_content,
+            legacy=legacy,
             **options.given("num_samples", "num_workers"),
         )
         if base and self.encoders.words and self.train.captions:
@@ -52,6 +56,7 @@ class ImageTask:
         self.described = {
             "encoders": asdict(self.encoders),
             **describe_split(by_content),
+            **describe_readers(legacy),
             "data_digest": self.train.digest,
             "val_digest": self.val.digest,
         }
@@ -66,6 +71,8 @@ class ImageTask:
         counts = f"{kind}: {len(self.train):,} to train on, and {len(self.val):,} to validate on."
         if not self.train.captions:
             return f"{counts}\nTheir text is given as embeddings."
+        if not any(self.train.captions):
+            return f"{counts}\nThey have no captions, so the model is trained unconditionally."
         shown = ", ".join(repr(x[:80]) for x in self.train.some_captions(SHOWN_CAPTIONS))
         return f"{counts}\nDifferent captions: {len(self.train.captions):,}, such as {shown}."
 

@@ -1,12 +1,16 @@
 import pytest
 
-from fnlab.data.images.metadata import read_metadata
+from fnlab.data.images.captions import find_images
 
 
-def read(folder, suffix, content):
+def read(folder, suffix, content, is_faulty=False):
     path = folder / f"metadata.{suffix}"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [(name, caption) for _, name, caption in read_metadata(path)]
+    (folder / "x").mkdir()
+    for name in ("a.png", "b.png") if is_faulty else ("x/a.png", "b.png"):
+        (folder / name).touch()
+    images = reversed(find_images(folder).items())
+    return [(path.relative_to(folder).as_posix(), text) for path, (text,) in images]
 
 
 @pytest.mark.parametrize(
@@ -15,6 +19,8 @@ def read(folder, suffix, content):
         ("csv", 'file_name,text\nx/a.png,"café, red"\nb.png,7\n'),
         ("csv", '\ufefffile_name,text\r\nx\\a.png,"café, red"\r\nb.png,7'),
         ("csv", "sep=;\nMy pictures\n\nFile Name;Caption;\nx/a.png;café, red;\n;;\nb.png;7;\n"),
+        ("csv", 'file_name,feature\nx/a.png,"café, red"\nb.png,7'.encode("utf-16")),
+        ("csv", 'x/a.png,"café, red"\nb.png,7'),
         ("csv", "prompt\timage\ncafé, red\tx/a.png\n7\tb.png\n"),
         ("csv", "file;size (w,h,c);text\nx/a.png;1,2,3;café, red\nb.png;;7\n"),
         ("csv", ',"label", "path", "text"\n0,cat, "x/a.png", "café, red" \n1,dog,b.png,7\n'),
@@ -33,24 +39,22 @@ def test_files_as_people_save_them(tmp_path, suffix, content):
 @pytest.mark.parametrize(
     ("suffix", "content", "message"),
     [
-        ("csv", "a.png,cat\n", "has no header"),
-        ("csv", "file,text\na.png,a cat, asleep\n", "line 2: more cells than columns"),
-        ("csv", "file,text,\na.png,a cat, asleep\n", "line 2: more cells than columns"),
-        ("csv", 'file,text\na.png,"cat\nb.png,dog\n', "line 2: unexpected end"),
+        ("csv", "file,text\na.png,a cat, asleep\n", "line 2 has more cells than the header"),
+        ("csv", "file,text,\na.png,a cat, asleep\n", "line 2 has more cells than the header"),
+        ("csv", 'file,text\na.png,"cat\nb.png,dog\n', "line 2: a quote is not closed"),
         ("csv", 'title\nfile,text\na.png,"a\ncat"\nb.png\n', "line 5: b.png has no caption"),
-        ("csv", "file,text\n,cat\n", "line 2: no file name"),
+        ("csv", "file,text\n,cat\n", "line 2: there is no image ''"),
         ("csv", "file,text\na.png,café".encode("cp1252"), "save it as UTF-8"),
-        ("csv", "file,text\na.png,cat".encode("utf-16"), "save it as UTF-8"),
         ("jsonl", '\n{"file": "a.png",}', "line 2: not JSON"),
-        ("jsonl", '[\n{"file": "a.png", "text": "cat"}\n]', "line 1: expected one JSON object"),
+        ("jsonl", '[\n{"file": "a.png", "text": "cat"}\n]', "line 1: not JSON"),
         ("jsonl", '{"file": "a.png", "text": NaN}', "a.png has no caption"),
         ("jsonl", '{"file": "a.png", "text": []}', "a.png has no caption"),
-        ("jsonl", '{"file": "a.png"}', "line 1: expected the columns"),
+        ("jsonl", '{"file": "a.png"}', "lists no images with captions"),
     ],
 )
 def test_faults_are_named(tmp_path, suffix, content, message):
     with pytest.raises(ValueError, match=message):
-        read(tmp_path, suffix, content)
+        read(tmp_path, suffix, content, is_faulty=True)
 
 
 @pytest.mark.parametrize(("start", "end"), [("[", "]"), ('{"text":', "}")])
