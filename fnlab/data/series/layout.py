@@ -118,12 +118,13 @@ def target_columns(table: pd.DataFrame, times: pd.Series, long: bool, first: str
         for name in table.columns
         if is_numeric(table[name]) and plain(name) not in ID_NAMES | {"index", "unnamed1"}
     ]
-    if not numeric:
-        raise ValueError("no column holds numbers to forecast")
     spelled = {plain(name): name for name in numeric}
     preferred = (*CLOSE_NAMES, *(VALUE_NAMES if long else VALUE_NAMES[:2]))
     measured = [name for name in numeric if not _describes_rows(table[name], times, first)]
-    return [spelled[name] for name in preferred if name in spelled][:1] or measured or numeric[-1:]
+    measured = measured or [x for x in numeric if plain(x) not in {"year", *COUNTER_NAMES}]
+    if not measured:
+        raise ValueError("no column holds numbers to forecast")
+    return [spelled[name] for name in preferred if name in spelled][:1] or measured
 
 
 def are_closes(targets: Iterable[str]) -> bool:

@@ -63,5 +63,6 @@ def date_headers(header: Iterable[str]) -> list[str]:
 
 def mostly_matches(cells: pd.Series, pattern: str) -> bool:
     """Whether at least half of the first cells begin with the pattern."""
-    text = cells.iloc[:200].astype("string")
-    return bool(text.str.match(f"(?:{pattern})", case=False, na=False).mean() >= 0.5)
+    matches = re.compile(pattern, re.IGNORECASE).match
+    first = cells.array[:200].to_numpy(object)
+    return 2 * sum(bool(matches(str(cell))) for cell in first) >= max(1, len(first))

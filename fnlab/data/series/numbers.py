@@ -30,9 +30,8 @@ def is_numeric(cells: pd.Series) -> bool:
     """Whether most cells are meant as numbers. The others are then mistakes, and not labels."""
     if cells.dtype.kind != "O":
         return cells.dtype.kind in "iuf" and bool(cells.notna().any())
-    if 2 * cells.str.match(r"-?\d").sum() > len(cells):  # The usual case, which is quick to see.
-        return True
-    cells = cells.str.lower()
+    cells = cells[cells != ""]
+    cells = cells.iloc[:: len(cells) // 5000 + 1].str.lower()
     filled = cells[~cells.isin(MISSING)].str.replace(CURRENCY_CODE, "", regex=True)
     return len(filled) > 0 and filled.str.match("[-+\u2212($€£¥ ]*[.,]?\\d").mean() >= 0.5
 

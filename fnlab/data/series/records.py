@@ -22,12 +22,10 @@ from fnlab.data.series.layout import (
 from fnlab.data.series.names import DATE, find, mostly_matches, plain
 from fnlab.data.series.numbers import is_numeric, read_numbers
 from fnlab.data.series.reshaping import split_bars, unpivot
-from fnlab.data.series.tables import tidy_table
+from fnlab.data.series.tables import tidy_table, without_totals
 from fnlab.data.series.time_columns import join_times, time_columns
 from fnlab.data.tables import format_suffix, is_table
 from fnlab.data.tables.files import CSV, PARQUET
-
-TOTAL = r"(?i)(?:grand ?)?totals?:?|summe?|sum"
 
 
 @dataclass(frozen=True)
@@ -142,7 +140,7 @@ def _records(
     table: pd.DataFrame, given: Layout, stem: str, is_one_of_many: bool, ahead: bool
 ) -> Records:
     used = time_columns(table, given)
-    table, layout = unpivot(_without_totals(table, used), used, given)
+    table, layout = unpivot(without_totals(table, used), used, given)
     used = used if layout is given else ["time"]
     wanted = layout.future_covariates if ahead else (*layout.targets, *layout.covariates)
     columns = [find(name, table.columns) for name in wanted]
@@ -172,19 +170,6 @@ def _records(
     layout = replace(given, date_order=order, decimal=decimal, found_keys=found_keys)
     ignored = tuple(name for name in rest.columns if name not in {*keys, *columns})
     return Records(groups, pd.Index(times), numbers.to_numpy(), targets, layout, ignored)
-
-
-def _without_totals(table: pd.DataFrame, times: list[str]) -> pd.DataFrame:
-    """Drop a first or last row of totals, and the notes below a table."""
-    if not times or len(table) < 3:
-        return table
-    ends = table.iloc[np.unique(np.r_[0, max(0, len(table) - 20) : len(table)])]
-    ends = ends.astype("string").fillna("")
-    time, first = ends[times[0]], ends.iloc[:, 0]
-    is_note = ends.iloc[:, 1:].eq("").all(axis=1) & first.str.match(r"\D+\b") & (table.shape[1] > 1)
-    is_extra = is_note | time.str.fullmatch(TOTAL)
-    is_extra.iloc[-1] |= time.iloc[-1] == ""
-    return table.drop(ends.index[is_extra]) if is_extra.any() else table
 
 
 def _steps(table: pd.DataFrame, layout: Layout) -> pd.Series:

@@ -13,9 +13,11 @@ from fnlab.data.series.time_columns import from_parts, part_numbers
 from fnlab.data.series.times import read_times
 
 MIN_NUMBERED = 8  # This many columns such as V1, V2, ... beside a column of names are steps.
+# Names of columns that divide a year, with the fewest that a table must have.
 HEADER_PARTS = {
-    "month": (12, rf"{MONTH}|m?(?:0?[1-9]|1[0-2])"),
-    "quarter": (4, r"q(?:tr|uarter)?\W*[1-4]"),
+    MONTH: ("month", 6),
+    r"m?(?:0?[1-9]|1[0-2])": ("month", 12),
+    r"q(?:tr|uarter)?\W*[1-4]": ("quarter", 4),
 }
 BAR_FIELD = re.compile(
     r"(?i)(?<![a-z])(open|high|low|(?:adj(?:usted)?[\W_]*)?close|adjusted|volume)(?![a-z])"
@@ -94,15 +96,16 @@ def _unnamed_close(table: pd.DataFrame) -> dict[str, str]:
 
 def _parts_of_year(table: pd.DataFrame, time: str, layout: Layout) -> tuple[str, pd.Series] | None:
     """In a table with a row for each year, the month or the quarter of each column that is one."""
-    if not mostly_matches(table[time], rf"{YEAR}$"):
+    if not mostly_matches(table[time], rf"{YEAR}(?:\.0)?$"):
         return None
     names = pd.Series({x: x for x in table.columns if x != time and not layout.names(x)}, dtype=str)
     if (unnamed := names[names.str.match(r"column \d")]).size == 12:
         return "month", pd.Series(range(1, 13), unnamed.index)
-    for part, (count, pattern) in HEADER_PARTS.items():
-        if len(found := names[names.str.fullmatch(pattern, case=False)]) == count:
+    for pattern, (part, fewest) in HEADER_PARTS.items():
+        if len(found := names[names.str.fullmatch(pattern, case=False)]) >= fewest:
             numbers = part_numbers(found)
-            if numbers.iloc[0] > 1 and (numbers.diff().iloc[1:] % count == 1).all():
+            gaps = numbers.diff().iloc[1:]
+            if gaps.ne(1).sum() == gaps.lt(0).sum() == 1:  # As from July to June.
                 raise ValueError(
                     f"its rows begin with {found.iloc[0]}, so they span two years: give each "
                     "calendar year a row"

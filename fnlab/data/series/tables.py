@@ -1,14 +1,17 @@
-"""A file as a table of series: below its header, without titles, comments or rules."""
+"""A file as a table of series: below its header, without titles, notes or totals."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
 import pandas as pd
 
-from fnlab.data.series.names import DATE, NUMBER, TIME_NAMES, date_headers, plain
+from fnlab.data.series.names import DATE, NUMBER, TIME_NAMES, date_headers, mostly_matches, plain
 from fnlab.data.tables import read_table
 
 HEADER_SEARCH_ROWS = 200
+MAX_NOTES = 20
+TOTAL = r"(?i)(?:grand ?)?totals?:?|sum|summe"
 
 type Rows = dict[int, list[str]]  # The cells of each line.
 
@@ -37,6 +40,24 @@ def with_plain_types(table: pd.DataFrame) -> pd.DataFrame:
     return table.set_axis([name.strip("/ ") for name in names], axis=1)
 
 
+def without_totals(table: pd.DataFrame, times: list[str]) -> pd.DataFrame:
+    """Drop a row of totals at either end, and the notes below a table, going by its times."""
+    if not times or min(len(table) - 1, table.shape[1]) < 2:
+        return table
+    column, extra = list(table.columns).index(times[0]), []
+    begins_with_digits = mostly_matches(table[times[0]], r"\d")
+    ends = pd.concat([table.iloc[:1], table.iloc[1:].tail(MAX_NOTES)]).astype(object)
+    for line, cells in zip(ends.index, ends.to_numpy(na_value=""), strict=True):
+        row = list(map(str, cells))
+        is_last, is_first = line == table.index[-1], line == table.index[0]
+        is_total = re.fullmatch(TOTAL, row[column]) or (is_last and not row[column])
+        is_words = begins_with_digits and 4 * len(list(filter(NUMBER.match, row))) < len(row)
+        is_note = _count(row) == 1 or (is_words and not row[column][:1].isdigit())
+        if is_total or (is_note and not (is_first or row[0][:1].isdigit())):
+            extra.append(line)
+    return table.drop(extra) if extra else table
+
+
 def _with_plain_type(cells: pd.Series) -> pd.Series:
     if isinstance(cells.dtype, pd.SparseDtype):
         cells = cells.astype(cells.dtype.subtype)
@@ -53,14 +74,17 @@ def _below_header(cells: pd.DataFrame) -> pd.DataFrame:
     table = cells.loc[first:]
     # The first cell shows which rows may be a rule, a comment or the header again.
     odd = table[table.iloc[:, 0].eq(header[0]) | table.iloc[:, 0].str.match(r"#|[-=_ ]*$")]
-    is_rule = odd.apply(lambda column: column.str.strip("-=_ ")).eq("").all(axis=1)
-    is_comment = odd.iloc[:, 0].str.startswith("#") & odd.iloc[:, 1:].eq("").all(axis=1)
-    table = table.drop(odd.index[is_rule | is_comment | odd.eq(header).all(axis=1)])
+    rows = dict(zip(odd.index, odd.to_numpy().tolist(), strict=True))
+    table = table.drop([line for line, row in rows.items() if row == header or _is_remark(row)])
     used = [bool(name) or table.iloc[:, i].ne("").any() for i, name in enumerate(header)]
     if not header[-1] and used[-1] and (filled := table.iloc[:, -1] != "").mean() < 0.5:
         raise ValueError(f"line {filled.idxmax()} has more cells than the header")
     names = [name or f"unnamed {i}" for i, name in enumerate(header, 1)]
     return table.set_axis(names, axis=1).loc[:, used]
+
+
+def _is_remark(row: list[str]) -> bool:
+    return not "".join(row).strip("-=_ ") or (row[0].startswith("#") and _count(row) == 1)
 
 
 def _header(rows: Rows) -> tuple[list[str], int]:
@@ -71,8 +95,8 @@ def _header(rows: Rows) -> tuple[list[str], int]:
         if found := [i for i, count in sorted(hits.items()) if 2 * count >= len(later)]:
             break
     column = found[0] if found else min(hits, default=0)
-    named = [line for line, row in rows.items() if plain(row[column]) in TIME_NAMES]
     data = [line for line, row in rows.items() if pattern.match(row[column])]
+    named = [x for x in rows if plain(rows[x][column]) in TIME_NAMES and x < max(data, default=0)]
     data = [line for line in data if line > min(named, default=0)]
     if not data:
         raise ValueError("it has no rows of times and numbers")
@@ -81,8 +105,9 @@ def _header(rows: Rows) -> tuple[list[str], int]:
         for line in (*above, data[0]):
             if date_headers(rows[line]) or _numbers_the_columns(rows[line]):
                 return rows[line], line + 1
-    if not above:
-        return [f"column {i + 1}" for i in range(len(later[0]))], data[0]
+    if not above:  # A first line of just two numbers may give the span of years.
+        is_span = _count(rows[data[0]]) == 2 and _count(later[0]) > 12
+        return [f"column {i + 1}" for i in range(len(later[0]))], data[0] + is_span
     top = max(above, key=lambda line: (len(set(rows[line]) - {""}), line in named, line))
     if named and any(map(NUMBER.match, rows[top])):
         top = named[0]
@@ -99,7 +124,14 @@ def _numbers_the_columns(row: list[str]) -> bool:
 def _joined_header(rows: Rows, above: list[int], top: int) -> list[str]:
     """If names repeat, the row next to them tells the columns apart, as a row of tickers does."""
     names = [name for name in rows[top] if name]
-    full = [line for line in above if abs(line - top) <= 1 and all(rows[line][1:])]
+    full = [line for line in above if abs(line - top) <= 1 and _count(rows[line]) >= len(names) - 1]
     if len(full) < 2 or (len(set(names)) == len(names) and names[0] != "Ticker"):
         return rows[top]
-    return ["/".join(filter(None, (rows[line][i] for line in full))) for i in range(len(rows[top]))]
+    joined = [
+        "/".join(filter(None, (rows[line][i] for line in full))) for i in range(len(rows[top]))
+    ]
+    return [rows[above[-1]][0], *joined[1:]]
+
+
+def _count(cells: list[str]) -> int:
+    return len(cells) - cells.count("")

@@ -33,6 +33,8 @@ def time_columns(table: pd.DataFrame, layout: Layout) -> list[str]:
     if len(found) > 1:
         return found
     taken = {plain(name) for name in (*layout.targets, *layout.series_columns)}
+    # Among very many columns, times with no telling name lie at one of the ends.
+    taken |= set(map(plain, table.columns[32:-32])) - TIME_NAMES
     table = table[[name for name in table.columns if plain(name) not in taken or name in found]]
     dates = [] if found else _date_columns(table)
     parts = _part_columns(table)
@@ -129,6 +131,9 @@ def _clock_text(cells: pd.Series, minutes: pd.Series | None = None) -> pd.Series
 def _date_columns(table: pd.DataFrame) -> list[str]:
     """The columns of dates, but for those that tell when the data was published."""
     dates = [name for name in table.columns if mostly_matches(table[name], DATE.pattern)]
+    dates = dates or [
+        x for x in table.columns if plain(x) == "date" and mostly_matches(table[x], r"\d{5}")
+    ]
     has_others = len(dates) > 1 or any(plain(name) in TIME_NAMES for name in table.columns)
     stamps = [
         name
@@ -148,7 +153,7 @@ def _part_columns(table: pd.DataFrame) -> list[str]:
 
 def _unnamed_times(table: pd.DataFrame) -> list[str]:
     """A column of text with years in it, or a leading one of numbers that count up as times do."""
-    top = table.iloc[:200]
+    top = table.iloc[: np.clip(len(table) // 2, 4, 200)]  # The last rows may be notes.
     for name in top.columns:
         if mostly_matches(top[name], YEAR_IN_TEXT.pattern) and top[name].nunique() > 1:
             return [name]
@@ -166,15 +171,15 @@ def _unnamed_times(table: pd.DataFrame) -> list[str]:
 
 def _clock_columns(table: pd.DataFrame, date: str) -> list[str]:
     """The columns that give the time of day, if the dates have none."""
-    days = table[date].iloc[:10_000].astype("string").str.replace(MIDNIGHT, "", regex=True)
+    days = table[date].iloc[:1000].astype("string").str.replace(MIDNIGHT, "", regex=True)
     if days.str.contains(CLOCK).any():
         return []
     clocks = [x for x in table.columns if x != date and mostly_matches(table[x], CLOCK)]
     if len(clocks) == 1:
         return clocks
     parts = {_part_of(table[name]): name for name in table.columns if name != date}
-    repeats = days.nunique() < max(2, len(days))
-    if repeats and "hour" in parts and mostly_matches(table[parts["hour"]], r"\d{1,4}(?:\.0)?$"):
+    repeats = "hour" in parts and table[date].nunique() < max(2, len(table))
+    if repeats and mostly_matches(table[parts["hour"]], r"\d{1,4}(?:\.0)?$"):
         return [parts[part] for part in ("hour", "minute") if part in parts]
     return [name for name in table.columns if _is_digits_clock(table, date, name)][:1]
 

@@ -6,6 +6,7 @@ import zoneinfo
 from datetime import timedelta, timezone, tzinfo
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fnlab.data.series.dates import MONTH_YEAR, YEAR_WEEK, spell_out
@@ -45,6 +46,7 @@ ABBREVIATIONS = {
     }.items()
     for name in names.split()
 }
+PLAIN_ISO = r"\d{4}-\d\d-\d\d(?:[ T]\d\d:[\d:.]+Z?)?"
 DAY_END = r"[ T]24:00(?::00)?(?![:.\d])"
 HAS_YEAR = rf"(?i)\d{{4}}|\d\d?[-. ]*{MONTH}[-, ]*\d\d"
 EPOCHS: dict[Any, float] = {"ns": 1e17, "us": 1e14, "ms": 1e11, "s": 1e8}
@@ -63,19 +65,23 @@ def read_times(
         raise ValueError(f"line {blank.idxmax()} has no time under {cells.name}")
     if cells.dtype.kind == "M":
         return cells.dt.as_unit("us"), order
-    distinct = cells.drop_duplicates()
+    codes = pd.factorize(cells)[0]
+    distinct = cells.iloc[np.unique(codes, return_index=True)[1]]
     text = distinct.astype("string")
     counts = cells.dtype.kind != "O" or text.str.fullmatch(r"-?\d+(?:\.\d+)?").all()
     if spelling:
         text = _in_iso(text, spelling)
     elif counts and not (text.str.match(MONTH_YEAR).all() or text.str.match(YEAR_WEEK).all()):
         return _from_numbers(pd.to_numeric(cells)), order
-    text, order = spell_out(_iso_offsets(_named_offsets(text)), order)
-    zoned = text.str.contains(OFFSET)
-    # The slow parser would shift by what only looks like an offset, as in 09:00 - 10:00.
-    false_offset = text.str.contains(rf"{TIME} *[A-Za-z]* *[-+] *\d") & ~zoned
-    false_offset |= text.str.contains(rf"{TIME} ?-(?:1[3-9]|2\d):00$")
-    times = _parsed(text.where(text.str.contains(HAS_YEAR) & ~false_offset))
+    zoned = text.str.endswith("Z")
+    if not text.str.fullmatch(PLAIN_ISO).all():
+        text, order = spell_out(_iso_offsets(_named_offsets(text)), order)
+        zoned = text.str.contains(OFFSET)
+        # The slow parser would shift by what only looks like an offset, as in 09:00 - 10:00.
+        false_offset = text.str.contains(rf"{TIME} *[A-Za-z]* *[-+] *\d") & ~zoned
+        false_offset |= text.str.contains(rf"{TIME} ?-(?:1[3-9]|2\d):00$")
+        text = text.where(text.str.contains(HAS_YEAR) & ~false_offset)
+    times = _parsed(text)
     if times.isna().any():
         line = times.index[times.isna()][0]
         raise ValueError(
@@ -90,7 +96,7 @@ def read_times(
         raise ValueError(f"line {line}: some times have an offset from UTC and some have none")
     else:
         times = times.dt.tz_localize(None)
-    return times.iloc[pd.Index(distinct).get_indexer(pd.Index(cells))].set_axis(cells.index), order
+    return times.iloc[codes].set_axis(cells.index), order
 
 
 def require_zone(name: str) -> None:
@@ -108,7 +114,7 @@ def _in_iso(text: pd.Series, spelling: str) -> pd.Series:
     if "%q" in spelling:
         months = (times.dt.year * 100 + 3 * times.dt.month - 2).astype("Int64").astype("string")
         times = pd.to_datetime(months, format="%Y%m", utc=True, errors="coerce")
-    if times.isna().all() and text.str.match(r"\d{4}-\d\d-\d\d").all():
+    if times.isna().all() and text.str.fullmatch(PLAIN_ISO).all():
         return text  # A later file of a run may have plain dates.
     if times.isna().any():
         line = times.index[times.isna()][0]

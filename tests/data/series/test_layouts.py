@@ -65,6 +65,10 @@ LAYOUTS = {
         csv(spelled(DAYS, No=STEPS + 1, date="%F", year="%Y", mnth="%m", weekday="%w")),
         series(DAYS, "v"),
     ),
+    "a date in digits, and its parts": (
+        csv(spelled(DAYS, year="%Y", month="%m", date="%Y%m%d")),
+        series(DAYS, "v"),
+    ),
     "year, month, day and hour": (
         csv(spelled(HOURS, No=STEPS, year="%Y", month="%-m", day="%-d", hour="%-H")),
         series(HOURS, "v"),
@@ -90,7 +94,7 @@ LAYOUTS = {
         series(MONTHS, "value"),
     ),
     "year by month, with no header": (
-        by_year(MONTH_NAMES).to_csv(header=False, sep=" "),
+        " 2001  2004\n" + by_year(MONTH_NAMES).to_csv(header=False, sep=" ") + "-99.9\nIndex 3.4",
         series(MONTHS, "value"),
     ),
     "year by month number": (by_year(range(1, 13)).to_csv(), series(MONTHS, "value")),
