@@ -8,6 +8,12 @@ from fnlab.checkpoint.files import load, save
 from fnlab.core.tree import Tree
 
 VERSION = 1
+IN_FOLDER = "fnlab.msgpack"  # The export's name in a folder that is written for another library.
+
+
+def is_export(path: Path) -> bool:
+    """Whether a path that names a trained model is an export, and not a run's folder."""
+    return path.is_file() or (path / IN_FOLDER).is_file()
 
 
 def save_export(path: Path, config: Mapping[str, Any], weights: Mapping[str, Tree]) -> None:
@@ -18,8 +24,8 @@ def save_export(path: Path, config: Mapping[str, Any], weights: Mapping[str, Tre
 
 
 def load_export(path: Path) -> dict[str, Any]:
-    """Read a file that `save_export` wrote."""
-    saved = load(path)
+    """Read a file that `save_export` wrote, or the one in an exported folder."""
+    saved = load(path / IN_FOLDER if path.is_dir() else path)
     if not (isinstance(saved, dict) and "export" in saved):
         raise ValueError(f"{path} is not an export: give one, or a run's folder")
     if saved["export"] > VERSION:

@@ -88,7 +88,7 @@ def _run_system(system: System, args: list[str]) -> None:
     given = parse_given(system.options, program, args)
     with _lasting_imports():
         training = train  # This is where the lazy import happens.
-    training(system, given)
+    training(system, system.interpret(given))
 
 
 def _usage() -> str:

@@ -83,7 +83,7 @@ class Profile(Options):
     def _cases(self) -> list[TrainOptions]:
         system = find_system(self.system)
         more = parse_given(system.options, f"fnlab {self.system}", shlex.split(self.options))
-        shared = self.given("device") | more | self.given("data")
+        shared = self.given("device") | dict(system.interpret(more)) | self.given("data")
         presets = listed(self.presets) or [shared.get("config", system.options.config)]
         return [
             resolve_options(system, shared | {"config": preset, "batch_size": size})

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -151,14 +151,23 @@ class Generator:
         """
         tokenizer = self.tokenizer
         encoded = [tokenizer.encode(prompt) or tokenizer.opening() for prompt in prompts]
-        streams, is_active = [tokenizer.stream() for _ in prompts], [True] * len(prompts)
-        for stream, ids in zip(streams, encoded, strict=True):
+        return self.stream_from_ids(params, encoded, max_tokens, {tokenizer.separator}, **options)
+
+    def stream_from_ids(
+        self,
+        params: Tree,
+        prompts: Sequence[Sequence[int]],
+        max_tokens: int,
+        stops: Collection[int | None],
+        **options: Any,
+    ) -> Iterator[list[str]]:
+        """As `stream`, for prompts that are token ids. Any token in `stops` ends a text."""
+        streams, is_active = [self.tokenizer.stream() for _ in prompts], [True] * len(prompts)
+        for stream, ids in zip(streams, prompts, strict=True):
             for token in ids:  # Some tokens are spelled according to what came before.
                 stream(token)
-        for _, row in zip(range(max_tokens), self.tokens(params, encoded, **options), strict=False):
-            is_active = [
-                on and t != tokenizer.separator for on, t in zip(is_active, row, strict=True)
-            ]
+        for _, row in zip(range(max_tokens), self.tokens(params, prompts, **options), strict=False):
+            is_active = [on and t not in stops for on, t in zip(is_active, row, strict=True)]
             if not any(is_active):
                 break
             yield [s(t) if on else "" for s, t, on in zip(streams, row, is_active, strict=True)]

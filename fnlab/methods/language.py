@@ -118,7 +118,7 @@ def nats_per_byte(
     sizes, nats, count = torch.tensor(token_bytes), 0.0, 0
     for rows in windows:
         targets = rows[:, 1:].cpu()
-        counted = sizes[targets] * (targets >= 0)
+        counted = sizes[targets.clamp_min(0)] * (targets >= 0)
         nats += losses(rows).cpu()[counted > 0].double().sum().item()
         count += int(counted.sum())
     return nats / max(1, count)

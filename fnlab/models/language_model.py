@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fnlab.core.tree import Tree
+from fnlab.data.text.windows import token_ids
 from fnlab.methods.language import head_losses, mean_loss, soft_cap
 from fnlab.nn.engram import ngrams
 from fnlab.nn.layers import linear
@@ -19,7 +20,8 @@ type Hidden = tuple[Tensor, Tree, dict[str, Tensor]]
 class LanguageModel(nn.Module):
     """A causal language model. A subclass implements `hidden`.
 
-    A token of -1 is padding, which no other position attends to.
+    A token of -1 is padding, which no other position attends to. A token that `unscored` has
+    marked is read as usual, but has no loss.
 
     Args:
         width: The size of a hidden state.
@@ -82,6 +84,7 @@ class LanguageModel(nn.Module):
 
     def read(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """For each position, its last three tokens (see `ngrams`) and where its document starts."""
+        tokens = token_ids(tokens)
         starts = document_starts(tokens, self.separator)
         return ngrams(tokens, starts), starts
 

@@ -36,9 +36,10 @@ def train_model(
         system: `"agent"`, `"forecast"`, `"iris"`, `"nova"`, `"ternary"`, the name of a system that
             another package announces, or a `System`.
         data: A path, or the data itself: a `DataFrame` of series; text as a string or a list of
-            documents; a list of puzzles; or a list of `(image, caption)` pairs. A string counts as
-            a path unless it has a line break or over 1,000 characters. Data in memory is copied to
-            fnlab's cache, where resuming and `evaluate()` find it. By default, built-in data.
+            documents; a list of chats; a list of puzzles; or a list of `(image, caption)` pairs. A
+            string counts as a path unless it has a line break or over 1,000 characters. Data in
+            memory is copied to fnlab's cache, where resuming and `evaluate()` find it. By default,
+            built-in data.
         val_data: Data to validate on, in the same forms. By default a part of `data` is held out.
         resume: `True` continues the run in `output_dir`, and a path continues from that checkpoint.
         sweep: Values to try for some options, such as `{"lr": [1e-3, 3e-3]}`. Every combination is
@@ -78,7 +79,8 @@ def train_model(
         # Training seeds torch and may set its threads. The caller gets both back as they were.
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        folder = _best_run(train(system, converted(system.options, options), callbacks))
+        given = system.interpret(converted(system.options, options))
+        folder = _best_run(train(system, given, callbacks))
         return system.load(folder, str(options.get("device", Run(folder).config()["device"])))
 
 
@@ -90,7 +92,7 @@ def load_model(
     """Open the trained model of a run or of an export.
 
     Args:
-        path: A run's folder, or an exported file.
+        path: A run's folder, or an export.
         device: Where the model runs. `"auto"` is the accelerator if there is one.
         system: Needed only for a system of your own that no installed package announces.
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fnlab.checkpoint.exports import load_export
+from fnlab.checkpoint.exports import is_export, load_export
 from fnlab.loop import grid
 from fnlab.loop.run import SUMMARY, Run
 from fnlab.train.options import TrainOptions
@@ -15,7 +15,7 @@ type Config = Mapping[str, Any]
 
 def read_config(path: Path, system: str | None = None) -> dict[str, Any]:
     """The config of a single run or of an export. With `system`, that of another is refused."""
-    config = load_export(path)["config"] if path.is_file() else Run(path).config()
+    config = load_export(path)["config"] if is_export(path) else Run(path).config()
     if "sweep" in config:
         ranked = Run(path).summary()["members"] if (path / SUMMARY).exists() else []
         first = ranked[0]["name"] if ranked else next(iter(grid.members(config["sweep"])))

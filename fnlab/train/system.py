@@ -70,8 +70,8 @@ class System[O: TrainOptions](Protocol):
 
     One such object gives a system its command line, `fnlab.train_model`, `fnlab.load_model`,
     resuming, `--init_from`, sweeps and the profiler. Subclass it to inherit the defaults of
-    `commands`, `training_verbs` and `write_data`. The manual's page "Adding a system" has a whole
-    example.
+    `commands`, `training_verbs`, `interpret` and `write_data`. The manual's page "Adding a system"
+    has a whole example.
 
     Attributes:
         name: The word after `fnlab` on the command line. Each run records it.
@@ -85,6 +85,17 @@ class System[O: TrainOptions](Protocol):
     options: type[O]
     commands: Mapping[str, type[Command]] = frozendict(evaluate=Evaluate)
     training_verbs: Mapping[str, str] = frozendict()
+
+    def interpret(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Rewrite the training options that a user gave, before any default is filled in.
+
+        Args:
+            given: The options by name.
+
+        Returns:
+            The options to train with. By default they are unchanged.
+        """
+        return given
 
     def job(self, options: O) -> Job:
         """Read the data and build the model and its step, usually ending in `fnlab.train.job`.

@@ -13,6 +13,19 @@ from fnlab.data.batching import shuffled
 PADDING = -1
 
 
+def unscored(ids: np.ndarray) -> np.ndarray:
+    """Mark tokens that a model reads but is not scored on, such as those of a prompt.
+
+    They become negative, like padding, so that no loss counts them. `token_ids` undoes it.
+    """
+    return PADDING - 1 - ids
+
+
+def token_ids(tokens: Tensor) -> Tensor:
+    """The ids of tokens, of which `unscored` may have marked some. Padding stays as it is."""
+    return tokens.where(tokens >= PADDING, PADDING - 1 - tokens)
+
+
 def random_windows(
     tokens: np.ndarray, context: int, batch_size: int, seed: int
 ) -> Callable[[int], Tensor]:

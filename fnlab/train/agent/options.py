@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from fnlab.core import ranges
 from fnlab.models.agent_presets import SHAPES
+from fnlab.train.system import Command
 from fnlab.train.text.options import TextOptions
 
 GPU_RECIPE = {"lr": 4e-3, "muon_gain": 2.5, "muon_momentum": 0.95, "warmup_steps": 100}
@@ -15,11 +17,39 @@ RECIPES: dict[str, dict[str, Any]] = {
     "mini": {"lr": 0.005, "muon_gain": 2.5, "weight_decay": 0.15, "dropout": 0.1},
     **dict.fromkeys(["XS", "S", "M", "L", "XL"], GPU_RECIPE),
 }
+PRETRAINED_RECIPE = {
+    "optimizer": "adamw",
+    "betas": (0.9, 0.99),
+    "weight_decay": 0.0,
+    "warmup_steps": 5,
+    "context": 1024,
+    "log_every": 10,
+    "eval_every": 100,
+    "save_every": 100,
+}
+WHOLE_MODEL_LR, LORA_LR = 1e-4, 1e-3
+# These describe the agent's own network, so a pretrained model has no use for them.
+NOT_FOR_PRETRAINED = (
+    "config",
+    "tokenizer",
+    "vocab_size",
+    "width",
+    "layers",
+    "heads",
+    "kv_heads",
+    "swa_window",
+    "engram",
+    "engram_layers",
+    "engram_rows",
+    "dropout",
+    "table_optimizer",
+    "table_gain",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AgentOptions(TextOptions):
-    """Train the agent. `evaluate DIR` scores a run, and `sample DIR --prompt TEXT` writes."""
+    """Train the agent, or fine-tune a model. `evaluate`, `sample` and `export` take a run."""
 
     PRESETS = frozendict({name: SHAPES[name] | RECIPES[name] for name in SHAPES})
     SHAPE_OPTIONS = (
@@ -31,9 +61,18 @@ class AgentOptions(TextOptions):
         "engram",
         "engram_layers",
         "engram_rows",
+        "pretrained",
+        "lora_rank",
     )
     INHERITED_OPTIONS = ("context", "swa_window")
+    MAY_CHANGE = (*TextOptions.MAY_CHANGE, "pretrained")  # It may move. The config has its hash.
 
+    init_from: str | None = None
+    """Start from this earlier run, or fine-tune this transformers model: a name or a folder."""
+    pretrained: str | None = None
+    """The transformers model to fine-tune. --init_from sets it, and --sweep can vary it."""
+    lora_rank: int | None = None
+    """Freeze the transformers model, and train LoRA adapters of this rank. By default all trains."""
     config: str = "micro"
     """The preset: nano, micro, mini or XS for a CPU; S, M, L or XL for a GPU."""
     lr: float = 0.01
@@ -81,10 +120,31 @@ class AgentOptions(TextOptions):
         ranges.require_at_least(1, **self.flags("context", "swa_window", "engram_rows"))
         ranges.require_positive(**self.flags("table_gain"))
         ranges.require_fraction(**self.flags("dropout"))
+        ranges.require_at_least(1, **self.flags("lora_rank"))
+        if self.lora_rank and not self.pretrained:
+            raise ValueError("--lora_rank is for a transformers model: name one with --init_from")
+        for name in NOT_FOR_PRETRAINED if self.pretrained else ():
+            if getattr(self, name) != getattr(AgentOptions, name):
+                raise ValueError(f"{self.pretrained} has its own network: leave out --{name}")
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        if given.get("pretrained"):
+            return PRETRAINED_RECIPE | {"lr": LORA_LR if given.get("lora_rank") else WHOLE_MODEL_LR}
         values = super().defaults(given)
         if given.get("tokenizer") != "bpe" or values["vocab_size"] == 256:
             del values["vocab_size"]  # The tokenizer decides it.
         return values
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(Command):
+    """Write a run's best weights: a fine-tuned model as a folder that transformers loads."""
+
+    out: Path | None = None
+    """A new folder, or for the agent's own network a new .msgpack file. By default, in the run."""
+    adapters: bool = False
+    """Write only the LoRA adapters, in peft's format. By default they are merged into the model."""
+
+    def execute(self, model: Any) -> None:
+        print(f"Wrote {model.export(**self.arguments())}.")

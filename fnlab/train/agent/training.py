@@ -21,7 +21,7 @@ from fnlab.step.sparse import touched_rows
 from fnlab.train.agent.options import AgentOptions
 from fnlab.train.jobs import job
 from fnlab.train.optimizers import optimizer, schedule
-from fnlab.train.text.task import TextTask
+from fnlab.train.text.chat_task import text_task
 
 LENGTHS = {
     "nano": {"batch_size": 12, "num_steps": 350, "max_epochs": 4},
@@ -34,7 +34,7 @@ TOKENS_PER_PARAMETER, LARGE_BATCH = 20, 16
 
 def agent_job(options: AgentOptions) -> Job:
     """Read the text, and build the agent and its job."""
-    task = TextTask(options, options.context)
+    task = text_task(options, options.context)
     say(task)
     config = model_config(options, task.tokenizer.vocab_size, task.tokenizer.separator)
     model = Agent(config).eval()

@@ -28,6 +28,7 @@ from fnlab.train.ternary.weights import (
     packed_method,
     stored_weights,
 )
+from fnlab.train.text.chat_task import text_task
 from fnlab.train.text.task import TextTask, saved_tokenizer
 
 # These act on the ternary weights or choose their tokenizer, so fine-tuning has no use for them.
@@ -48,7 +49,7 @@ def ternary_job(options: TernaryOptions) -> Job:
     ternary.check_backend(options.backend, find_device(options.device))
     if options.base:
         return _finetuning_job(options, Path(options.base).expanduser())
-    task = TextTask(options, options.ctx)
+    task = text_task(options, options.ctx)
     say(task)
     options = replace(options, parts=chosen_parts(options.parts))
     options = task.with_length(options, batch_size=12, num_steps=1200, max_epochs=4)
@@ -85,7 +86,7 @@ def _finetuning_job(options: TernaryOptions, base: Path) -> Job:
     for name, value in options.given(*shape, *NOT_FOR_FINETUNING).items():
         if value != getattr(TernaryOptions, name) and to_json(value) != to_json(shape.get(name)):
             raise ValueError(f"finetune keeps the base as it is, so it takes no --{name}")
-    task = TextTask(options, model["context"], saved_tokenizer(config))
+    task = text_task(options, model["context"], saved_tokenizer(config))
     say(task)
     options = replace(options, base=str(base.absolute()), **shape)
     options = task.with_length(options, batch_size=12, num_steps=400, max_epochs=4)

@@ -8,11 +8,14 @@ import numpy as np
 import torch
 lazy import pandas as pd
 
-EXPECTED = "give text as one string, as a list of strings, or as a flat array of token ids"
+EXPECTED = (
+    "give text as one string, as a list of strings, as a list of chats, or as a flat array of "
+    "token ids"
+)
 
 
 def write_text(data: object, folder: Path) -> Path:
-    """Write a string as one document, a list as many, or an array as token ids."""
+    """Write a string as one document, a list as many or as chats, or an array as token ids."""
     if isinstance(data, str):
         (path := folder / "text.txt").write_text(data, encoding="utf-8", newline="")
         return path
@@ -26,7 +29,16 @@ def write_text(data: object, folder: Path) -> Path:
         raise ValueError(f"{EXPECTED}, not a {type(data).__name__}")
     with (path := folder / "documents.jsonl").open("w", encoding="ascii") as file:
         for i, document in enumerate(data):
-            if not isinstance(document, str):
-                raise ValueError(f"{EXPECTED}: item {i} is a {type(document).__name__}")
-            print(json.dumps({"text": document}), file=file)
+            print(json.dumps(_row(document, i), default=str), file=file)
     return path
+
+
+def _row(item: object, index: int) -> Mapping[str, object]:
+    match item:
+        case str():
+            return {"text": item}
+        case [Mapping(), *_]:
+            return {"messages": item}
+        case Mapping():
+            return dict(item)
+    raise ValueError(f"{EXPECTED}: item {index} is a {type(item).__name__}")

@@ -17,7 +17,7 @@ class TextOptions(TrainOptions):
     VAL_LOSS_OPTIONS: ClassVar[tuple[str, ...]] = ("text_field", "token_dtype")
 
     data: str | None = None
-    """A text file, a folder, JSON Lines or a token array. By default, Python's own manual."""
+    """A text file, a folder, a table of texts or chats, or token ids. By default, Python's manual."""
     tokenizer: str = "bytes"
     """bytes, bpe to train a tokenizer, or a Hugging Face name or path."""
     vocab_size: int | None = None
@@ -46,10 +46,12 @@ class EvaluateText(Evaluate):
 
 @dataclass(frozen=True, kw_only=True)
 class SampleText(Command):
-    """Continue a prompt with a run's best weights."""
+    """Continue or answer a prompt with a run's best weights."""
 
     prompt: str = ""
-    """The text to continue."""
+    """The text to continue, or the message to answer if the model was tuned on chats."""
+    system: str | None = None
+    """The system message of a chat."""
     num: int = 1
     """The number of samples. A single one is shown as it is written."""
     max_tokens: int = 400

@@ -25,6 +25,7 @@ from fnlab.train.configs import (
     resumed_config,
     splits_by_content,
 )
+from fnlab.train.text.chats import are_chats, trains_on_chats
 from fnlab.train.text.options import TextOptions
 
 type Losses = Callable[[Tree, Tensor], Tensor]  # (params, windows) -> the loss of each target
@@ -53,6 +54,13 @@ class TextTask:
         stored: Config | None = None,
     ) -> None:
         stored = stored or resumed_config(options)
+        if trains_on_chats(options, stored):
+            raise ValueError(
+                f"{options.data} holds chats, which this model cannot learn: train on them with "
+                "fnlab agent or fnlab ternary"
+            )
+        if not stored and options.val_data and are_chats(options.val_data, options.text_field):
+            raise ValueError("--val_data holds chats, so --data must hold chats too")
         if tokenizer is None and (earlier := stored or base_config(options)):
             tokenizer = saved_tokenizer(earlier)
         by_content = splits_by_content(stored)
@@ -81,12 +89,17 @@ class TextTask:
             f"{len(self.val):,} to validate on.\nIt begins: {opening!r}"
         )
 
+    @property
+    def num_tokens(self) -> int:
+        """The number of tokens to train on."""
+        return len(self.train)
+
     def with_length[O: TextOptions](
         self, options: O, *, batch_size: int, num_steps: int, max_epochs: float
     ) -> O:
         """The options with these defaults, which are lowered to suit a small corpus."""
-        batch_size = options.batch_for(batch_size, len(self.train) // self.context - 1)
-        enough = max(100, round(max_epochs * len(self.train) / (batch_size * self.context), -1))
+        batch_size = options.batch_for(batch_size, self.num_tokens // self.context - 1)
+        enough = max(100, round(max_epochs * self.num_tokens / (batch_size * self.context), -1))
         num_steps = options.num_steps or min(num_steps, int(enough))
         return dataclasses.replace(options, batch_size=batch_size, num_steps=num_steps)
 
@@ -100,7 +113,7 @@ class TextTask:
 
     def quick_scores(self, losses: Losses, params: Tree) -> dict[str, float]:
         """The `val_loss` of `validation_sample`."""
-        return _score_windows(losses, params, self.validation_sample(), self.tokenizer)
+        return score_windows(losses, params, self.validation_sample(), self.tokenizer)
 
     def final_scores(self, losses: Losses, params: Tree) -> dict[str, float]:
         """The `val_loss` of the validation split, up to its first 2 MB."""
@@ -112,8 +125,12 @@ class TextTask:
         """Print a few generated lines, so that a user sees what the final loss means."""
         generator = Generator(decode, self.tokenizer, compile=False)
         (text,) = generator.texts(params, [""], 200, sampling=Sampling(temperature=0.8))
-        shown = "".join(c for c in text.strip() if c.isprintable() or c in "\n\t")
-        say(f"A sample:\n{shown}\n")
+        say(f"A sample:\n{printable(text)}\n")
+
+
+def printable(text: str) -> str:
+    """A text without the characters that would control a terminal."""
+    return "".join(c for c in text.strip() if c.isprintable() or c in "\n\t")
 
 
 def saved_tokenizer(config: Config) -> Tokenizer:
@@ -140,7 +157,7 @@ def score_tokens(
     worth_compiling = is_worth_compiling(2 * tree.size(params) * len(tokens), device_of(params))
     if worth_compiling and all(x.is_contiguous() for x in tree.leaves(params)):
         losses = jit(losses)
-    return _score_windows(losses, params, _windows(tokens, context), tokenizer)
+    return score_windows(losses, params, _windows(tokens, context), tokenizer)
 
 
 def _windows(
@@ -150,8 +167,9 @@ def _windows(
     return scoring_windows(tokens, context, batch_size, max_tokens, spread)
 
 
-def _score_windows(
+def score_windows(
     losses: Losses, params: Tree, windows: Iterator[Tensor], tokenizer: Tokenizer
 ) -> dict[str, float]:
+    """The `val_loss` of some batches of windows, in nats per byte."""
     placed = (rows.to(device_of(params)) for rows in windows)
     return {"val_loss": nats_per_byte(partial(losses, params), placed, tokenizer.token_bytes)}
