@@ -72,7 +72,7 @@ class AgentOptions(TextOptions):
     pretrained: str | None = None
     """The transformers model to fine-tune. --init_from sets it, and --sweep can vary it."""
     lora_rank: int | None = None
-    """Freeze the transformers model, and train LoRA adapters of this rank. By default all trains."""
+    """Freeze the transformers model, and train LoRA adapters of this rank in its place."""
     config: str = "micro"
     """The preset: nano, micro, mini or XS for a CPU; S, M, L or XL for a GPU."""
     lr: float = 0.01

@@ -17,7 +17,7 @@ class TextOptions(TrainOptions):
     VAL_LOSS_OPTIONS: ClassVar[tuple[str, ...]] = ("text_field", "token_dtype")
 
     data: str | None = None
-    """A text file, a folder, a table of texts or chats, or token ids. By default, Python's manual."""
+    """A text file, a folder, a table of texts or chats, or token ids. By default, built-in text."""
     tokenizer: str = "bytes"
     """bytes, bpe to train a tokenizer, or a Hugging Face name or path."""
     vocab_size: int | None = None

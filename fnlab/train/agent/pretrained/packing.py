@@ -148,7 +148,7 @@ def _sizes(rows: list[Row]) -> tuple[int, int]:
 
 
 def _rung(size: int, usual: int) -> int:
-    """The lowest power of `SIZE_RATIO` by which `usual` must grow, or may shrink, to hold `size`."""
+    """The lowest power of `SIZE_RATIO` that, multiplied by `usual`, holds `size`."""
     return math.ceil(math.log(size / usual, SIZE_RATIO))
 
 
