@@ -1,6 +1,7 @@
 """Peak memory of a function, in a process of its own."""
 
 import multiprocessing
+import pkgutil
 import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -39,3 +40,8 @@ def _measure(fn, args):
 
 def _read(field):
     return int(re.search(rf"{field}:\s+(\d+)", STATUS.read_text())[1]) / 1024
+
+
+def with_process_peak(name, *args):
+    """The result of the function `module:name`, and the peak of this whole process in MiB."""
+    return pkgutil.resolve_name(name)(*args), _read("VmHWM")

@@ -21,6 +21,8 @@ FAMILIES = {
     "qwen3": SHAPE | HEADS,
     "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 200},
     "gemma2": SHAPE | HEADS | {"sliding_window": 60, "layer_types": LAYERS},
+    "gemma3_text": SHAPE | HEADS | {"sliding_window": 60, "layer_types": LAYERS},
+    "lfm2": SHAPE | HEADS | {"layer_types": ["conv", "full_attention"]},
     "bloom": SHAPE | {"n_head": 2},
     "mamba": SHAPE | {"num_hidden_layers": 1, "state_size": 2},
     "bert": SHAPE | {"intermediate_size": 24, "num_attention_heads": 2},

@@ -37,9 +37,11 @@ def shown(example, template):
         ("llama", [True, True]),
         ("qwen3", [True, True]),
         ("gpt2", [True, True]),
-        ("gemma2", [True, False]),  # The long chats exceed its sliding window.
+        ("gemma2", [False, False]),  # It caps its attention scores, which sdpa cannot.
+        ("gemma3_text", [True, False]),  # The long chats exceed its sliding window.
         ("bloom", [False, False]),
         ("mamba", [False, False]),
+        ("lfm2", [False, False]),  # It has attention, but also convolutions.
     ],
 )
 def test_a_batch_has_the_loss_and_gradient_of_each_example_alone(tmp_path, family, packs):
@@ -47,8 +49,8 @@ def test_a_batch_has_the_loss_and_gradient_of_each_example_alone(tmp_path, famil
     reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     for chats, is_packed in zip((SHORT, SHORT + LONG), packs, strict=True):
         examples = examples_of(chats, network.base.template)
-        batch = pack([examples], network.max_width)
-        assert ("ends" in batch) == is_packed
+        batch = pack([examples], network.max_packed)
+        assert ("paths" in batch) == is_packed
         total = value_and_grad(lambda params, batch: network.losses(params, batch).sum())
         loss, grads = total(network.initial_params(0), batch)
         reference.zero_grad()
@@ -100,13 +102,13 @@ def test_plain_text_is_scored_once_and_no_example_spans_two_documents():
     assert [examples[i][1:].tolist() for i in range(4)] == [[5, 6, 7, 8], [9, 1], [4, 1], [3, 3]]
 
 
-@pytest.mark.parametrize(("max_width", "parts"), [(10**6, 1), (10**6, 4), (150, 2), (0, 2)])
-def test_an_epoch_scores_each_example_once_with_little_padding(max_width, parts):
+@pytest.mark.parametrize(("max_packed", "parts"), [(10**6, 1), (10**6, 4), (57, 2), (0, 2)])
+def test_an_epoch_scores_each_example_once_with_little_padding(max_packed, parts):
     lengths = np.random.default_rng(0).integers(10, 40, 128)
     rows = [np.r_[unscored(np.full(20, 3)), np.full(n, 10 + i)] for i, n in enumerate(lengths)]
     edges = np.r_[0, np.cumsum(lengths + 20)]
     examples = Examples(np.concatenate(rows), np.stack([edges[:-1], edges[1:]], 1))
-    batches = list(map(training_batches(examples, 8, 0, max_width, parts), range(16)))
+    batches = list(map(training_batches(examples, 8, 0, max_packed, parts), range(16)))
     targets = torch.cat([batch["targets"].flatten() for batch in batches])
     assert targets[targets >= 0].bincount()[10:].tolist() == lengths.tolist()
     assert all(len(x) % parts == 0 for x in tree.leaves(batches))

@@ -15,11 +15,12 @@ from fnlab.core.functional import Apply
 from fnlab.core.tree import Tree
 from fnlab.data.text.windows import PADDING
 from fnlab.train.agent.pretrained.adapters import Lora
+from fnlab.train.agent.pretrained.attention import packed_arguments, use_packed_attention
 from fnlab.train.agent.pretrained.base import Base
 from fnlab.train.agent.pretrained.packing import Batch, pack, scoring_batches
 
-# A model that has one of these in its config treats distant tokens differently from near ones.
-WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "max_position_embeddings")
+# Beyond any of these lengths in its config, a model's attention is no longer plainly causal.
+WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "index_topk")
 # The first example has others on both sides in a packed row, and shares a prefix with them.
 PROBES = ([5, 6, 9, 7, 8], [5, 3, 4, 7, 9, 4], [5, 6, 10, 3])
 PROBE_TOLERANCE = 1e-4  # Of the largest logit.
@@ -34,13 +35,7 @@ class BatchReader(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits for the batch's targets, `[rows, count, vocab]`."""
-        packed = {}
-        if "ends" in batch:
-            keys = torch.arange(batch["tokens"].shape[1], device=batch["tokens"].device)
-            queries = keys[:, None]
-            visible = (keys == queries) | (keys < queries) & (queries < batch["ends"][:, None])
-            mask = torch.where(visible[:, None], 0.0, torch.finfo(torch.bfloat16).min)
-            packed = {"attention_mask": mask, "position_ids": batch["positions"]}
+        packed = packed_arguments(batch) if "paths" in batch else {}
 
         def at_sources(head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             places = batch["sources"][..., None].expand(-1, -1, inputs[0].shape[-1])
@@ -67,7 +62,7 @@ class Network:
         self.base, self.device = base, device
         self.lora = Lora(base.model, lora_rank) if lora_rank else None
         self.reader = BatchReader(base.model).eval()
-        self.max_width = _widest_packed_row(self.reader)
+        self.max_packed = _enable_packing(self.reader)
         self.apply = Apply(self.reader.to(device))
 
     def initial_params(self, seed: int) -> Tree:
@@ -93,7 +88,7 @@ class Network:
     def scores(self, params: Tree, examples: Sequence[np.ndarray]) -> dict[str, Any]:
         """The loss of the scored tokens, per byte as `val_loss` and per token."""
         nats, tokens, size = 0.0, 0, 0
-        for batch in scoring_batches(examples, self.max_width):
+        for batch in scoring_batches(examples, self.max_packed):
             targets = batch["targets"][batch["targets"] >= 0].numpy()
             nats += self.losses(params, tree.to(batch, self.device)).cpu().double().sum().item()
             tokens += len(targets)
@@ -106,25 +101,28 @@ class Network:
 
 
 @torch.no_grad()
-def _widest_packed_row(reader: BatchReader) -> int:
-    """The widest packed row that the model reads correctly, or 0 if it reads none.
+def _enable_packing(reader: BatchReader) -> int:
+    """Let the model read packed rows, and return the longest example that they may hold, or 0.
 
-    The model is tried, since nothing in its config says whether it obeys a mask and positions.
-    Recurrent layers, convolutions and ALiBi do not. A mask replaces a sliding window, so a row may
-    not be wider than that.
+    The model is tried, since nothing in its config says that only attention mixes its tokens, and
+    that it obeys the given positions. Recurrent layers, convolutions and ALiBi fail the trial.
     """
 
     def agree(a: Tensor, b: Tensor) -> bool:
         return bool((a - b).abs().max() <= PROBE_TOLERANCE * b.abs().max())
 
-    examples = [np.array(ids) for ids in PROBES]
-    alone = reader(pack([[x] for x in examples], 0))
+    examples, model = [np.array(ids) for ids in PROBES], reader.model
+    alone = reader(pack([examples], 0))
     if not agree(alone[0, :2], alone[2, :2]):
         raise ValueError("the model sees later tokens, so it is not a causal language model")
+    if model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
+        return 0
+    use_packed_attention(model)
     expected = torch.cat([alone[i, : len(PROBES[i]) - 1] for i in (1, 0, 2)])
-    # A model that takes no such mask fails in a way of its own.
+    # A model that cannot take the arguments fails in a way of its own.
     with suppress(RuntimeError, ValueError, TypeError, IndexError, AssertionError):
         if agree(reader(pack([examples], sys.maxsize))[0], expected):
-            config = reader.model.config.get_text_config()
+            config = model.config.get_text_config()
             return min(getattr(config, name, None) or sys.maxsize for name in WINDOWS)
+    model.set_attn_implementation("sdpa")
     return 0

@@ -1,21 +1,22 @@
 """Laying examples out as a batch, so that the model computes as few tokens as it can.
 
 A packed row holds several examples as a prefix tree: tokens with which they all start, such as a
-system message, appear once. The attention mask and the positions give each token exactly the past
-that it has in its own example.
+system message, appear once. Each token still sees exactly the past that it has in its own example.
 
 A batch is a dict of int64 tensors:
 
 - `tokens`, `[rows, width]`: what the model reads.
 - `sources` and `targets`, `[rows, count]`: the output at each source predicts that target. A target
   of -1 is padding.
-- `positions` and `ends`, `[rows, width]`, only if it is packed: each token's position in its
-  example, and the place in the row before which other tokens see it.
+- `paths`, `[rows, examples, length]`, only if it is packed: where each example's tokens lie.
+- `places`, `[rows, width]`, likewise: for each token, one of its places in the flattened paths.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,17 +27,34 @@ from fnlab.data.text.windows import PADDING, token_ids
 from fnlab.train.agent.pretrained.examples import Examples
 
 type Batch = dict[str, Tensor]
-type Row = dict[str, list[int]]
 
-ROW_TOKENS = 768  # Attention costs the square of a row's width, so rows are packed up to this.
+ROW_TOKENS = 2048  # A row is given as many examples as have about this many tokens in all.
 SORTED_BATCHES = 16  # The examples of this many batches are arranged by length together.
 MEASURED_BATCHES = 64
 SIZE_RATIO = 2**0.5  # Between one padded size and the next.
 SCORED_TOKENS = 1024  # In a batch that is only scored.
 
 
+@dataclass
+class Row:
+    """One row of a batch, before it is padded."""
+
+    tokens: list[int] = field(default_factory=list)
+    sources: list[int] = field(default_factory=list)
+    targets: list[int] = field(default_factory=list)
+    paths: list[list[int]] = field(default_factory=list)
+
+
+class Sizes(NamedTuple):
+    """The most tokens in a row, targets in a row, and tokens in an example."""
+
+    width: int
+    targets: int
+    length: int
+
+
 def training_batches(
-    examples: Examples, batch_size: int, seed: int, max_width: int, parts: int = 1
+    examples: Examples, batch_size: int, seed: int, max_packed: int, parts: int = 1
 ) -> Callable[[int], Batch]:
     """Make a function from the step to a batch of `batch_size` examples, in one of a few shapes.
 
@@ -47,11 +65,11 @@ def training_batches(
         examples: The examples.
         batch_size: The number of examples in a batch.
         seed: Chooses the order.
-        max_width: The widest packed row that the model can read, or 0 if it can read none.
+        max_packed: The longest example that the model can read in a packed row. It may be 0.
         parts: The number of rows is a multiple of this, for micro-batches and ranks.
     """
     lengths = examples.lengths
-    fitting = max(1, int(min(ROW_TOKENS, max_width) / lengths.mean()))
+    fitting = max(1, int(ROW_TOKENS / lengths.mean())) if lengths.mean() <= max_packed else 1
     per_row = max(n for n in range(1, fitting + 1) if batch_size % n == 0)
     rows = batch_size // per_row
     together = max(1, min(SORTED_BATCHES, len(examples) // batch_size))
@@ -64,42 +82,45 @@ def training_batches(
         groups = groups[lengths[groups].sum(1).argsort(stable=True)].reshape(together, -1)
         return np.random.default_rng([seed, block]).permutation(groups)
 
-    def laid_out(step: int) -> tuple[list[Row], bool]:
+    def laid_out(step: int) -> list[Row]:
         chosen = arranged(step // together)[step % together]
         groups = _deal(chosen, lengths[chosen], math.ceil(rows / parts) * parts)
-        return _layout([[examples[i] for i in group] for group in groups], max_width)
+        return _layout([[examples[i] for i in group] for group in groups], max_packed)
 
-    measured = np.array([_sizes(laid_out(step)[0]) for step in range(MEASURED_BATCHES)])
+    measured = np.array([_sizes(laid_out(step)) for step in range(MEASURED_BATCHES)])
     # The usual sizes hold every measured batch that is not much larger than most.
-    usual = [int(x[x <= 1.2 * np.median(x)].max()) for x in measured.T]
+    usual = Sizes(*(int(x[x <= 1.2 * np.median(x)].max()) for x in measured.T))
+    longest = int(lengths.max())
 
     def batch(step: int) -> Batch:
-        layout, is_packed = laid_out(step)
+        layout = laid_out(step)
         needed = _sizes(layout)
-        rung = max(_rung(size, base) for size, base in zip(needed, usual, strict=True))
-        width, count = (math.ceil(base * SIZE_RATIO**rung) for base in usual)
-        widest = max_width if is_packed else int(lengths.max())
-        return _as_batch(layout, is_packed, min(width, widest), count)
+        # The width and the targets grow together, which makes for fewer shapes.
+        growth = max(_growth(needed.width, usual.width), _growth(needed.targets, usual.targets))
+        width, targets = math.ceil(growth * usual.width), math.ceil(growth * usual.targets)
+        if not _is_packed(layout):
+            return _as_batch(layout, Sizes(min(width, longest), min(targets, longest), 0))
+        length = math.ceil(max(1, _growth(needed.length, usual.length)) * usual.length)
+        return _as_batch(layout, Sizes(width, targets, min(length, longest)))
 
     return batch
 
 
-def scoring_batches(examples: Sequence[np.ndarray], max_width: int) -> Iterator[Batch]:
+def scoring_batches(examples: Sequence[np.ndarray], max_packed: int) -> Iterator[Batch]:
     """Batches that hold each example once, and need no fixed shape."""
     group: list[np.ndarray] = []
-    limit = min(ROW_TOKENS, max_width) or SCORED_TOKENS
-    ordered = sorted(examples, key=len)
-    for i, example in enumerate(ordered, 1):
-        group.append(example)
-        if i == len(ordered) or sum(map(len, group)) + len(ordered[i]) > limit:
-            yield pack([group], max_width)
+    for example in sorted(examples, key=len):
+        if group and (len(group) + 1) * len(example) > SCORED_TOKENS:
+            yield pack([group], max_packed)
             group = []
+        group.append(example)
+    yield pack([group], max_packed)
 
 
-def pack(groups: Sequence[Sequence[np.ndarray]], max_width: int) -> Batch:
-    """A batch with a row for each group, or for each example if a row would be too wide."""
-    layout, is_packed = _layout(groups, max_width)
-    return _as_batch(layout, is_packed, *_sizes(layout))
+def pack(groups: Sequence[Sequence[np.ndarray]], max_packed: int) -> Batch:
+    """A batch with a row for each group, or for each example if one is too long to be packed."""
+    layout = _layout(groups, max_packed)
+    return _as_batch(layout, _sizes(layout))
 
 
 def _deal(items: np.ndarray, lengths: np.ndarray, count: int) -> list[np.ndarray]:
@@ -113,49 +134,61 @@ def _deal(items: np.ndarray, lengths: np.ndarray, count: int) -> list[np.ndarray
     return [np.array(group) for group in groups]
 
 
-def _layout(groups: Sequence[Sequence[np.ndarray]], max_width: int) -> tuple[list[Row], bool]:
-    """The rows, and whether they are packed."""
-    if any(len(group) > 1 for group in groups):
-        rows = [_prefix_tree(group) for group in groups]
-        if _sizes(rows)[0] <= max_width:
-            return rows, True
-    return [_prefix_tree([example]) for group in groups for example in group], False
+def _layout(groups: Sequence[Sequence[np.ndarray]], max_packed: int) -> list[Row]:
+    examples = [example for group in groups for example in group]
+    if max(map(len, examples)) - 1 > max_packed:
+        groups = [[example] for example in examples]
+    return [_prefix_tree(group) for group in groups]
 
 
 def _prefix_tree(examples: Sequence[np.ndarray]) -> Row:
     """In sorted order, each example shares with the one before it all that it shares with any."""
-    row: Row = {name: [] for name in ("tokens", "positions", "ends", "sources", "targets")}
-    path: list[int] = []  # Where the tokens of the latest example lie in the row.
+    row, path = Row(), list[int]()
     inputs = [(token_ids(torch.tensor(x[:-1])).tolist(), x[1:].tolist()) for x in examples]
     for ids, targets in sorted(inputs):
-        shared, start = 0, len(row["tokens"])
-        while shared < min(len(ids), len(path)) and row["tokens"][path[shared]] == ids[shared]:
+        shared, start = 0, len(row.tokens)
+        while shared < min(len(ids), len(path)) and row.tokens[path[shared]] == ids[shared]:
             shared += 1
-        row["tokens"] += ids[shared:]
-        row["positions"] += range(shared, len(ids))
-        row["ends"] += [0] * (len(ids) - shared)
-        path = [*path[:shared], *range(start, len(row["tokens"]))]
-        for place, target in zip(path, targets, strict=True):
-            row["ends"][place] = len(row["tokens"])
-            if target >= 0:
-                row["sources"].append(place)
-                row["targets"].append(target)
+        row.tokens += ids[shared:]
+        path = [*path[:shared], *range(start, len(row.tokens))]
+        row.paths.append(path)
+        row.sources += (place for place, target in zip(path, targets, strict=True) if target >= 0)
+        row.targets += (target for target in targets if target >= 0)
     return row
 
 
-def _sizes(rows: list[Row]) -> tuple[int, int]:
-    return max(len(row["tokens"]) for row in rows), max(len(row["targets"]) for row in rows)
+def _is_packed(rows: list[Row]) -> bool:
+    return any(len(row.paths) > 1 for row in rows)
 
 
-def _rung(size: int, usual: int) -> int:
+def _sizes(rows: list[Row]) -> Sizes:
+    return Sizes(
+        max(len(row.tokens) for row in rows),
+        max(len(row.targets) for row in rows),
+        max(len(path) for row in rows for path in row.paths),
+    )
+
+
+def _growth(size: int, usual: int) -> float:
     """The lowest power of `SIZE_RATIO` that, multiplied by `usual`, holds `size`."""
-    return math.ceil(math.log(size / usual, SIZE_RATIO))
+    return SIZE_RATIO ** math.ceil(math.log(size / usual, SIZE_RATIO))
 
 
-def _as_batch(rows: list[Row], is_packed: bool, width: int, count: int) -> Batch:
-    def padded(name: str, size: int, filler: int = 0) -> Tensor:
-        return torch.tensor([row[name] + [filler] * (size - len(row[name])) for row in rows])
+def _as_batch(rows: list[Row], sizes: Sizes) -> Batch:
+    def padded(lists: Iterable[list[int]], size: int, filler: int = 0) -> Tensor:
+        return torch.tensor([values + [filler] * (size - len(values)) for values in lists])
 
-    batch = {"sources": padded("sources", count), "targets": padded("targets", count, PADDING)}
-    names = ("tokens", "positions", "ends") if is_packed else ("tokens",)
-    return batch | {name: padded(name, width) for name in names}
+    batch = {
+        "tokens": padded((row.tokens for row in rows), sizes.width),
+        "sources": padded((row.sources for row in rows), sizes.targets),
+        "targets": padded((row.targets for row in rows), sizes.targets, PADDING),
+    }
+    if not _is_packed(rows):
+        return batch
+    paths = np.zeros((len(rows), max(len(row.paths) for row in rows), sizes.length), np.int64)
+    places = np.zeros((len(rows), sizes.width), np.int64)
+    for i, row in enumerate(rows):
+        for j, path in enumerate(row.paths):
+            paths[i, j, : len(path)] = path
+            places[i, path] = j * sizes.length + np.arange(len(path))
+    return batch | {"paths": torch.from_numpy(paths), "places": torch.from_numpy(places)}

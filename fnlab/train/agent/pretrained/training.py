@@ -86,7 +86,7 @@ def tuning_job(options: AgentOptions) -> Job:
         init,
         step,
         network.initial_params(options.seed),
-        training_batches(train, options.batch_size, options.seed, network.max_width, parts),
+        training_batches(train, options.batch_size, options.seed, network.max_packed, parts),
         {"base": base.described, **described},
         evaluate=validate,
         finish=finish,
