@@ -48,6 +48,8 @@ def write(chats, name="chats.jsonl"):
 def test_each_layout_gives_the_same_chat(row):
     Path("rows.jsonl").write_text(json.dumps(row))
     Path("shards").mkdir()
+    Path("shards/README.md").write_text("About these chats. " * 999)
+    Path("shards/about.json").write_text('{"rows": 1}')
     pd.DataFrame([row]).to_parquet("shards/0.parquet")
     for path in (Path("rows.jsonl"), Path("shards")):
         assert holds_chats(path) and read_chats(path) == [chat("Add\n\n1 1", "2")]

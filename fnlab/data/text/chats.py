@@ -1,11 +1,13 @@
 """Table rows that hold chats: lists of messages, or an instruction with its answer."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fnlab.data.tables import is_table, read_rows, table_files
+from fnlab.data.folders import list_files
+from fnlab.data.tables import is_table, read_rows
 
 type Chat = list[dict[str, Any]]  # Messages, each with a `role` and a `content`.
 
@@ -16,11 +18,12 @@ ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assi
 
 
 def holds_chats(path: Path) -> bool:
-    """Whether a file or a folder is a table whose first row is a chat."""
+    """Whether a table's first row is a chat. A folder goes by its largest file but a README."""
     try:
-        first = (table_files(path) if path.is_dir() else [path])[0]
-        row = _fields(next(read_rows(first))[1]) if is_table(first) else {}
-    except ValueError, OSError, IndexError, StopIteration:
+        files = _data_files(path)
+        largest = max(files, key=lambda file: file.stat().st_size)
+        row = _fields(next(read_rows(largest))[1]) if is_table(largest) else {}
+    except ValueError, OSError, StopIteration:
         return False  # The reader of plain text says what is wrong with it.
     has_pair = row.keys() & PROMPT_FIELDS and row.keys() & ANSWER_FIELDS
     return bool(has_pair) or any(str(row.get(name)).startswith("[{") for name in MESSAGE_FIELDS)
@@ -28,14 +31,21 @@ def holds_chats(path: Path) -> bool:
 
 def read_chats(path: Path) -> list[Chat]:
     """Read each row of a table, or of a folder of shards, as a chat."""
-    chats = []
-    for file in table_files(path):
+    chats, files = [], {file: holds_chats(file) for file in _data_files(path)}
+    if others := [file.name for file, has_chats in files.items() if not has_chats]:
+        message = "%s: skipped %d files that hold no chats, such as %s"
+        logging.getLogger(__name__).warning(message, path, len(others), others[0])
+    for file in filter(files.get, files):
         for line, row in read_rows(file):
             try:
                 chats.append(_chat(_fields(row)))
             except ValueError as error:
                 raise ValueError(f"{file}, row {line}: {error}") from None
     return chats
+
+
+def _data_files(path: Path) -> list[Path]:
+    return [x for x in list_files(path) if x.stem.lower() != "readme"] if path.is_dir() else [path]
 
 
 def _fields(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,8 +72,10 @@ def _chat(row: dict[str, Any]) -> Chat:
         raise ValueError("expected messages, or an instruction and its output")
     if not isinstance(messages, list) or not all(isinstance(x, dict) for x in messages):
         raise ValueError("the messages must be a list of objects with a role and a content")
-    system = [{"role": "system", "content": text} for text in filled(("system",))]
-    return [_message(message) for message in system + messages]
+    chat = [_message(message) for message in messages]
+    if row.get("system") and all(message["role"] != "system" for message in chat):
+        chat.insert(0, {"role": "system", "content": _text(row["system"])})
+    return chat
 
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:

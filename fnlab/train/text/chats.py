@@ -46,6 +46,8 @@ class ChatSet:
     @classmethod
     def read(cls, path: str | Path) -> Self:
         """Read a table, and leave out the chats that have nothing to learn."""
+        if not holds_chats(Path(path)):
+            raise ValueError(f"{path} {'holds no chats' if Path(path).exists() else 'is missing'}")
         read = cls(read_chats(Path(path)), "answers")
         if not any(map(read.learned, read.chats)):
             warn(f"{path} has no answer by an assistant, so all of its messages are used as text.")
@@ -89,11 +91,8 @@ class ChatSplit:
 
     def __init__(self, options: TextOptions) -> None:
         assert options.data
-        data, val = ChatSet.read(options.data), None
-        if options.val_data:
-            if not are_chats(options.val_data, options.text_field):
-                raise ValueError("--data holds chats, so --val_data must hold chats too")
-            val = ChatSet.read(options.val_data)
+        data = ChatSet.read(options.data)
+        val = ChatSet.read(options.val_data) if options.val_data else None
         # If most chats open alike, as with a greeting, only all of their questions tell them apart.
         openings = {_prompt_key(chat, 1) for chat in data.chats}
         turns = 1 if len(openings) >= VAL_SHARE * len(data.chats) and len(openings) > 1 else None
