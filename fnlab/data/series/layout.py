@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fnlab.data.series.names import PARTS, find, plain
+from fnlab.data.series.names import PARTS, find, part_of, plain
 from fnlab.data.series.numbers import is_flag, is_numeric
 
 KEY_NAMES = {
@@ -21,7 +21,6 @@ COUNTER_NAMES = {
     "no", "nr", "row", "rowid", "rownum", "rownumber", "rownames", "sno",
     "srno", "idx", "timeidx", "instant", "obs", "record", "unnamed0", "",
 }  # fmt: skip
-CALENDAR_NAMES = {"weekday", "dayofweek", "dow", "season"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,8 +138,8 @@ def _describes_rows(cells: pd.Series, times: pd.Series, first: str) -> bool:
     counts_up = numbers.diff().eq(1).mean() > 0.9
     if name in COUNTER_NAMES or (cells.name == first and counts_up):
         return is_whole and (counts_up or numbers.is_unique)
-    if name in CALENDAR_NAMES or any(name == part or name in PARTS[part] for part in PARTS):
-        return is_whole and numbers.max() < 2200
+    if part := part_of(cells):
+        return is_whole and numbers.max() <= PARTS[part][0]
     if times.dtype.kind == "M" and (numbers - times.dt.year.iloc[:1000]).abs().le(1).all():
         return True
     return name in ("latitude", "longitude", "elevation") and numbers.diff().eq(0).mean() > 0.9

@@ -10,15 +10,18 @@ TIME_NAMES = {
     "day", "week", "month", "quarter", "year", "datum", "zeit", "fecha", "opentime", "index",
     "monat", "woche", "yearweek", "yearmonth", "timeperiod", "jahr",
 }  # fmt: skip
+# The parts of a time, each with its largest value and its other names.
 PARTS = {
-    "year": {"yr", "yyyy", "yy", "jahr", "año", "année", "anno"},
-    "quarter": {"qtr", "quartal", "trimestre"},
-    "month": {"mo", "mon", "mnth", "mm", "monat", "mes", "mois"},
-    "week": {"wk", "weekofyear", "woche", "kw"},
-    "day": {"dy", "dd", "dayofmonth", "tag", "dia", "jour"},
-    "dayofyear": {"doy"},
-    "hour": {"hr", "hh", "hourofday", "hourending", "stunde", "heure", "hora"},
-    "minute": set(),
+    "year": (2200, "yr yyyy jahr año année"),
+    "quarter": (4, "qtr quartal trimestre"),
+    "month": (12, "mo mnth monat mes mois"),
+    "week": (53, "wk weekofyear woche"),
+    "day": (31, "dy dayofmonth tag dia jour"),
+    "dayofyear": (366, "doy"),
+    "weekday": (7, "dayofweek dow"),
+    "season": (4, ""),
+    "hour": (24, "hr hourofday hourending stunde heure hora"),
+    "minute": (59, ""),
 }
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 MONTH = rf"(?:{'|'.join(MONTHS)})[a-z]*\.?"
@@ -37,6 +40,16 @@ NUMBER = re.compile(r"[-+]?[\d.,]*\d(?:e[-+]?\d+)?$", re.IGNORECASE)
 def plain(name: str) -> str:
     """A column's name without case, spaces or punctuation."""
     return re.sub(r"[\W_]", "", name).casefold()
+
+
+def part_of(cells: pd.Series) -> str | None:
+    """The part of a time that a column is named for. A `period` of M01 or Q1 says so itself."""
+    name = plain(str(cells.name))
+    if name == "period":
+        return {"M": "month", "Q": "quarter", "W": "week"}.get(str(cells.iloc[0])[:1])
+    if name == "date" and mostly_matches(cells, r"\d\d?$"):
+        return "day"
+    return next((part for part in PARTS if name in (part, *PARTS[part][1].split())), None)
 
 
 def find(wanted: str, names: Iterable[str], kind: str = "column") -> str:

@@ -19,9 +19,8 @@ HEADER_PARTS = {
     r"m?(?:0?[1-9]|1[0-2])": ("month", 12),
     r"q(?:tr|uarter)?\W*[1-4]": ("quarter", 4),
 }
-BAR_FIELD = re.compile(
-    r"(?i)(?<![a-z])(open|high|low|(?:adj(?:usted)?[\W_]*)?close|adjusted|volume)(?![a-z])"
-)
+# They are tried in this order, because LOW and OPEN are tickers too.
+BAR_FIELDS = (r"adj(?:usted)?[\W_]*close", "close", "adjusted", "high", "volume", "open", "low")
 
 
 def unpivot(table: pd.DataFrame, times: list[str], layout: Layout) -> tuple[pd.DataFrame, Layout]:
@@ -53,13 +52,13 @@ def split_bars(table: pd.DataFrame, layout: Layout) -> dict[str, pd.DataFrame]:
     """A table for each ticker in names such as `AAPL.Close`, or else the one table, under `""`."""
     tickers: dict[str, dict[str, str]] = {}
     for name in table.columns:
-        if field := BAR_FIELD.search(name):
-            ticker = re.sub(r"^\d\. |^[ ./_:-]+|[ ./_:-]+$", "", BAR_FIELD.sub("", name, 1))
-            tickers.setdefault(ticker, {})[name] = re.sub(r"(?i)^adjusted$", "Adj Close", field[1])
+        if field := next(filter(None, (re.search(f"(?i){x}", name) for x in BAR_FIELDS)), None):
+            ticker = re.sub(r"^\d\. ", "", name.replace(field[0], "", 1)).strip(" ./_:-")
+            tickers.setdefault(ticker, {})[name] = re.sub("(?i)^adjusted$", "Adj Close", field[0])
     bars = {
         ticker: fields
         for ticker, fields in tickers.items()
-        if {"close", "high"} <= set(map(plain, fields.values()))
+        if len(fields) > 2 and "close" in map(plain, fields.values())
     }
     columns = [name for fields in bars.values() for name in fields]
     if len(bars) > 1 and "" not in bars and not any(map(layout.names, columns)):
@@ -141,9 +140,10 @@ def _header_times(names: list[str], layout: Layout) -> tuple[pd.Series, str | No
 def _naming_columns(ids: pd.DataFrame, layout: Layout) -> tuple[str, ...]:
     """The first column that tells all rows apart, or else each that tells more of them apart."""
     names = [x for x in ids if plain(x) in ID_NAMES or not is_numeric(ids[x])] or list(ids)
+    names = sorted(names, key=lambda name: ids[name].eq("").any())
     ids = ids[[name for name in names if not layout.names(name)]]
     distinct = len(ids.drop_duplicates())
-    keys = [name for name in ids if ids[name].nunique() == distinct][:1]
+    keys = [name for name in ids if len(set(ids[name]) - {""}) == distinct][:1]
     for name in ids:
         if not keys or len(ids[[*keys, name]].drop_duplicates()) > len(ids[keys].drop_duplicates()):
             keys.append(name)

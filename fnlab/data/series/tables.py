@@ -117,15 +117,17 @@ def _header(rows: Rows) -> tuple[list[str], int]:
 
 
 def _numbers_the_columns(row: list[str]) -> bool:
-    """Whether a row is a name and then 1, 2, 3 and so on."""
-    return len(row) > 8 and row[1:] == [str(i) for i in range(1, len(row))] and not row[0].isdigit()
+    """Whether a row counts from 0 or 1, perhaps after a name."""
+    cells = row if row[0] == "0" else row[1:]
+    counts = [list(map(str, range(start, start + len(cells)))) for start in (0, 1)]
+    return len(cells) > 2 and cells in counts
 
 
 def _joined_header(rows: Rows, above: list[int], top: int) -> list[str]:
     """If names repeat, the row next to them tells the columns apart, as a row of tickers does."""
     names = [name for name in rows[top] if name]
     full = [line for line in above if abs(line - top) <= 1 and _count(rows[line]) >= len(names) - 1]
-    if len(full) < 2 or (len(set(names)) == len(names) and names[0] != "Ticker"):
+    if len(full) < 2 or len(set(names)) == len(names):
         return rows[top]
     joined = [
         "/".join(filter(None, (rows[line][i] for line in full))) for i in range(len(rows[top]))

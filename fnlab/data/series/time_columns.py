@@ -14,6 +14,7 @@ from fnlab.data.series.names import (
     YEAR_IN_TEXT,
     find,
     mostly_matches,
+    part_of,
     plain,
 )
 from fnlab.data.series.times import read_times
@@ -43,7 +44,7 @@ def time_columns(table: pd.DataFrame, layout: Layout) -> list[str]:
     elif not found:
         named = [name for name in table.columns if plain(name) in TIME_NAMES]
         named = [x for x in named if mostly_matches(table[x], r".*\d")]
-        named = [x for x in named if not mostly_matches(table[x], CLOCK)]
+        named = [x for x in named if not mostly_matches(table[x], CLOCK)] or named
         found = [name for name in dates if name in named] or dates or named
         found = [name for name in found if plain(name) != "index"] or found
         if len(found) > 1 and _is_digits_clock(table, found[0], found[1]):
@@ -66,7 +67,7 @@ def join_times(table: pd.DataFrame, layout: Layout) -> tuple[pd.Series, str | No
         return read_times(cells, layout.date_order, layout.time_format)
     if not others:
         return read_times(first, layout.date_order)
-    parts = {_part_of(table[name]) or name: table[name] for name in table.columns}
+    parts = {part_of(table[name]) or name: table[name] for name in table.columns}
     if "year" in parts:
         first = from_parts(parts)
         others = [parts[x] for x in parts if x in ("hour", "minute") or x not in PARTS]
@@ -94,14 +95,6 @@ def from_parts(parts: dict[str, pd.Series]) -> pd.Series:
         cells = ", ".join(str(cells[wrong].iloc[0]) for cells in parts.values())
         raise ValueError(f"line {wrong.idxmax()}: {cells} is not a date")
     return dates + (numbers.get("dayofyear", 1) - 1) * np.timedelta64(1, "D")
-
-
-def _part_of(cells: pd.Series) -> str | None:
-    """The part of a time that a column is named for. A `period` of M01 or Q1 says so itself."""
-    name = plain(str(cells.name))
-    if name == "period":
-        return {"M": "month", "Q": "quarter", "W": "week"}.get(str(cells.iloc[0])[:1])
-    return next((part for part, names in PARTS.items() if name == part or name in names), None)
 
 
 def part_numbers(cells: pd.Series) -> pd.Series:
@@ -146,7 +139,7 @@ def _date_columns(table: pd.DataFrame) -> list[str]:
 
 def _part_columns(table: pd.DataFrame) -> list[str]:
     """The columns of a year and of finer parts, such as a month and a day."""
-    columns = {_part_of(table[name]): name for name in reversed(table.columns)}
+    columns = {part_of(table[name]): name for name in reversed(table.columns)}
     finer = next((parts for parts in DATE_PARTS if set(parts) <= columns.keys()), ())
     return [columns[part] for part in ("year", *finer)] if finer and "year" in columns else []
 
@@ -161,8 +154,9 @@ def _unnamed_times(table: pd.DataFrame) -> list[str]:
         numbers = pd.to_numeric(top[name], errors="coerce").astype(float)
         gaps = numbers.drop_duplicates().diff().iloc[1:]
         is_even = len(gaps) > 1 and gaps.eq(gaps.median()).mean() > 0.5
-        is_counter = is_even and (numbers.is_unique or numbers.min() > 1700)
-        is_sorted = max(gaps.gt(0).mean(), gaps.lt(0).mean()) > 0.9
+        is_row_number = numbers.is_unique and name == top.columns[0]
+        is_counter = is_even and (is_row_number or numbers.min() > 1700)
+        is_sorted = min(gaps.gt(0).sum(), gaps.lt(0).sum()) <= len(gaps) / 10
         is_stamp = is_sorted and mostly_matches(top[name], DIGITS_STAMP)
         if (is_counter or is_stamp) and (numbers % 1 == 0).all():
             return [name]
@@ -177,7 +171,7 @@ def _clock_columns(table: pd.DataFrame, date: str) -> list[str]:
     clocks = [x for x in table.columns if x != date and mostly_matches(table[x], CLOCK)]
     if len(clocks) == 1:
         return clocks
-    parts = {_part_of(table[name]): name for name in table.columns if name != date}
+    parts = {part_of(table[name]): name for name in table.columns if name != date}
     repeats = "hour" in parts and table[date].nunique() < max(2, len(table))
     if repeats and mostly_matches(table[parts["hour"]], r"\d{1,4}(?:\.0)?$"):
         return [parts[part] for part in ("hour", "minute") if part in parts]

@@ -120,6 +120,19 @@ LAYOUTS = {
         series(HOURS, "data"),
     ),
     "prefixed bars": (csv(bars_at(DAYS, "AAPL.{}", Date="%F")), series(DAYS, "data")),
+    "bars in camel case": (csv(bars_at(DAYS, "Bid{}", Date="%F")), series(DAYS, "data")),
+    "closes below a row of fields": (
+        TICKERS.swaplevel(axis=1)[["Close"]].to_csv(),
+        series(DAYS, "A", "B"),
+    ),
+    "columns that pandas numbered": (
+        pd.DataFrame(VALUES.T, ["A", "B"]).to_csv(),
+        series(STEPS, "A", "B"),
+    ),
+    "dates across, with a blank label": (
+        csv(across(DAYS.strftime("%-m/%-d/%Y"), State=["", "x"], Country=["A", "B"])),
+        series(DAYS, "A", "B"),
+    ),
     "bars with a price": (
         csv(bars_at(DAYS, Date="%F").rename(columns={"Close": "Price"})),
         series(DAYS, "data"),
@@ -217,7 +230,9 @@ def test_numbered_files_are_shards_unless_their_times_overlap(tmp_path):
 
 def test_columns_that_only_resemble_other_layouts_stay_series(tmp_path):
     levels = pd.DataFrame(np.tile(VALUES, 5) * np.arange(1, 11), DAYS).add_prefix("s")
-    (path := tmp_path / "data.csv").write_text(levels.rename(columns={"s0": "NO"}).to_csv())
+    (path := tmp_path / "data.csv").write_text(
+        levels.rename(columns={"s0": "NO", "s1": "hr", "s2": "day"}).to_csv()
+    )
     assert len(read_records(path, Layout()).targets) == 10
     path.write_text(levels.to_csv(header=False))
     assert len(read_records(path, Layout()).targets) == 10
