@@ -111,4 +111,4 @@ class ReduceLROnPlateau(_Plateau):
         if self.min_lr:
             rate = float(get_hyper(opt_state, "lr"))
             factor = max(factor, self.min_lr / rate) if rate > self.min_lr else 1
-        return params, set_hyper(opt_state, lr_scale=lambda scale: factor * scale)
+        return params, set_hyper(opt_state, lr=lambda lr: factor * lr)

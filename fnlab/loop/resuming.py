@@ -15,7 +15,7 @@ from fnlab.loop.jobs import Job
 from fnlab.loop.monitor import Monitor
 from fnlab.loop.run import CONFIG, SUMMARY, Row, Run
 from fnlab.optim.evaluation import eval_params
-from fnlab.optim.state import with_hyperparameters, with_lr_scales
+from fnlab.optim.state import with_hyperparameters
 
 
 class DataChangedError(ValueError):
@@ -143,7 +143,6 @@ def _restore(saved: Tree, fresh: Tree, num_steps: int, source: Path) -> Tree:
         raise ValueError(
             f"{refusal}: it is at step {saved['step']:,}, past num_steps {num_steps:,}"
         )
-    saved = saved | {"opt_state": with_lr_scales(saved["opt_state"])}
     state: dict[str, Tree] = {}
     for key, part in [("params", "model"), ("opt_state", "training state")]:
         state |= shaped_like({key: saved[key]}, {key: fresh[key]}, f"{refusal}: its {part}")

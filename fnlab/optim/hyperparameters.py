@@ -12,13 +12,13 @@ from torch import Tensor
 from fnlab.core import tree
 from fnlab.core.ranges import require_at_least, require_fraction, require_that
 from fnlab.core.tree import Tree
-from fnlab.optim.state import HYPER, LR_SCALE, find, rule_states
+from fnlab.optim.state import HYPER, find, rule_states
 
 # The state keeps 1 minus each of these decay rates, under another key.
 DECAY_RATES = {"gain1": "b1", "gain2": "b2", "gain": "ema_decay"}
 SCHEDULE_LENGTHS = {"warmup": "warmup_steps", "total": "total_steps", "decay": "decay_steps"}
 FRACTIONS = {"momentum", *DECAY_RATES.values()}
-NOT_NEGATIVE = {"lr", LR_SCALE, "peak", "floor", "weight_decay", "eps"}
+NOT_NEGATIVE = {"lr", "peak", "floor", "weight_decay", "eps"}
 
 Value = float | Tensor | Callable[[Tensor], float | Tensor]
 
@@ -26,8 +26,8 @@ Value = float | Tensor | Callable[[Tensor], float | Tensor]
 def get_hyper(opt_state: Tree, name: str, *, group: str | None = None) -> Tensor:
     """Read a hyperparameter by name.
 
-    `"lr"` is the constant rate or the schedule's peak, times `"lr_scale"`. The rate that a schedule
-    gives at the current step is the step's `metrics["lr"]`.
+    `"lr"` is the constant rate or the schedule's peak. The rate that a schedule gives at the
+    current step is the step's `metrics["lr"]`.
 
     Args:
         opt_state: The `opt_state` of a step, or the state of the optimizer alone.
@@ -47,24 +47,22 @@ def get_hyper(opt_state: Tree, name: str, *, group: str | None = None) -> Tensor
         tensor(0.8000)
     """
     if name == "lr":
-        peak, scale = _rates(opt_state, group)[0]
-        return peak.read() * scale.read()
+        return _rates(opt_state, group)[0]["peak"].read()
     return _slots(opt_state, name, group)[0].read()
 
 
 def set_hyper(opt_state: Tree, *, group: str | None = None, **values: Value) -> Tree:
     """Return a state with other hyperparameters, in every rule that has them.
 
-    `lr_scale` starts at 1, and multiplies a learning rate of any kind, so
-    `lr_scale=lambda scale: scale / 2` halves every rate. `lr` sets the first rule's constant rate
-    or peak by changing `lr_scale`, so that schedules keep their shape and the groups of a
-    `partition` keep their ratios. Shapes, dtypes and devices are kept, so nothing compiles again.
+    `lr` sets the first rule's constant rate or peak, and scales every other peak and floor by the
+    same factor. So `lr=lambda lr: lr / 2` halves every rate, and schedules keep their shape.
+    Shapes, dtypes and devices are kept, so nothing compiles again.
 
     Args:
         opt_state: The `opt_state` of a step, or the state of the optimizer alone. It is unchanged.
         group: Change only this group of a `partition`.
-        **values: `lr`, `lr_scale`, `weight_decay`, `b1`, `b2`, `eps`, `momentum`, `max_norm`, a
-            number of a schedule, or any name given to `hyper`. Each is a number, a tensor with one
+        **values: `lr`, `weight_decay`, `b1`, `b2`, `eps`, `momentum`, `max_norm`, a number of a
+            schedule, or any name given to `hyper`. Each is a number, a tensor with one
             element for each member of a stacked state, or a function of the old value.
 
     Returns:
@@ -128,23 +126,21 @@ def _resolve(name: str, value: Value, old: Tensor) -> float | Tensor:
 def _set_rate(state: Tree, value: Value, group: str | None) -> None:
     old = get_hyper(state, "lr", group=group)
     new = torch.as_tensor(_resolve("lr", value, old), dtype=old.dtype, device=old.device)
-    first_peak, first_scale = (slot.read() for slot in _rates(state, group)[0])
-    # No factor turns a peak of 0 into another rate, so such a peak is replaced.
-    for peak, _ in _rates(state, group):
-        peak.write(torch.where((first_peak == 0) & (peak.read() == 0), new, peak.read()))
-    factor = torch.where(first_peak == 0, 1, new / first_peak)
-    for scale in _slots(state, LR_SCALE, group):
-        scale.write(factor * torch.where(first_scale == 0, 1, scale.read() / first_scale))
+    for rate in _rates(state, group):
+        # No factor turns a rate of 0 into another, so such a rate is replaced.
+        rate["peak"].write(torch.where(old == 0, new, new * (rate["peak"].read() / old)))
+        if floor := rate.get("floor"):
+            floor.write(torch.where(old == 0, 0, new * (floor.read() / old)))
 
 
-def _rates(state: Tree, group: str | None) -> list[tuple[_Slot, _Slot]]:
-    """Return the peak and the scale of each learning rate that has a peak."""
-    rules = [{slot.name: slot for slot in _slots_of(rule)} for rule in _rules(state, group)]
-    rates = [(rule["peak"], rule[LR_SCALE]) for rule in rules if {"peak", LR_SCALE} <= rule.keys()]
-    if not rates:
+def _rates(state: Tree, group: str | None) -> list[dict[str, _Slot]]:
+    """Return the hyperparameters of each rule that has a learning rate."""
+    rules = (rule for rule in _rules(state, group) if "lr" in rule)
+    rates = [{slot.name: slot for slot in _slots_of(rule)} for rule in rules]
+    if not rates or any("peak" not in rate for rate in rates):
         raise ValueError(
-            "the optimizer has no constant learning rate and no schedule with a peak: "
-            "use lr_scale, which multiplies any schedule"
+            "the learning rate must be a number, or a schedule with a value named peak. Write a "
+            "function f(count) as optim.Schedule(lambda count, peak: peak * f(count), {'peak': 1})"
         )
     return rates
 
@@ -168,12 +164,10 @@ def _rules(state: Tree, group: str | None) -> list[dict[str, Any]]:
 
 def _slots_of(rule: dict[str, Any]) -> Iterator[_Slot]:
     """Yield a rule's hyperparameters, under the names of the arguments that they came from."""
-    if LR_SCALE in rule:
-        yield _Slot(LR_SCALE, rule, LR_SCALE)
     nested = [x for x in rule[HYPER].values() if isinstance(x, dict)]
     for holder in (rule[HYPER], *nested):
         for key in (key for key, x in holder.items() if isinstance(x, Tensor)):
-            is_length = LR_SCALE in rule and key in SCHEDULE_LENGTHS and "total" in holder
+            is_length = "lr" in rule and key in SCHEDULE_LENGTHS and "total" in holder
             yield _Slot(SCHEDULE_LENGTHS[key] if is_length else key, holder, key)
             if key in DECAY_RATES and (key != "gain" or "ema" in rule):
                 yield _Slot(DECAY_RATES[key], holder, key, is_complement=True)

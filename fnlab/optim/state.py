@@ -11,8 +11,6 @@ from fnlab.core.devices import device_of
 from fnlab.core.tree import Tree
 
 HYPER = "hyper"  # The key under which a rule keeps its hyperparameters.
-# The factor on a rule's learning rate. It is kept beside `HYPER`, so that a resumed run keeps it.
-LR_SCALE = "lr_scale"
 
 
 def hyper(params: Tree, **values: float | Tensor) -> dict[str, Tensor]:
@@ -70,15 +68,6 @@ def rule_states(state: Tree) -> Iterator[Any]:
         if isinstance(node.get(HYPER), Mapping) and HYPER not in node[HYPER]:
             yield node
         yield from rule_states(list(node.values()))
-
-
-def with_lr_scales(state: Tree) -> Tree:
-    """Migrate a state from fnlab 0.1.0, whose learning rates have no `"lr_scale"` beside them."""
-    state = tree.map(lambda x: x, state)
-    for rule in rule_states(state):
-        if rule.keys() == {HYPER, "count", "lr"} or {"count", "lr", "votes"} <= rule.keys():
-            rule.setdefault(LR_SCALE, torch.ones_like(rule["lr"]))
-    return state
 
 
 def learning_rate(state: Tree, params: Tree) -> Tensor | None:

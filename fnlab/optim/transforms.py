@@ -20,7 +20,7 @@ from fnlab.optim.arithmetic import (
 from fnlab.optim.base import Transform, apply_updates
 from fnlab.optim.evaluation import eval_params
 from fnlab.optim.schedules import Rate, as_schedule
-from fnlab.optim.state import HYPER, LR_SCALE, counter, hyper
+from fnlab.optim.state import HYPER, counter, hyper
 
 # `mask(name, parameter)` says whether a rule applies to a parameter.
 Mask = Callable[[str, Tensor], bool]
@@ -227,12 +227,11 @@ def scale_by_learning_rate(rate: Rate) -> Transform:
         return {
             HYPER: hyper(params, **schedule.values),
             "count": counter(params),
-            **hyper(params, lr=0, lr_scale=1),  # `lr` is the last update's rate, for the log.
+            **hyper(params, lr=0),  # The rate of the last update, for the log.
         }
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         lr = schedule.formula(state["count"], **state[HYPER]).to(state["lr"].dtype)
-        lr = lr * state.get(LR_SCALE, 1)  # A state from fnlab 0.1.0 has no scale.
         descent = -lr
         return tree.map(lambda g: g * descent, grads), state | {
             "count": state["count"] + 1,

@@ -223,7 +223,7 @@ def returning(make):
         ({"callbacks": [EarlyStopping]}, "list of fnlab.Callback objects"),
         ({"callbacks": [EarlyStopping()], "evaluate": None}, "needs `evaluate`"),
         ({"callbacks": [EarlyStopping(monitor="by_column", mode="min")]}, "not a single number"),
-        ({"callbacks": [ReduceLROnPlateau(min_lr=0.1)], "lr": lambda count: 0.1}, "no constant"),
+        ({"callbacks": [ReduceLROnPlateau(min_lr=0.1)], "lr": lambda count: 0.1}, "named peak"),
         (returning(lambda event: True), r"call event.stop\(\)"),
         (returning(lambda event: ({"w": torch.ones(3)}, event.opt_state)), "differs at params/w"),
     ],

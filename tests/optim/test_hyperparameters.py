@@ -4,7 +4,6 @@ from torch.testing import assert_close
 
 from fnlab import optim, tree
 from fnlab.methods import ternary
-from fnlab.optim.state import with_hyperparameters
 
 PARAMS = {"w": torch.arange(6.0).reshape(2, 3).cos(), "b": torch.ones(3)}
 
@@ -45,12 +44,19 @@ def test_one_group_is_read_and_changed_alone():
     )
 
 
-@pytest.mark.parametrize("rule", [two_groups(), optim.sgd(0.1), optim.sgd(lambda t: 1 / (1 + t))])
-def test_the_scale_multiplies_any_rate_and_is_kept_on_resuming(rule):
+def test_a_function_of_the_rate_scales_every_group_and_the_whole_schedule():
+    rule = two_groups()
     fresh = rule.init(PARAMS)
-    state = optim.set_hyper(fresh, lr_scale=lambda scale: scale / 4)
-    state = with_hyperparameters(state, fresh, PARAMS)
+    state = optim.set_hyper(fresh, lr=lambda lr: lr / 4)
     assert_close(updates_of(rule, state), tree.map(lambda u: u / 4, updates_of(rule, fresh)))
+
+
+def test_a_schedule_with_no_peak_is_refused_with_advice_that_works():
+    with pytest.raises(ValueError, match=r"optim\.Schedule"):
+        optim.set_hyper(optim.sgd(lambda t: 1 / (1 + t)).init(PARAMS), lr=0.5)
+    rule = optim.sgd(optim.Schedule(lambda count, peak: peak / (1 + count), {"peak": 1}))
+    state = optim.set_hyper(rule.init(PARAMS), lr=0.5)
+    assert_close(updates_of(rule, state)["b"], PARAMS["b"].sin() * -0.5 / 4)
 
 
 def test_a_rate_can_be_raised_from_zero():
@@ -71,7 +77,9 @@ def test_members_of_a_stack_take_one_value_or_one_each():
 
 def test_the_ternary_updater_has_a_rate_too():
     state = ternary.updater(0.2).init(ternary.pack({"w": PARAMS["w"]}))
-    assert_close(optim.get_hyper(optim.set_hyper(state, lr_scale=0.5), "lr"), torch.tensor(0.1))
+    assert_close(
+        optim.get_hyper(optim.set_hyper(state, lr=lambda lr: lr / 2), "lr"), torch.tensor(0.1)
+    )
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from fnlab.methods.ternary.packing import LARGE, Packed
 from fnlab.optim.base import Transform
 from fnlab.optim.orthogonal import orthogonalize_quickly
 from fnlab.optim.schedules import Rate, as_schedule
-from fnlab.optim.state import HYPER, LR_SCALE, counter, find, hyper
+from fnlab.optim.state import HYPER, counter, find, hyper
 
 RULES = ("orthogonal", "rms", "sign")
 BLOCK_ROWS = 128  # A matrix with over twice as many rows is orthogonalized in blocks of this many.
@@ -109,7 +109,7 @@ def updater(
         ]
         return {
             HYPER: hyper(params, **limits, **gains) | {"rate": hyper(params, **schedule.values)},
-            **hyper(params, lr=0, lr_scale=1, first_loss=0, last_loss=0),
+            **hyper(params, lr=0, first_loss=0, last_loss=0),
             "count": counter(params),
             "flips": counter(params),  # The number of trits that the last update changed.
             "key": rounding_key,
@@ -132,7 +132,7 @@ def updater(
         settings, counters = state[HYPER], spec.flatten_up_to(state["votes"])
         threshold, saturation = settings["threshold"], settings["depth"]
         loss_ratio = (state["last_loss"] / state["first_loss"]).nan_to_num(1).clamp(0.1, 1)
-        scheduled = schedule.formula(state["count"], **settings["rate"]) * state.get(LR_SCALE, 1)
+        scheduled = schedule.formula(state["count"], **settings["rate"])
         rate = loss_ratio ** settings["loss_steering"] * scheduled
         reset = (threshold * (MAX_RESET - RESET_STEPS * rate).clamp_min(MIN_RESET)).round()
         if by_sign:
