@@ -26,6 +26,7 @@ EXPORTED = (
     "text_field",
     "token_dtype",
     "split_by",
+    "readers",
     "chats",
 )
 

@@ -29,9 +29,9 @@ class TextOptions(TrainOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        names = (name.lower() for name in self.given("data", "val_data").values())
-        if self.token_dtype and not any(name.endswith(".bin") for name in names):
-            raise ValueError("--token_dtype is for a .bin file of token ids")
+        paths = map(Path, self.given("data", "val_data").values())
+        if self.token_dtype and not any(x.is_dir() or x.suffix.lower() == ".bin" for x in paths):
+            raise ValueError("--token_dtype is for a .bin file of token ids, or a folder of them")
 
 
 @dataclass(frozen=True, kw_only=True)

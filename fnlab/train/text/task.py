@@ -21,9 +21,11 @@ from fnlab.methods.language import nats_per_byte
 from fnlab.train.configs import (
     Config,
     base_config,
+    describe_readers,
     describe_split,
     resumed_config,
     splits_by_content,
+    uses_legacy_readers,
 )
 from fnlab.train.text.chats import are_chats, trains_on_chats
 from fnlab.train.text.options import TextOptions
@@ -64,7 +66,8 @@ class TextTask:
         if tokenizer is None and (earlier := stored or base_config(options)):
             tokenizer = saved_tokenizer(earlier)
         by_content = splits_by_content(stored)
-        reading = options.given("text_field", "token_dtype")
+        legacy = uses_legacy_readers(stored)
+        reading = options.given("text_field", "token_dtype") | {"legacy": legacy}
         choice = {"tokenizer": tokenizer} if tokenizer else options.given("tokenizer", "vocab_size")
         corpus = load_text(options.data, **choice, **reading)
         self.tokenizer, self.context, self.documents = corpus.tokenizer, context, corpus.documents
@@ -77,6 +80,7 @@ class TextTask:
             "val_digest": val.digest if val else None,
             "saved_tokenizer": self.tokenizer.to_json(),
             **describe_split(by_content),
+            **describe_readers(legacy),
         }
 
     def __str__(self) -> str:
