@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from fnlab.data.series.layout import ID_NAMES, Layout
+from fnlab.data.series.layout import CLOSE_NAMES, ID_NAMES, Layout
 from fnlab.data.series.names import DATE, MONTH, PERIOD, YEAR, date_headers, mostly_matches, plain
 from fnlab.data.series.numbers import is_numeric
 from fnlab.data.series.time_columns import from_parts, part_numbers
@@ -50,6 +50,8 @@ def unpivot(table: pd.DataFrame, times: list[str], layout: Layout) -> tuple[pd.D
 
 def split_bars(table: pd.DataFrame, layout: Layout) -> dict[str, pd.DataFrame]:
     """A table for each ticker in names such as `AAPL.Close`, or else the one table, under `""`."""
+    if set(map(plain, table.columns)) & {"target", *CLOSE_NAMES}:
+        return {"": table}
     tickers: dict[str, dict[str, str]] = {}
     for name in table.columns:
         if field := next(filter(None, (re.search(f"(?i){x}", name) for x in BAR_FIELDS)), None):
@@ -61,14 +63,14 @@ def split_bars(table: pd.DataFrame, layout: Layout) -> dict[str, pd.DataFrame]:
         if len(fields) > 2 and "close" in map(plain, fields.values())
     }
     columns = [name for fields in bars.values() for name in fields]
-    if len(bars) > 1 and "" not in bars and not any(map(layout.names, columns)):
+    if len(bars) > 1 and not any(map(layout.names, columns)):
         shared = [name for name in table.columns if name not in columns]
         return {
             ticker: table[[*shared, *fields]].rename(columns=fields)
             for ticker, fields in bars.items()
             if any(is_numeric(table[name]) for name in fields)
         }
-    fields = bars.get("") or next(iter(bars.values()), None) or _unnamed_close(table)
+    fields = next(iter(bars.values()), None) or _unnamed_close(table)
     closes = {x: y for x, y in fields.items() if "close" in y.lower() and not layout.names(x)}
     return {"": table.rename(columns=closes)}
 
@@ -119,7 +121,8 @@ def _numbered(table: pd.DataFrame) -> list[str]:
     names = [name for name in table.columns if re.fullmatch(rf"{re.escape(prefix)}\d+", name)]
     names = names if names and is_numeric(table[names[0]]) else names[1:]  # M4 has names in V1.
     ids = table.columns.drop(names)
-    has_names = any(plain(name) in ID_NAMES or not is_numeric(table[name]) for name in ids)
+    has_ids = len(table) < len(names) and not ID_NAMES.isdisjoint(map(plain, ids))
+    has_names = has_ids or not all(is_numeric(table[name]) for name in ids)
     is_distinct = has_names and not table[ids].duplicated().any()
     return names if len(names) >= MIN_NUMBERED and is_distinct else []
 

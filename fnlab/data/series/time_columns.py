@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fnlab.data.series.dates import four_digit_years
-from fnlab.data.series.layout import Layout
+from fnlab.data.series.layout import ID_NAMES, Layout
 from fnlab.data.series.names import (
     DATE,
     MONTHS,
@@ -12,6 +12,7 @@ from fnlab.data.series.names import (
     TIME_NAMES,
     YEAR,
     YEAR_IN_TEXT,
+    date_headers,
     find,
     mostly_matches,
     part_of,
@@ -146,6 +147,8 @@ def _part_columns(table: pd.DataFrame) -> list[str]:
 
 def _unnamed_times(table: pd.DataFrame) -> list[str]:
     """A column of text with years in it, or a leading one of numbers that count up as times do."""
+    if date_headers(table.columns):
+        return []
     top = table.iloc[: np.clip(len(table) // 2, 4, 200)]  # The last rows may be notes.
     for name in top.columns:
         if mostly_matches(top[name], YEAR_IN_TEXT.pattern) and top[name].nunique() > 1:
@@ -154,7 +157,7 @@ def _unnamed_times(table: pd.DataFrame) -> list[str]:
         numbers = pd.to_numeric(top[name], errors="coerce").astype(float)
         gaps = numbers.drop_duplicates().diff().iloc[1:]
         is_even = len(gaps) > 1 and gaps.eq(gaps.median()).mean() > 0.5
-        is_row_number = numbers.is_unique and name == top.columns[0]
+        is_row_number = numbers.is_unique and name == top.columns[0] and plain(name) not in ID_NAMES
         is_counter = is_even and (is_row_number or numbers.min() > 1700)
         is_sorted = min(gaps.gt(0).sum(), gaps.lt(0).sum()) <= len(gaps) / 10
         is_stamp = is_sorted and mostly_matches(top[name], DIGITS_STAMP)

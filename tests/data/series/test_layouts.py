@@ -156,6 +156,18 @@ LAYOUTS = {
         csv(across([f"d_{i}" for i in STEPS], state="CA", id=["A", "B"], item=["x", "y"])),
         series(STEPS, "A", "B"),
     ),
+    "numbered days and ids": (
+        csv(across([f"d_{i}" for i in STEPS], id=[1, 2])),
+        series(STEPS, "1", "2"),
+    ),
+    "years across, and in the names": (
+        csv(across(YEARS.year, Indicator=["GDP (2010 $)", "GDP (2015 $)"])),
+        series(YEARS, "GDP (2010 $)", "GDP (2015 $)"),
+    ),
+    "a target beside bars": (
+        csv(bars_at(DAYS, "oil_{}", Date="%F").assign(target=VALUES[:, 0])),
+        series(DAYS, "target"),
+    ),
     "years across": (
         '"Source","WDI",\n\n"Updated","2024-06-28",\n\n'
         + csv(across(YEARS.year, Country=["A", "B"], Code=["a", "b"])).replace("\n", ",\n"),
