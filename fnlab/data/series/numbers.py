@@ -93,7 +93,8 @@ def _default_decimal_mark(cells: pd.Series, lines: pd.Index, attrs: dict) -> str
     A point may separate thousands in a file with semicolons, or where 934 stands beside 1.225.
     """
     grouped = attrs.get("separator") == ";" or cells.str.fullmatch(r"[-+]?\d+").any()
-    ambiguous = cells.str.contains("[.,]" if grouped else ",")
+    is_workbook = attrs.get("separator", "") is None  # Its numbers arrive with a decimal point.
+    ambiguous = cells.str.contains("[.,]" if grouped and not is_workbook else ",")
     if ambiguous.any():
         row = ambiguous.index[ambiguous][0]
         raise ValueError(

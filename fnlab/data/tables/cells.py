@@ -25,11 +25,12 @@ def read_cells(path: Path, header: Header) -> Iterator[pd.DataFrame]:
     if format_suffix(path) in EXCEL:
         yield from _frames(_sheet_rows(path), header, separator=None)
         return
+    with open_text(path, errors="replace") as file:
+        if "\0" in file.read(200):
+            raise ValueError("it is not text: give it its format's suffix, such as .parquet or .gz")
     csv.field_size_limit(2**31 - 1)  # A cell may hold a whole document.
     with open_text(path) as file:
         top = list(islice(file, SEARCHED_ROWS))
-        if any("\0" in line for line in top[:1]):
-            raise ValueError("it is neither text nor named as a Parquet, Excel or compressed file")
         separator = _find_separator(top, otherwise="," if format_suffix(path) in CSV else " ")
         yield from _frames(_split(chain(top, file), separator), header, separator)
 

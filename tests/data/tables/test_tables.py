@@ -100,6 +100,7 @@ def test_rows_are_numbered_by_line_with_or_without_a_header(tmp_path):
         ("t.csv", b"a,b\n1,\xe9\n", "line 2: not UTF-8"),
         ("t.jsonl", b'{"a": 1}\n\n{"a"\n', "line 3: not JSON"),
         ("t.csv.gz", b"a,b\n", "Not a gzipped file"),
+        ("t.csv", b"PAR1\0\xe9", "suffix, such as .parquet"),
         ("t.parquet", b"a,b\n1,2\n", "Parquet"),
         ("t.xlsx", b"a,b\n", "not a workbook"),
     ],
