@@ -133,14 +133,14 @@ def are_closes(targets: Iterable[str]) -> bool:
 def _describes_rows(cells: pd.Series, times: pd.Series, first: str) -> bool:
     """Whether a column of numbers counts the rows, restates their times or gives their place."""
     name = plain(str(cells.name))
-    numbers = pd.to_numeric(cells.iloc[:1000], errors="coerce").astype(float)
+    numbers = pd.to_numeric(cells.iloc[:200], errors="coerce").astype(float)
     is_whole = bool((numbers.dropna() % 1 == 0).all())
     counts_up = numbers.diff().eq(1).mean() > 0.9
     if name in COUNTER_NAMES or (cells.name == first and counts_up):
         return is_whole and (counts_up or numbers.is_unique)
     if part := part_of(cells):
         return is_whole and numbers.max() <= PARTS[part][0]
-    if times.dtype.kind == "M" and (numbers - times.dt.year.iloc[:1000]).abs().le(1).all():
+    if times.dtype.kind == "M" and (numbers - times.iloc[:200].dt.year).abs().le(1).all():
         return True
     return name in ("latitude", "longitude", "elevation") and numbers.diff().eq(0).mean() > 0.9
 

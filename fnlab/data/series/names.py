@@ -77,5 +77,5 @@ def date_headers(header: Iterable[str]) -> list[str]:
 def mostly_matches(cells: pd.Series, pattern: str) -> bool:
     """Whether at least half of the first cells begin with the pattern."""
     matches = re.compile(pattern, re.IGNORECASE).match
-    first = cells.array[:200].to_numpy(object)
+    first = cells.array[: 200 if cells.dtype.kind == "O" else 20].to_numpy(object)
     return 2 * sum(bool(matches(str(cell))) for cell in first) >= max(1, len(first))

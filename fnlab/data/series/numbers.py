@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from fnlab.data.series.names import mostly_matches
+
 MISSING = [
     "", "na", "n/a", "n.a.", "n.a", "n.d.", "k.a.", "<na>", "nan", "null", "none", "missing",
     "#n/a", "#na", "#nv", "#value!", "#div/0!", "#ref!", "#num!",
@@ -30,6 +32,8 @@ def is_numeric(cells: pd.Series) -> bool:
     """Whether most cells are meant as numbers. The others are then mistakes, and not labels."""
     if cells.dtype.kind != "O":
         return cells.dtype.kind in "iuf" and bool(cells.notna().any())
+    if mostly_matches(cells.iloc[:: len(cells) // 200 + 1], r"-?\d"):  # The usual case.
+        return True
     cells = cells[cells != ""]
     cells = cells.iloc[:: len(cells) // 5000 + 1].str.lower()
     filled = cells[~cells.isin(MISSING)].str.replace(CURRENCY_CODE, "", regex=True)

@@ -168,7 +168,7 @@ def _unnamed_times(table: pd.DataFrame) -> list[str]:
 
 def _clock_columns(table: pd.DataFrame, date: str) -> list[str]:
     """The columns that give the time of day, if the dates have none."""
-    days = table[date].iloc[:1000].astype("string").str.replace(MIDNIGHT, "", regex=True)
+    days = table[date].iloc[:200].astype("string").str.replace(MIDNIGHT, "", regex=True)
     if days.str.contains(CLOCK).any():
         return []
     clocks = [x for x in table.columns if x != date and mostly_matches(table[x], CLOCK)]
