@@ -133,16 +133,17 @@ def are_closes(targets: Iterable[str]) -> bool:
 def _describes_rows(cells: pd.Series, times: pd.Series, first: str) -> bool:
     """Whether a column of numbers counts the rows, restates their times or gives their place."""
     name = plain(str(cells.name))
-    numbers = pd.to_numeric(cells.iloc[:200], errors="coerce").astype(float)
-    is_whole = bool((numbers.dropna() % 1 == 0).all())
-    counts_up = numbers.diff().eq(1).mean() > 0.9
+    numbers = pd.to_numeric(cells.iloc[:200], errors="coerce").to_numpy(float, na_value=np.nan)
+    is_whole, gaps = not np.any(numbers % 1 > 0), np.diff(numbers, prepend=np.nan)
+    counts_up = np.mean(gaps == 1) > 0.8
     if name in COUNTER_NAMES or (cells.name == first and counts_up):
-        return is_whole and (counts_up or numbers.is_unique)
+        return bool(is_whole and (counts_up or len(set(numbers)) == len(numbers)))
     if part := part_of(cells):
-        return is_whole and numbers.max() <= PARTS[part][0]
-    if times.dtype.kind == "M" and (numbers - times.iloc[:200].dt.year).abs().le(1).all():
-        return True
-    return name in ("latitude", "longitude", "elevation") and numbers.diff().eq(0).mean() > 0.9
+        return is_whole and not np.any(numbers > PARTS[part][0])
+    if name in ("latitude", "longitude", "elevation"):
+        return bool(np.mean(gaps == 0) > 0.8)
+    is_dated = times.dtype.kind == "M"
+    return is_dated and bool(np.all(abs(numbers - pd.DatetimeIndex(times.iloc[:200]).year) <= 1))
 
 
 def _names_series(cells: pd.Series, times: pd.Series) -> bool:
