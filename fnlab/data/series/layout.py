@@ -134,7 +134,7 @@ def _describes_rows(cells: pd.Series, times: pd.Series, first: str) -> bool:
     """Whether a column of numbers counts the rows, restates their times or gives their place."""
     name = plain(str(cells.name))
     numbers = pd.to_numeric(cells.iloc[:200], errors="coerce").to_numpy(float, na_value=np.nan)
-    is_whole, gaps = not np.any(numbers % 1 > 0), np.diff(numbers, prepend=np.nan)
+    is_whole, gaps = not np.any(numbers > np.floor(numbers)), np.diff(numbers, prepend=np.nan)
     counts_up = np.mean(gaps == 1) > 0.8
     if name in COUNTER_NAMES or (cells.name == first and counts_up):
         return bool(is_whole and (counts_up or len(set(numbers)) == len(numbers)))
