@@ -9,11 +9,12 @@ lazy from fnlab.data.images.captioned import (
     load_examples as load_examples,
 )
 lazy from fnlab.data.images.codecs import load_codec as load_codec
-lazy from fnlab.data.images.image_set import find_splits as find_splits, load_images as load_images
+lazy from fnlab.data.images.image_set import load_images as load_images
 lazy from fnlab.data.images.latents import (
     load_latents as load_latents,
     synthetic_latents as synthetic_latents,
 )
+lazy from fnlab.data.images.parts import find_splits as find_splits
 lazy from fnlab.data.images.vocabulary import Vocabulary as Vocabulary
 lazy from fnlab.data.shapes import draw_shapes as draw_shapes
 lazy from fnlab.data.text.corpus import Corpus as Corpus, load_text as load_text

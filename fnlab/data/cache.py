@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -19,14 +19,9 @@ TICK_NS = 2 * 10**9
 HASHES = "hashes.json"
 OUTDATED = "source-changed"  # Marks an entry whose files changed while it was being built.
 
-
-class _Stamp(NamedTuple):
-    """What tells that a file is unchanged without reading it."""
-
-    inode: int
-    size: int
-    modified: int
-    changed: int  # This catches an edit that keeps the size and restores the modification time.
+# What tells that a file is unchanged without reading it: its inode, its size and two times. The
+# time of the last change catches an edit that keeps the size and restores the modification time.
+type Stamp = tuple[int, int, int, int]
 
 
 def prepared(
@@ -37,7 +32,8 @@ def prepared(
     Files count by their paths and content, so touching one builds nothing. Settings count by their
     `repr`, so pass a large array as its `digest`.
     """
-    paths = [os.fspath(file.absolute()) for file in files]
+    here = str(Path.cwd()) if files else ""
+    paths = [os.path.join(here, file) for file in files]  # noqa: PTH118  (`absolute` is slow.)
     now, stamps = time.time_ns(), _stamps(paths)
     hashes = _content_hashes(paths, stamps, now) if files else []
 
@@ -50,22 +46,22 @@ def prepared(
     return cached(kind, key, build_and_check, lambda entry: (entry / OUTDATED).exists())
 
 
-def _stamps(paths: list[str]) -> list[_Stamp]:
-    return [_Stamp(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in map(os.stat, paths)]
+def _stamps(paths: list[str]) -> list[Stamp]:
+    return [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in map(os.stat, paths)]
 
 
-def _content_hashes(paths: list[str], stamps: list[_Stamp], now: int) -> list[str]:
+def _content_hashes(paths: list[str], stamps: list[Stamp], now: int) -> list[str]:
     """Each file's hash. The hashes are cached, and a file is read only if its stamp is new."""
     key, known = digest(ascii(paths)), dict[str, str]()
     entry = cached("file_hashes", key, lambda folder: None)
     with suppress(FileNotFoundError):
         known = json.loads((entry / HASHES).read_bytes())
     hashes, settled = list[str](), dict[str, str]()
-    for index, (path, stamp) in enumerate(zip(paths, stamps, strict=True)):
-        name = f"{index} {stamp.inode} {stamp.size} {stamp.modified} {stamp.changed}"
-        content = known.get(name) or _hash_if_readable(Path(path))
+    for index, (inode, size, modified, changed) in enumerate(stamps):
+        name = f"{index} {inode} {size} {modified} {changed}"
+        content = known.get(name) or _hash_if_readable(Path(paths[index]))
         hashes.append(content or name)
-        if content and min(abs(now - stamp.modified), abs(now - stamp.changed)) >= TICK_NS:
+        if content and abs(now - modified) >= TICK_NS and abs(now - changed) >= TICK_NS:
             settled[name] = content
 
     def write(folder: Path) -> None:

@@ -46,18 +46,22 @@ def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
         yield parent, names
 
 
-def list_files(folder: Path) -> list[Path]:
-    """The files that `walk` finds, in the same order on every system.
+def list_files(path: Path) -> list[Path]:
+    """A file itself, or the files that `walk` finds in a folder, in one order on every system.
 
     A folder that links lead to more than once is listed once.
     """
-    files: list[Path] = []
-    visited = set[Path]()
-    for parent, names in walk(folder):
+    if not path.exists():
+        raise ValueError(f"{path} does not exist")
+    if not path.is_dir():
+        return [path]
+    files, visited = dict[tuple[str, ...], Path](), set[Path]()
+    for parent, names in walk(path):
         if (real := parent.resolve()) not in visited:
             visited.add(real)
-            files += (parent / name for name in names)
-    return sorted(filter(Path.is_file, files), key=lambda file: file.parts)
+            parts = parent.parts
+            files |= {(*parts, name): parent / name for name in names}
+    return [file for _, file in sorted(files.items()) if file.is_file()]
 
 
 def top_files(folder: Path) -> list[Path]:

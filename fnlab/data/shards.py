@@ -4,9 +4,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from fnlab.data.folders import list_files
+from fnlab.data.tables import natural_key
+
 SPLIT_NAME = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|(val)(?:id|idation)?|(test))(?![a-z])")
 DOCUMENTATION = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog)([-_.].*)?|prepare\.py"
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)([-_.].*)?"
     r"|dataset_(infos?|dict)\.json",
     re.IGNORECASE,
 )
@@ -15,6 +18,12 @@ DOCUMENTATION = re.compile(
 def is_documentation(path: Path) -> bool:
     """Whether a file describes a data set, as a README or a licence does."""
     return bool(DOCUMENTATION.fullmatch(path.name))
+
+
+def data_files(path: Path) -> list[Path]:
+    """The file itself, or the files in a folder without its documentation, in natural order."""
+    files = [file for file in list_files(path) if file == path or not is_documentation(file)]
+    return sorted(files, key=natural_key)
 
 
 def split_of(name: Path | str) -> str:

@@ -10,6 +10,7 @@ from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any
 
+from fnlab.data.shards import split_of
 from fnlab.data.tables import format_suffix, open_text, read_rows
 from fnlab.data.tables.files import JSON, PARQUET, naming_errors
 
@@ -18,7 +19,10 @@ FILE_COLUMNS = ("filename", "imagefilename", "filepath", "imagepath", "file", "p
 TEXT_COLUMNS = (
     "text", "caption", "captions", "prompt", "description", "comment", "sentences", "label", "class"
 )  # fmt: skip
-OTHER_COLUMNS = re.compile(r"id|.*[\W_]id|key|split|set|source|licen[cs]e|md5|sha\d*|.*(url|path)")
+OTHER_COLUMNS = re.compile(
+    r"id|.*[\W_]id|key|split|set|source|licen[cs]e|md5|sha\d*|.*(url|path)|status|error.*|exif"
+)
+LABELS = re.compile(r"label|class|cls|target|categor|caption|metadata", re.IGNORECASE)
 NOT_WORDS = re.compile(r"[\W\d]*|\w+://.*|\S+\.[a-z]{3,4}(#\d+)?|True|False|None", re.IGNORECASE)
 SAMPLED_ROWS = 200
 
@@ -104,7 +108,9 @@ def caption_columns(table: Path, rows: list[Row], labels: Sequence[str] = ()) ->
         raise ValueError(
             f"{table}: the captions could be any of {', '.join(worded)}; name that column 'text'"
         )
-    return worded or (names if len(names) == 1 else [])
+    # Numbers may be anything, such as a partition, unless a name says that they are labels.
+    is_label = len(names) == 1 and (LABELS.search(table.name + names[0]) or split_of(table.name))
+    return worded or (names if is_label else [])
 
 
 def caption_texts(cell: object) -> list[str]:

@@ -19,8 +19,10 @@ from fnlab.data.folders import SAMPLE_MARK
 from fnlab.data.images.caption_embeddings import embed_captions
 from fnlab.data.images.codecs import Codec, encode_images, load_codec
 from fnlab.data.images.files import to_image
-from fnlab.data.images.image_set import ImageSet, ImageSource, find_splits, load_images
+from fnlab.data.images.image_set import ImageSet, ImageSource, load_images
 from fnlab.data.images.latents import LatentSet, is_latents, load_latents, synthetic_latents
+from fnlab.data.images.packed import is_shard
+from fnlab.data.images.parts import find_splits
 from fnlab.data.images.pretrained import full_name
 from fnlab.data.images.splits import split_rows, split_rows_by_position
 from fnlab.data.images.vocabulary import NO_WORDS, Vocabulary
@@ -285,12 +287,12 @@ def load_captioned(
     elif data == "synthetic":
         source = synthetic_latents(num_samples, 0)
     else:
-        part: ImageSource = Path(data)
-        if Path(data).is_dir():
-            part, held_out = find_splits(data, legacy=legacy)
+        part, held_out = _parts(Path(data), legacy)
         source = encoders.read(part, num_workers, legacy=legacy)
     val_part = val_data or held_out
     val = encoders.read(val_part, num_workers, source, legacy) if val_part else None
+    if not val_data and _has_captions(source) and not _has_captions(val):
+        val = None  # A competition's test images have no labels, so they cannot validate.
     if by_content:
         # Generated examples were never compressed: two that look alike are separate draws.
         rows, held = split_rows(source, val, lossy=data not in (None, "synthetic"))
@@ -318,10 +320,10 @@ def load_examples(
     num_workers: int | None = None,
     device: torch.device | str = "cpu",
 ) -> Examples:
-    """Load and encode a whole set with a run's encoders, in order to score the run on it.
+    """Load and encode a set with a run's encoders, in order to score the run on it.
 
     Args:
-        data: A folder of images, or precomputed latents.
+        data: Images or precomputed latents. If `find_splits` holds out a part, only that is read.
         encoders: The encoders that `load_captioned` returned for the training data.
         num_workers: The number of processes that read images, as for `load_images`.
         device: Where pretrained encoders run.
@@ -335,7 +337,17 @@ def load_examples(
     Example:
         >>> test = load_examples("photos/test", encoders)  # doctest: +SKIP
     """
-    return _shuffled_examples(encoders.read(data, num_workers), encoders, device)
+    _, held_out = _parts(Path(data))
+    return _shuffled_examples(encoders.read(held_out or data, num_workers), encoders, device)
+
+
+def _has_captions(source: ImageSet | LatentSet | None) -> bool:
+    return isinstance(source, ImageSet) and any(source.captions)
+
+
+def _parts(data: Path, legacy: bool = False) -> tuple[ImageSource, ImageSource | None]:
+    has_parts = data.is_dir() or (data.is_file() and is_shard(data))
+    return find_splits(data, legacy=legacy) if has_parts else (data, None)
 
 
 def _shuffled_examples(

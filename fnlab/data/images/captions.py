@@ -8,13 +8,14 @@ from pathlib import Path
 
 from fnlab.data.folders import top_files, walk
 from fnlab.data.images.caption_tables import (
+    NOT_WORDS,
     ImageNames,
     caption_texts,
     path_key,
     read_captions,
     read_json,
 )
-from fnlab.data.shards import is_documentation, split_of
+from fnlab.data.shards import SPLIT_NAME, is_documentation, split_of
 from fnlab.data.tables import is_table, open_text
 from fnlab.data.tables.files import naming_errors
 
@@ -27,11 +28,13 @@ METADATA = ("metadata.jsonl", "metadata.csv")
 SPLITS = ("train", "val", "valid", "validation", "test")  # Held out in this order of preference.
 # A folder that is named after what it holds, and not after what the images show.
 CONTAINER = re.compile(
-    rf"({'|'.join(SPLITS)})\d*|(.*[\W_])?(images?|imgs?|photos|pictures|dataset)( .*\d)?",
+    rf"({'|'.join(SPLITS)})\d*|(.*[\W_])?(images?|imgs?|photos|pictures|dataset)( .*\d)?"
+    r"|(images?|imgs?)[\W_].*",
     re.IGNORECASE,
 )
 CAPTION_TABLE = re.compile(r"caption|(?<!lemma)\.token\b", re.IGNORECASE)  # Flickr's are `.token`.
 REPEATS = re.compile(r"([1-9]\d{0,2})_(.+)")  # kohya's `10_red fox`.
+BOXES = re.compile(r"(\d+( [\d.e-]+){4,}\s*)+")  # YOLO's labels, which are named like captions.
 
 type Listing = dict[Path, list[str]]  # The names of the files in each folder.
 type Captions = dict[Path, list[str]]
@@ -47,11 +50,9 @@ def find_images(source: Path | str, *, legacy: bool = False) -> Captions:
     if not source.exists():
         raise ValueError(f"{source} does not exist")
     folder = source if source.is_dir() else source.parent
-    everything = dict(walk(folder))
-    images = _select(everything, IMAGE_SUFFIXES)
-    listing = {
-        x: sorted(set(names).difference(images.get(x, ()))) for x, names in everything.items()
-    }
+    listing = dict(walk(folder))
+    images = select_files(listing, IMAGE_SUFFIXES)
+    listing |= {x: sorted(set(listing[x]).difference(names)) for x, names in images.items()}
     if not images:
         raise ValueError(f"{folder} holds no images, and no Parquet or tar files with images")
     paths = [parent / name for parent, names in images.items() for name in names]
@@ -65,9 +66,12 @@ def find_images(source: Path | str, *, legacy: bool = False) -> Captions:
             raise ValueError(f"{source} gives no captions for the images in {folder}")
     else:
         captions = _sidecars(listing, images, (".caption", ".txt"))
+        if not legacy and all(BOXES.fullmatch(texts[0]) for texts in captions.values()):
+            captions = {}
         captions |= _metadata(folder, listing, paths)
     if len(captions) < len(paths) and not legacy:
         found = _sidecars(listing, images, (".json", ".cls"))
+        found = found or _text_folders(listing, images, paths)
         if len(found) < len(paths):
             tables = _other_tables(folder, listing, images)
             found |= _listed(tables, paths, guess=not has_classes)
@@ -77,6 +81,8 @@ def find_images(source: Path | str, *, legacy: bool = False) -> Captions:
         if captions or not has_classes or 2 * len(found) > len(paths):  # Else they are notes.
             captions = found | captions
     if captions:
+        # As in kohya, the folder's name stands in, which is how regularisation images are named.
+        captions = {x: [classes[x.parent]] for x in paths if repeats} | captions
         _require_captions([path for path in paths if path not in captions])
         distinct = {path: list(dict.fromkeys(map(_clean, captions[path]))) for path in paths}
         return {x: texts * repeats.get(x.parent, 1) for x, texts in distinct.items()}
@@ -86,7 +92,7 @@ def find_images(source: Path | str, *, legacy: bool = False) -> Captions:
     return dict(zip(paths, rows, strict=True))
 
 
-def _select(listing: Listing, endings: tuple[str, ...]) -> Listing:
+def select_files(listing: Listing, endings: tuple[str, ...]) -> Listing:
     chosen = {p: [n for n in names if n.lower().endswith(endings)] for p, names in listing.items()}
     return {parent: names for parent, names in chosen.items() if names}
 
@@ -108,6 +114,11 @@ def _metadata(folder: Path, listing: Listing, paths: list[Path]) -> Captions:
     return captions
 
 
+def may_list_captions(file: Path) -> bool:
+    is_text = file.suffix.lower() in (".txt", ".token")
+    return (is_text or is_table(file)) and not is_documentation(file)
+
+
 def _other_tables(folder: Path, listing: Listing, images: Listing) -> list[Path]:
     """The files that may list captions, in the folder or beside one such as `train2017/`."""
     files: list[Path] = []
@@ -116,20 +127,25 @@ def _other_tables(folder: Path, listing: Listing, images: Listing) -> list[Path]
         taken = {*pictures, *(name.rpartition(".")[0] for name in pictures)}  # By sidecar files.
         files += (parent / name for name in names if name.rpartition(".")[0] not in taken)
     above, split = folder, split_of(folder.name)
-    while CONTAINER.fullmatch(above.name):
+    # Beside a split's folder, a table of any name may label its images, as Kaggle's do.
+    is_split = bool(split) and (CONTAINER.fullmatch(folder.name) or _has_other_splits(folder))
+    while is_split or CONTAINER.fullmatch(above.name):
         above = above.parent
         for parent in filter(Path.is_dir, (above, above / "annotations")):
             for file in top_files(parent):
                 own = split_of(file.name) if split else ""
-                if own == split if own else CAPTION_TABLE.search(file.name):
+                is_shared = CAPTION_TABLE.search(file.name) or (is_split and is_table(file))
+                if own == split if own else is_shared:
                     files.append(file)
-    tables = [
-        file
-        for file in files
-        if (is_table(file) or file.suffix.lower() in (".txt", ".token"))
-        and not is_documentation(file)
-    ]
+        is_split = False
+    tables = list(filter(may_list_captions, files))
     return [table for table in tables if CAPTION_TABLE.search(table.name)] or tables
+
+
+def _has_other_splits(folder: Path) -> bool:
+    """Whether a folder such as `seg_train` has one such as `seg_test` beside it."""
+    names = [SPLIT_NAME.sub("", x.name.lower()) for x in folder.parent.iterdir()]
+    return names.count(SPLIT_NAME.sub("", folder.name.lower())) > 1
 
 
 def _listed(
@@ -164,7 +180,7 @@ def _listed(
 def _sidecars(listing: Listing, images: Listing, suffixes: tuple[str, ...]) -> Captions:
     """The captions in files that are named after an image."""
     captions = {}
-    for parent, names in _select(listing, suffixes).items():
+    for parent, names in select_files(listing, suffixes).items():
         exact, loose = set(names), {path_key(name): name for name in names}
         for image in images.get(parent, []):
             wanted = [a + b for a in (image, Path(image).stem) for b in suffixes]
@@ -173,6 +189,20 @@ def _sidecars(listing: Listing, images: Listing, suffixes: tuple[str, ...]) -> C
             if texts := next(filter(None, read), None):
                 captions[parent / image] = texts
     return captions
+
+
+def _text_folders(listing: Listing, images: Listing, paths: list[Path]) -> Captions:
+    """The captions in files that are named after the images, but lie apart. Each line is one."""
+    apart = select_files({x: listing[x] for x in listing if x not in images}, (".caption", ".txt"))
+    known, captions = ImageNames(paths if apart else []), dict[Path, list[str]]()
+    for parent, names in apart.items():
+        for file in (parent / name for name in names):
+            stem = f"{parent.name}/{file.stem}"
+            if path := known.find(parent, stem) or known.find(parent, file.stem):
+                with naming_errors(file), open_text(file) as lines:
+                    texts = [x for x in map(str.strip, lines) if not NOT_WORDS.fullmatch(x)]
+                captions.setdefault(path, []).extend(texts)
+    return {path: texts for path, texts in captions.items() if texts}
 
 
 def _read_sidecar(path: Path) -> list[str]:

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import re
 import statistics
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -16,14 +15,12 @@ import numpy as np
 
 from fnlab.core.ranges import require_at_least
 from fnlab.data.cache import digest, prepared, row_chunks
-from fnlab.data.folders import walk
-from fnlab.data.images.captions import IMAGE_SUFFIXES, SPLITS, find_images
+from fnlab.data.images.captions import find_images
 from fnlab.data.images.files import ImageFile, read_images, short_side
-from fnlab.data.images.packed import find_shards, is_shard, read_shard
-from fnlab.data.shards import split_shards
+from fnlab.data.images.packed import find_shards, read_shard
 from fnlab.data.workers import parallel_map
 
-FORMAT = 2  # Part of the cache key: raise it when the same files give other pixels.
+FORMAT = 3  # Part of the cache key: raise it when the same files give other pixels.
 LARGEST_DEFAULT_SIZE = 32
 SIZE_SAMPLE = 1000  # The default size is measured on at most this many images.
 PACKED_SAMPLE = 256  # Of shards, it is measured on the first images, which wait in memory.
@@ -57,49 +54,6 @@ def image_set(pixels: np.ndarray, captions: list[str], known_digest: str = "") -
     ids = {caption: i for i, caption in enumerate(sorted(set(captions)))}
     caption_ids = np.array([ids[caption] for caption in captions], dtype=np.int64)
     return ImageSet(pixels, caption_ids, list(ids), known_digest or digest(pixels, *captions))
-
-
-def find_splits(
-    folder: Path | str, *, legacy: bool = False
-) -> tuple[ImageSource, ImageSource | None]:
-    """Find the training part and the held-out part of an image data set.
-
-    Args:
-        folder: It may hold `train/` beside `val/`, `valid/`, `validation/` or `test/`, of which the
-            first that exists is held out. Shards are told apart by the same words in their paths.
-        legacy: As for `load_images`.
-
-    Returns:
-        Two folders or two lists of shards, for `load_images`. The second may be None. With no
-            part named for training, the result is `(folder, None)`.
-
-    Raises:
-        ValueError: If `folder` is not a folder.
-
-    Example:
-        >>> train, held_out = find_splits("photos")  # doctest: +SKIP
-    """
-    if not (folder := Path(folder)).is_dir():
-        raise ValueError(f"{folder} is not a folder")
-    if not legacy and (shards := find_shards(folder)):
-        train_shards, held_out_shards = split_shards(folder, shards)
-        return train_shards, held_out_shards or None
-    listing = dict(walk(folder))
-    # Only folders with files count, so that one which holds nothing but runs changes nothing.
-    tops = [x.relative_to(folder).parts[0] for x, names in listing.items() if names and x != folder]
-    ending = "" if legacy else r"(20\d\d|[-_]images)$"  # As in `train2017` or `train_images`.
-    inside = {re.sub(ending, "", name.lower()): folder / name for name in tops}
-    train = inside.get("train")
-    held_out = next((inside[name] for name in SPLITS[1:] if name in inside), None)
-    if train is None or len(inside) < len(set(map(str.lower, tops))):
-        return folder, None
-    if held_out is None and len(inside) > 1:
-        # Beside `car/` and `plane/`, a `train/` that holds only images is a class, not a split.
-        names = [name.lower() for name in listing[train]]
-        is_flat = tops.count(train.name) == 1 and names
-        if is_flat and all(name.endswith((*IMAGE_SUFFIXES, ".db", ".ini")) for name in names):
-            return folder, None
-    return train, held_out
 
 
 def load_images(
@@ -144,7 +98,7 @@ def load_images(
     if channels not in (None, 1, 3):
         raise ValueError(f"channels must be 1 or 3, got {channels}")
     require_at_least(0, num_workers=num_workers)
-    shards = [] if legacy else _shards(folder)
+    shards = folder if isinstance(folder, list) else [] if legacy else find_shards(Path(folder))
     found = {} if shards or isinstance(folder, list) else find_images(folder, legacy=legacy)
     paths = shards or list(found)
 
@@ -167,7 +121,7 @@ def load_images(
     try:
         entry = prepared("images", paths, build, captions=json.dumps([*found.values()]), **settings)
     except OSError as error:  # Such as a broken link.
-        if error.filename not in {str(path.absolute()) for path in paths}:
+        if Path(error.filename or "").absolute() not in {path.absolute() for path in paths}:
             raise
         raise ValueError(f"cannot read the image {error.filename}: {error.strerror}") from None
     shape, captions, content = json.loads((entry / "images.json").read_bytes())
@@ -175,14 +129,6 @@ def load_images(
         name = folder[0] if isinstance(folder, list) else folder
         logging.getLogger(__name__).warning("%s has no captions, so it is unconditional", name)
     return image_set(np.memmap(entry / "pixels", np.uint8, "r", shape=shape), captions, content)
-
-
-def _shards(source: ImageSource | str) -> list[Path]:
-    if isinstance(source, list):
-        return source
-    if (path := Path(source)).is_dir():
-        return find_shards(path)
-    return [path] if path.is_file() and is_shard(path) else []
 
 
 def _default_size(files: list[ImageFile], multiple: int) -> int:

@@ -3,16 +3,19 @@
 import json
 import tarfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 lazy import pyarrow as pa
 lazy import pyarrow.parquet as pq
 
+from fnlab.data.cache import prepared
 from fnlab.data.folders import walk
 from fnlab.data.images.caption_tables import caption_columns, caption_texts
 from fnlab.data.images.captions import IMAGE_SUFFIXES, find_images
 from fnlab.data.images.files import PackedImage
+from fnlab.data.shards import split_of
 from fnlab.data.tables import format_suffix, natural_key, read_rows
 from fnlab.data.tables.files import PARQUET, naming_errors
 
@@ -22,6 +25,8 @@ MAX_ILLUSTRATIONS = 10  # So few image files beside shards belong to a README.
 
 def find_shards(folder: Path) -> list[Path]:
     """The shards of a data set, in natural order. There are none if it consists of image files."""
+    if not folder.is_dir():
+        return [folder] if folder.is_file() and is_shard(folder) else []
     files, pictures = list[Path](), 0
     for parent, names in walk(folder):
         pictures += sum(name.lower().endswith(IMAGE_SUFFIXES) for name in names)
@@ -41,15 +46,35 @@ def read_shard(path: Path) -> Iterator[tuple[PackedImage, list[str]]]:
     return _tar_images(path) if format_suffix(path) in TARS else _parquet_images(path)
 
 
+def unpack_splits(shard: Path) -> Path | None:
+    """The content of a tar, unpacked into the cache, if it has a folder named for training."""
+
+    def build(entry: Path) -> None:
+        with _open_tar(shard) as archive:
+            if any(split_of(Path(name).parent) == "train" for name in archive.getnames()):
+                archive.extractall(entry / "files", filter="data")
+
+    if format_suffix(shard) not in TARS or split_of(shard.name):
+        return None
+    return next(prepared("unpacked", [shard], build).glob("files"), None)
+
+
+@contextmanager
+def _open_tar(path: Path) -> Iterator[tarfile.TarFile]:
+    try:
+        with tarfile.open(path) as archive:
+            yield archive
+    except (tarfile.TarError, OSError, EOFError) as error:
+        raise ValueError(f"cannot unpack {path}: {str(error).splitlines()[0]}") from None
+
+
 def _tar_images(path: Path) -> Iterator[tuple[PackedImage, list[str]]]:
     """A tar is read as the folder that it holds, which is unpacked into a temporary one."""
     with TemporaryDirectory() as folder:
+        with _open_tar(path) as archive:
+            archive.extractall(folder, filter="data")
         try:
-            with tarfile.open(path) as archive:
-                archive.extractall(folder, filter="data")
             images = find_images(folder)
-        except (tarfile.TarError, OSError, EOFError) as error:
-            raise ValueError(f"cannot unpack {path}: {str(error).splitlines()[0]}") from None
         except ValueError as error:
             raise ValueError(str(error).replace(folder, str(path))) from None
         for file, captions in images.items():
@@ -61,6 +86,8 @@ def _parquet_images(path: Path) -> Iterator[tuple[PackedImage, list[str]]]:
     chosen = None
     for line, row in read_rows(path):
         image, place = row.pop(column), f"{path}, row {line}"
+        if image is None and str(row.get("status")).startswith("failed"):
+            continue  # img2dataset keeps a row for each address that it could not download.
         if not (data := image.get("bytes") if isinstance(image, dict) else image):
             raise ValueError(f"{place}: {column!r} does not hold the bytes of an image")
         for name, names in class_names.items():  # A test set may have -1 for a hidden label.

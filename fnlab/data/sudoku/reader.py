@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fnlab.data.folders import list_files
-from fnlab.data.shards import is_documentation
+from fnlab.data.shards import data_files
 from fnlab.data.sudoku.puzzles import Puzzles
 from fnlab.data.sudoku.rules import describe_violation, repeats
 from fnlab.data.sudoku.spelling import (
@@ -25,7 +24,7 @@ from fnlab.data.sudoku.spelling import (
     parse_row,
     to_values,
 )
-from fnlab.data.tables import format_suffix, is_table, natural_key, open_text, read_rows
+from fnlab.data.tables import format_suffix, is_table, open_text, read_rows
 from fnlab.data.tables.files import CSV, naming_errors
 
 MAX_LINE = 10_000  # Characters.
@@ -84,13 +83,10 @@ def holds_puzzles(path: str | os.PathLike[str]) -> bool:
 
 
 def puzzle_files(path: str | os.PathLike[str]) -> list[Path]:
-    """The file itself, or the files in a folder without its README and licence."""
-    if not (path := Path(path)).exists():
-        raise ValueError(f"{path} does not exist")
-    files = [x for x in list_files(path) if not is_documentation(x)] if path.is_dir() else [path]
-    if not files:
+    """The file itself, or the files in a folder without its README, licence and scripts."""
+    if not (files := [x for x in data_files(Path(path)) if x.suffix != ".py"]):
         raise ValueError(f"{path} has no files of puzzles")
-    return sorted(files, key=natural_key)
+    return files
 
 
 def line_error(path: Path, line: int, cause: str) -> ValueError:
@@ -179,6 +175,8 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             grids = np.load(path, mmap_mode="r")
             if grids.shape[1:] not in ((81,), (9, 9)):
                 raise ValueError(f"expected an array of [n, 81] or [n, 9, 9], got {grids.shape}")
+            if grids.dtype.kind in "iu" and grids.max(initial=0) > 9:
+                raise ValueError(f"cells must be 1 to 9, with 0 for a blank, got {grids.max()}")
         yield from enumerate((_cell_text(grid.tolist()) for grid in grids), 1)
     elif is_table(path) and format_suffix(path) not in CSV:
         for number, row in read_rows(path, header=False):

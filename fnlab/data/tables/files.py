@@ -59,9 +59,7 @@ def natural_key(path: Path) -> list[list[int | str]]:
 
 def table_files(path: Path) -> list[Path]:
     """The file itself, or the tables at any depth in a folder, in natural order."""
-    if not path.exists():
-        raise ValueError(f"{path} does not exist")
-    return sorted(filter(is_table, list_files(path)), key=natural_key) if path.is_dir() else [path]
+    return sorted((x for x in list_files(path) if x == path or is_table(x)), key=natural_key)
 
 
 def open_bytes(path: Path) -> IO[bytes]:

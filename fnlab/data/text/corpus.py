@@ -19,7 +19,7 @@ from fnlab.data.text.sources import BUILT_IN, choose_sources, name_files
 from fnlab.data.text.splits import TRAIN_FRACTION, map_tokens, split_tokens
 from fnlab.data.text.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
-FORMAT = 3  # Part of the cache key: raise it when the same files would give other tokens.
+FORMAT = 4  # Part of the cache key: raise it when the same files would give other tokens.
 BATCH = 1 << 18  # Characters tokenized at once.
 
 
@@ -171,7 +171,7 @@ def load_text(
 
     name = str(source or "the built-in text")
     try:
-        files = list_files(source) if source and source.is_dir() else [source] if source else []
+        files = list_files(source) if source else []
         folder = prepared(
             "text",
             files,

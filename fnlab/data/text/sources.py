@@ -4,13 +4,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fnlab.data.shards import is_documentation, split_shards
+from fnlab.data.shards import is_documentation, split_of, split_shards
 from fnlab.data.tables import format_suffix, is_table, natural_key, open_text
-from fnlab.data.tables.files import naming_errors
+from fnlab.data.tables.files import PARQUET, naming_errors
 from fnlab.data.text.files import table_texts
 from fnlab.data.text.token_arrays import is_array
 
 JSON_LINES = (".jsonl", ".ndjson")
+SCRIPTS = (".py", ".sh", ".ipynb")
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,17 @@ def choose_sources(source: Path, files: list[Path], field: str | None, legacy: b
     data = [file for file in files if not is_documentation(file)]
     tables = {file for file in data if format_suffix(file) in JSON_LINES or _has_rows(file, field)}
     texts = [file for file in files if file in tables or _is_text(file)]
-    if any(not is_table(file) and not is_documentation(file) for file in texts):
-        # Among prose or code, a table that has no field of text is one more document.
-        if not tables:
-            return Sources(texts, [], tables)
-        return Sources([file for file in texts if not is_documentation(file)], [], tables)
+    # A data set may come with the scripts that made it. A folder of code outweighs its data.
+    scripts = {file for file in data if file.suffix in SCRIPTS}
+    binary = [x for x in data if format_suffix(x) in PARQUET or (is_array(x) and split_of(x.name))]
+    if _size({*tables, *binary}) > _size(scripts):
+        texts = [file for file in texts if file not in scripts and not is_documentation(file)]
+    prose = [file for file in texts if not is_table(file) and not is_documentation(file)]
+    if prose:  # Among prose or code, a table that has no field of text is one more document.
+        data = [file for file in texts if not is_documentation(file)]
+        named = [x for x in data if x not in scripts and split_of(x.relative_to(source))]
+        train, held_out = split_shards(source, data) if 2 * len(named) > len(data) else (data, [])
+        return Sources(train if held_out or tables else texts, held_out, tables)
     shards = (
         [file for file in data if file in tables]
         or sorted(filter(is_array, data), key=natural_key)
@@ -57,6 +64,10 @@ def name_files(folder: Path, files: list[Path]) -> str:
     """Name the first few files, for a message."""
     more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
     return ", ".join(file.relative_to(folder).as_posix() for file in files[:3]) + more
+
+
+def _size(files: set[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
 
 
 def _has_rows(path: Path, field: str | None) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 from fnlab.core.ranges import require_at_least
 from fnlab.core.tree import Tree
 from fnlab.data import sudoku
+from fnlab.data.shards import split_shards
+from fnlab.data.sudoku.reader import puzzle_files
 from fnlab.train.configs import require_same_data, stored_options
 from fnlab.train.in_memory import as_path
 from fnlab.train.nova.in_memory import write_puzzles
@@ -107,7 +110,9 @@ class SudokuModel(_NovaModel):
             puzzles = task.val
         else:
             with as_path(_as_list(data), write_puzzles) as path:
-                puzzles = sudoku.load_puzzles(path)
+                assert path
+                files, held_out = split_shards(Path(path), puzzle_files(path))
+                puzzles = sudoku.load_puzzles(held_out or files)
         scores = self.reasoner.final_scores(self.params, puzzles, max_segments=max_segments)
         return scores | {"puzzles": len(puzzles)}
 

@@ -143,7 +143,8 @@ class TextModel(TrainedModel):
             reading = {} if is_in_memory(data) else reading
             if are_chats(path, reading.get("text_field")):
                 return self._score_chats(ChatSet.read(path), settings)
-            tokens = load_text(path, tokenizer=self.tokenizer, **reading).tokens
+            corpus = load_text(path, tokenizer=self.tokenizer, **reading)
+            tokens = (corpus.held_out or corpus).tokens
             if len(tokens) < 2:
                 raise ValueError(f"{path} is too short: scoring needs at least 2 tokens")
         return self._score_tokens(tokens, settings)

@@ -171,3 +171,31 @@ def test_faults_are_named(tmp_path, files, message):
     write(tmp_path / "data", *files)
     with pytest.raises(ValueError, match=message):
         find_images(tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    ("train", "held_out"),
+    [("Training", "Test"), ("seg_train", "seg_test"), ("pets/data/train", "pets/data/valid")],
+)
+def test_splits_of_other_names_and_depths(tmp_path, train, held_out):
+    write(tmp_path, "README.md", f"{train}/a.png", f"{held_out}/b.png")
+    write((tmp_path / train).parent, "labels.csv=id,breed\na,pug\nb,collie")
+    parts = find_splits(tmp_path)
+    assert list(map(found, parts)) == [[("a.png", "pug")], [("b.png", "collie")]]
+    assert find_splits(tmp_path, legacy=True) == (tmp_path, None)
+
+
+@pytest.mark.parametrize(
+    ("files", "captions"),
+    [
+        (["img_align/1.jpg", "list_eval_partition.txt=1.jpg 0", "identity.txt=1.jpg 7"], [""]),
+        (["a.png", "labels.txt=a.png 3"], ["3"]),
+        (["a.png", "a.txt=0 0.5 0.5 0.2 0.3\n1 0.1 0.1 0.1 0.1"], [""]),
+        (["images/3.png", "captions/3.txt=a cat of 3\na pet"], ["a cat of 3", "a pet"]),
+        (["cat/a.png", "dog/b.png", "labels/a.txt=0 0.5 0.5 0.2 0.3"], ["cat", "dog"]),
+        (["img/3_x/a.png", "img/3_x/a.txt=my cat", "reg/1_cat/b.png"], ["my cat"] * 3 + ["cat"]),
+    ],
+)
+def test_which_annotations_are_captions(tmp_path, files, captions):
+    write(tmp_path, *files)
+    assert [caption for _, caption in found(tmp_path)] == captions

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from fnlab.data import Encoders, load_captioned, load_images
+from fnlab.data import Encoders, load_captioned, load_examples, load_images
 
 NAMES = ["cat", "dog"]
 
@@ -69,3 +69,29 @@ def test_repeats_and_captions_of_an_image_stay_on_one_side(tmp_path):
     train, val, _ = load_captioned(str(tmp_path), None, Encoders())
     assert len(train) + len(val) == 220
     assert not {x.tobytes() for x in train.x[train.rows]} & {x.tobytes() for x in val.x[val.rows]}
+
+
+def test_splits_within_a_tar_are_kept_apart_and_scored_alone(tmp_path):
+    train = load_images(write_folder(tmp_path / "pets/train", range(4)))
+    test = load_images(write_folder(tmp_path / "pets/test", range(4, 7)))
+    with tarfile.open(tmp_path / "pets.tar", "w") as archive:
+        archive.add(tmp_path / "pets", "pets")
+    for data in (tmp_path / "pets", tmp_path / "pets.tar"):
+        examples, val, encoders = load_captioned(str(data), None, Encoders())
+        assert (examples.digest, val.digest) == (train.digest, test.digest)
+        assert load_examples(data, encoders).digest == test.digest
+
+
+def test_a_test_part_without_labels_does_not_validate(tmp_path):
+    write_folder(tmp_path / "train", range(20))
+    for file in write_folder(tmp_path / "test", range(20, 23)).glob("*.txt"):
+        file.unlink()
+    train, val, _ = load_captioned(str(tmp_path), None, Encoders())
+    assert (len(train), len(val)) == (19, 1)
+
+
+def test_failed_downloads_are_passed_over(tmp_path):
+    rows = {"jpg": [None, png(0)], "status": ["failed_to_download", "success"]}
+    pq.write_table(pa.table(rows), tmp_path / "00000.parquet")
+    images = load_images(tmp_path)
+    assert (len(images), images.captions) == (1, [""])

@@ -217,3 +217,21 @@ def test_memory_does_not_follow_the_file(write):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 8_000_000
+
+
+def test_text_files_that_are_named_as_splits(write, tmp_path):
+    for name in ("README.md", "wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"):
+        write(name, name)
+    corpus = load_text(tmp_path)
+    assert corpus.tokens.tobytes() == b"wiki.train.raw"
+    assert corpus.held_out.tokens.tobytes() == b"wiki.valid.raw"
+
+
+def test_scripts_beside_shards_are_skipped_but_code_is_read(write, tmp_path):
+    write("train.py", "one")
+    write("test.py", "two")
+    assert load_text(tmp_path).tokens.tobytes() == b"two\xffone"
+    pd.DataFrame({"content": ["rows"]}).to_parquet(tmp_path / "0.parquet")
+    with pytest.raises(ValueError, match=r"set text_field .*'content'"):
+        load_text(tmp_path)
+    assert load_text(tmp_path, text_field="content").tokens.tobytes() == b"rows"
