@@ -1,11 +1,9 @@
 """Looking at values inside a function that is compiled, vmapped or scanned."""
 
-from string.templatelib import Template, convert
+from string.templatelib import Template
 from typing import Any
 
-from torch import Tensor
-
-from fnlab.core import printing, tree
+from fnlab.core import printing
 
 
 def print(message: str | Template, /, *args: Any, **kwargs: Any) -> None:
@@ -21,7 +19,7 @@ def print(message: str | Template, /, *args: Any, **kwargs: Any) -> None:
         **kwargs: The values for its named fields.
 
     Raises:
-        ValueError: If a tensor is passed that the message has no field for.
+        ValueError: If a value is passed that the message has no field for.
 
     Example:
         >>> import fnlab, torch
@@ -32,27 +30,12 @@ def print(message: str | Template, /, *args: Any, **kwargs: Any) -> None:
         [0] x is 1.0
         [1] x is 2.0
     """
-    tensors: list[Tensor] = []
-
-    def with_fields(value: Any) -> Any:
-        def to_field(x: Tensor) -> printing.Field:
-            tensors.append(x)
-            return printing.Field(len(tensors) - 1)
-
-        return tree.map_tensors(to_field, value)
-
-    args, kwargs = with_fields((args, kwargs))
-    if isinstance(message, Template):
-        text = "".join(
-            part
-            if isinstance(part, str)
-            else format(convert(with_fields(part.value), part.conversion), part.format_spec)
-            for part in message
-        )
-    elif isinstance(message, str):
-        text = message.format(*args, **kwargs)
+    formatter = printing.Formatter()
+    if isinstance(message, str):
+        text = formatter.vformat(message, args, kwargs)
+    elif isinstance(message, Template):
+        formatter.check_unused_args(set(), args, kwargs)
+        text = "".join(map(formatter.format_part, message))
     else:
-        text = str(with_fields(message))
-    if printing.count_fields(text) < len(tensors):
-        raise ValueError('each tensor needs a field in the message, as in print("x is {}", x)')
-    printing.emit(text, tensors)
+        text = formatter.vformat("{}", (message, *args), kwargs)
+    printing.emit(text, formatter.tensors)

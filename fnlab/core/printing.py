@@ -2,33 +2,59 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+import string
+from collections.abc import Mapping, Sequence
+from string.templatelib import Interpolation
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fnlab.core import private
+from fnlab.core import private, tree
 
 _FIELD = re.compile("\0([0-9]+):([^\0]*)\0")
 
 
-class Field:
-    """Stands for a tensor while a message is formatted, and leaves a mark in the text."""
-
-    def __init__(self, position: int) -> None:
-        self.position = position
-
-    def __format__(self, spec: str) -> str:
-        return f"\0{self.position}:{spec}\0"
+class _Mark(str):
+    """Stands for a tensor in the text. It has no quotes, even inside a list or a dict."""
 
     def __repr__(self) -> str:
-        return format(self)
+        return str(self)
 
 
-def count_fields(text: str) -> int:
-    """Return how many different tensors have left a mark in the text."""
-    return len({position for position, _ in _FIELD.findall(text)})
+class Formatter(string.Formatter):
+    """Formats a message, but leaves a mark for each tensor, and collects those in `tensors`."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+
+    def format_part(self, part: str | Interpolation[Any]) -> str:
+        """Format one part of a template string."""
+        if isinstance(part, str):
+            return part
+        return self.format_field(self.convert_field(part.value, part.conversion), part.format_spec)
+
+    def convert_field(self, value: Any, conversion: str | None) -> Any:
+        return value if _has_tensors(value) else super().convert_field(value, conversion)
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        def mark(x: Tensor) -> _Mark:
+            self.tensors.append(x)
+            return _Mark(f"\0{len(self.tensors) - 1}:{format_spec}\0")
+
+        if _has_tensors(value):
+            return str(tree.map_tensors(mark, value))
+        return format(value, format_spec)
+
+    def check_unused_args(
+        self, used_args: set[int | str], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        if len(used_args) < len(args) + len(kwargs):
+            raise ValueError('each value needs a field in the message, as in print("x is {}", x)')
+
+
+def _has_tensors(value: Any) -> bool:
+    return any(isinstance(x, Tensor) for x in tree.leaves(value))
 
 
 def emit(text: str, tensors: Sequence[Tensor]) -> None:

@@ -87,6 +87,20 @@ def test_fit_prints_once_a_step(capsys):
     assert lines == ["seen 1.0 0.0", "seen 2.0 -1.0", "seen 3.0 -3.0"]
 
 
-def test_a_tensor_without_a_field_is_refused():
+@pytest.mark.parametrize("message", ["loss", t"loss", 3])
+@pytest.mark.parametrize("value", [random.key(0), 1.5])
+def test_a_value_without_a_field_is_refused(message, value):
     with pytest.raises(ValueError, match="needs a field"):
-        debug.print("loss", random.key(0))
+        debug.print(message, value)
+
+
+def test_a_format_applies_to_each_tensor_of_a_tree_and_a_field_may_index(capsys):
+    def show(x):
+        values = {"a": x, "b": [x.sum()]}
+        debug.print(t"{values:.1f}")
+        debug.print("{0.shape} {0[1]:.2f} {1!r}", x, "text")
+        return x + 1
+
+    fnlab.jit(show)(torch.tensor([1.0, 2.0]))
+    expected = "{'a': [1.0, 2.0], 'b': [3.0]}\ntorch.Size([2]) 2.00 'text'\n"
+    assert capsys.readouterr().out == expected
