@@ -1,6 +1,7 @@
 """Reading and changing an optimizer's hyperparameters by name."""
 
 import difflib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import Tensor
 from fnlab.core import tree
 from fnlab.core.ranges import require_at_least, require_fraction, require_that
 from fnlab.core.tree import Tree
-from fnlab.optim.state import HYPER, find, rule_states
+from fnlab.optim.state import HYPER, group_rule_states, rule_states
 
 # The state keeps 1 minus each of these decay rates, under another key.
 DECAY_RATES = {"gain1": "b1", "gain2": "b2", "gain": "ema_decay"}
@@ -26,8 +27,8 @@ Value = float | Tensor | Callable[[Tensor], float | Tensor]
 def get_hyper(opt_state: Tree, name: str, *, group: str | None = None) -> Tensor:
     """Read a hyperparameter by name.
 
-    `"lr"` is the constant rate or the schedule's peak. The rate that a schedule gives at the
-    current step is the step's `metrics["lr"]`.
+    `"lr"` is the constant rate or the schedule's peak, in the first rule where that is not 0. The
+    rate that a schedule gives at the current step is the step's `metrics["lr"]`.
 
     Args:
         opt_state: The `opt_state` of a step, or the state of the optimizer alone.
@@ -47,14 +48,15 @@ def get_hyper(opt_state: Tree, name: str, *, group: str | None = None) -> Tensor
         tensor(0.8000)
     """
     if name == "lr":
-        return _rates(opt_state, group)[0]["peak"].read()
+        peaks = (rate["peak"].read() for rate in _rates(opt_state, group))
+        return functools.reduce(lambda first, later: torch.where(first == 0, later, first), peaks)
     return _slots(opt_state, name, group)[0].read()
 
 
 def set_hyper(opt_state: Tree, *, group: str | None = None, **values: Value) -> Tree:
     """Return a state with other hyperparameters, in every rule that has them.
 
-    `lr` sets the first rule's constant rate or peak, and scales every other peak and floor by the
+    `lr` sets the rate that `get_hyper` reads, and scales every other peak and floor by the
     same factor. So `lr=lambda lr: lr / 2` halves every rate, and schedules keep their shape.
     Shapes, dtypes and devices are kept, so nothing compiles again.
 
@@ -127,7 +129,7 @@ def _set_rate(state: Tree, value: Value, group: str | None) -> None:
     old = get_hyper(state, "lr", group=group)
     new = torch.as_tensor(_resolve("lr", value, old), dtype=old.dtype, device=old.device)
     for rate in _rates(state, group):
-        # No factor turns a rate of 0 into another, so such a rate is replaced.
+        # No factor turns a rate of 0 into another, so if all are 0, they are replaced.
         rate["peak"].write(torch.where(old == 0, new, new * (rate["peak"].read() / old)))
         if floor := rate.get("floor"):
             floor.write(torch.where(old == 0, 0, new * (floor.read() / old)))
@@ -157,9 +159,11 @@ def _slots(state: Tree, name: str, group: str | None) -> list[_Slot]:
 
 
 def _rules(state: Tree, group: str | None) -> list[dict[str, Any]]:
-    if group is not None and not (state := find(state, group)):
-        raise ValueError(f"the optimizer has no group {group!r} that has parameters")
-    return list(rule_states(state))
+    if group is None:
+        return list(rule_states(state))
+    if not (rules := list(group_rule_states(state, group))):
+        raise ValueError(f"the optimizer has no group {group!r} that has parameters to train")
+    return rules
 
 
 def _slots_of(rule: dict[str, Any]) -> Iterator[_Slot]:

@@ -65,9 +65,17 @@ def find(state: Tree, key: str) -> list[Tree]:
 def rule_states(state: Tree) -> Iterator[Any]:
     """Yield the dict of each rule that has hyperparameters, in the order of the rules."""
     for node in _outermost_dicts(state):
-        if isinstance(node.get(HYPER), Mapping) and HYPER not in node[HYPER]:
+        if _is_rule(node):
             yield node
         yield from rule_states(list(node.values()))
+
+
+def group_rule_states(state: Tree, group: str) -> Iterator[Any]:
+    """Yield those of `rule_states` that are in a group, whose name other keys may have too."""
+    for node in _outermost_dicts(state):
+        for key, child in node.items():
+            is_group = key == group and not _is_rule(node)
+            yield from rule_states(child) if is_group else group_rule_states(child, group)
 
 
 def learning_rate(state: Tree, params: Tree) -> Tensor | None:
@@ -89,6 +97,10 @@ def with_hyperparameters(state: Tree, source: Tree, params: Tree) -> Tree:
         for leaf in tree.leaves(node[HYPER])
     }
     return tree.map(lambda old, new: new if id(new) in hyperparameters else old, state, source)
+
+
+def _is_rule(node: Mapping[str, Any]) -> bool:
+    return isinstance(node.get(HYPER), Mapping) and HYPER not in node[HYPER]
 
 
 def _is_hyperparameters(node: Any, parameter_names: set[str]) -> bool:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fnlab import optim, tree
+from fnlab import make_step, optim, random, tree
 from fnlab.methods import ternary
 
 PARAMS = {"w": torch.arange(6.0).reshape(2, 3).cos(), "b": torch.ones(3)}
@@ -95,3 +95,23 @@ def test_the_ternary_updater_has_a_rate_too():
 def test_a_bad_name_or_value_is_refused(values, message):
     with pytest.raises(ValueError, match=message):
         optim.set_hyper(two_groups().init(PARAMS), **values)
+
+
+def by_ndim(**rules):
+    return optim.partition(rules, lambda name, p: list(rules)[p.ndim - 1])
+
+
+def test_a_first_group_at_rate_zero_stays_there_and_does_not_stop_the_others():
+    state = by_ndim(body=optim.sgd(0.0), head=optim.sgd(0.5)).init(PARAMS)
+    for value in (0.25, lambda lr: lr / 2):
+        changed = optim.set_hyper(state, lr=value)
+        assert [optim.get_hyper(changed, "lr", group=x) for x in ("body", "head")] == [0, 0.25]
+
+
+@pytest.mark.parametrize("name", ["model", "step", "decay"])
+def test_a_group_may_share_its_name_with_another_key_of_the_state(name):
+    rule = by_ndim(other=optim.adafactor(0.5), **{name: optim.adafactor(0.25)})
+    state = make_step(None, rule)[0](PARAMS, random.key(0))
+    state = optim.set_hyper(state, group=name, weight_decay=0.5)
+    assert optim.get_hyper(state, "lr", group=name) == 0.25
+    assert [optim.get_hyper(state, "weight_decay", group=x) for x in ("other", name)] == [0, 0.5]
