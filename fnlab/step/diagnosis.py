@@ -86,7 +86,7 @@ def _non_finite(values: Tree, what: str) -> str | None:
     if not names:
         return None
     kind = "NaN" if leaves[names[0]].isnan().any() else "infinite"
-    first = f"{what} is {kind}" + (f" at {names[0]}" if names[0] else "")
+    first = f"{what} is {kind}" + ("" if isinstance(values, Tensor) else f" at {names[0]}")
     if len(names) == 1:
         return first
     return f"{first} (the first of {len(names)} such leaves; the last is {names[-1]})"

@@ -67,3 +67,9 @@ def test_a_member_of_a_sweep_gets_its_own_cause():
     errors = [member.error for member in fnlab.sweep(make_job, {"shift": [1.0, 0.0, -1.0]})]
     text = " ".join(filter(None, errors))
     assert None in errors and "The loss is nan" in text and "gradient is infinite at d" in text
+
+
+def test_a_batch_that_is_one_tensor_has_no_leaf_to_name():
+    init, step = fnlab.make_step(lambda w, x, key: (w * x, {}), fnlab.optim.sgd(0.1))
+    with pytest.raises(ValueError, match="the batch is NaN: check the data"):
+        fnlab.fit(init, step, torch.ones(()), lambda i: torch.tensor(torch.nan), num_steps=2)
