@@ -19,8 +19,6 @@ class Event:
         step: The number of steps taken so far.
         metrics: The row that has just been logged, or in `on_end` the summary so far. It is empty
             in `on_start`.
-        memory: A dict that belongs to this callback in this run. It starts empty, and is saved in
-            each checkpoint, so it may hold whatever `fnlab.save` takes.
         name: The member's name in a sweep, and otherwise `""`.
         job: The run's `Job`, with its `num_steps`, `output_dir`, `config` and so on.
         stop_reason: What was passed to `stop`, or `None` if it has not been called.
@@ -36,13 +34,30 @@ class Event:
         state: State,
     ) -> None:
         self.job, self.name, self.step = job, name, step
-        self.metrics, self.memory = dict(metrics), memory
+        self.metrics, self._memory = dict(metrics), memory
         self.stop_reason: str | None = None
         self._state, self._copies = state, dict[int, Tree]()
 
     @property
+    def memory(self) -> dict[str, Any]:
+        """A dict that belongs to this callback in this run.
+
+        It starts empty and is saved in each checkpoint. It may hold whatever `fnlab.save` takes.
+        """
+        return self._memory
+
+    @memory.setter
+    def memory(self, values: Mapping[str, Any]) -> None:
+        values = dict(values)  # They may be the memory itself, as in `event.memory |= more`.
+        self._memory.clear()
+        self._memory.update(values)
+
+    @property
     def params(self) -> Tree:
-        """A copy of the parameters, which is made on first use. Later steps do not change it."""
+        """A copy of the parameters, which is made on first use. Later steps do not change it.
+
+        With a schedule-free optimizer, these are its evaluation weights.
+        """
         return self._copy(0)
 
     @property

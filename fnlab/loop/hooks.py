@@ -17,6 +17,8 @@ from fnlab.loop.callbacks import Callback, Event
 from fnlab.loop.jobs import Job, State
 from fnlab.loop.run import Row
 from fnlab.loop.sources import seed_generator
+from fnlab.optim.averaging import from_eval_params
+from fnlab.optim.evaluation import eval_params
 
 # Some leaves of a training state, by names such as `params/weight` and `opt_state/step`.
 Leaves = dict[str, Tensor]
@@ -136,6 +138,7 @@ class Hooks:
     def _call(
         self, key: str, hook: str, step: int, row: Row, memory: dict[str, Any], state: State
     ) -> tuple[Event, Leaves]:
+        state = eval_params(*state), state[1]  # Callbacks see the weights that `evaluate` sees.
         event = Event(self.job, self.name, step, row, memory, state)
         with self._alone_and_seeded(step):
             returned = getattr(self.callbacks[key], hook)(event)
@@ -148,9 +151,9 @@ class Hooks:
             )
         if returned[0] is state[0] and returned[1] is state[1]:
             return event, {}
-        old, new, device = named(state), named(returned), device_of(state)
-        tree.check_like(new, old, f"the state from {key}.{hook}")
-        new = {name: x.detach().to(device) for name, x in new.items()}
+        tree.check_like(named(returned), named(state), f"the state from {key}.{hook}")
+        returned = tree.to(tree.map(Tensor.detach, returned), device_of(state))
+        old, new = named(from_eval_params(*state)), named(from_eval_params(*returned))
         # The callback may keep what it returned, so the loop takes copies.
         return event, {n: x.clone() for n, x in new.items() if not torch.equal(x, old[n])}
 

@@ -13,11 +13,15 @@ RECENT_STEPS = 20  # The mean loss of this many steps counts as the present loss
 NOT_AVERAGED = ("lr", "loss_scale")  # The log has their latest value.
 
 
-def as_logged(value: Any) -> Any:
+def as_logged(name: str, value: Any) -> Any:
     """Convert a metric to a float, or to nested lists if it has more than one element."""
-    if not (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
-        return float(value)
-    array = torch.as_tensor(value, dtype=torch.float64)
+    try:
+        if not (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+            return float(value)
+        array = torch.as_tensor(value, dtype=torch.float64)
+    except (TypeError, ValueError) as error:
+        kind = type(value).__name__
+        raise ValueError(f"{name} must be a number or an array of numbers, got a {kind}") from error
     return array.item() if array.numel() == 1 else array.tolist()
 
 
@@ -119,7 +123,8 @@ class History:
         latest = {name: window[-1][name] for name in NOT_AVERAGED if window and name in window[-1]}
         skipped = {"skipped": self.state["skipped"]} if self.state["skipped"] else {}
         weight = sum(row.get("weight", 1) for row in window)
-        arrays = {name: as_logged(x / weight) for name, x in self.state.pop("sums", {}).items()}
+        sums = self.state.pop("sums", {})
+        arrays = {name: as_logged(name, x / weight) for name, x in sums.items()}
         return {"loss": None} | average(window) | arrays | latest | skipped
 
     def summary(self) -> dict[str, Any]:

@@ -18,6 +18,8 @@ class _Plateau(Callback):
     min_delta: float = 0.0
 
     def __post_init__(self) -> None:
+        if isinstance(self.patience, str):  # Keras and Lightning take the score's name first.
+            raise ValueError(f"the first argument is patience: write monitor={self.patience!r}")
         require_at_least(1, patience=self.patience)
         require_at_least(0, min_delta=self.min_delta)
 
@@ -46,7 +48,10 @@ class _Plateau(Callback):
 
 @dataclass(frozen=True)
 class EarlyStopping(_Plateau):
-    """End a run when a score has stopped improving. The best weights are in `result.best_params`.
+    """End a run when a score has stopped improving.
+
+    `result.best_params` has the best weights by the run's `monitor`. So to stop on a score and also
+    keep the weights that were best on it, give `monitor` and `mode` to `fit`.
 
     Args:
         patience: Stop at this many validations in a row without an improvement.
@@ -75,8 +80,8 @@ class ReduceLROnPlateau(_Plateau):
         patience: Lower the rates at this many validations in a row without an improvement, and
             then count again.
         factor: What the rates are multiplied by.
-        min_lr: The first rule's rate, or its schedule's peak, is not lowered to less than this.
-            The other rules keep their ratios to it.
+        min_lr: The rate that `optim.get_hyper` reads is not lowered to less than this. The other
+            rules keep their ratios to it.
         monitor: The score, from `evaluate` or the step. By default, the run's `monitor`.
         mode: `"min"` or `"max"`, as for `fit`.
         min_delta: A score must beat the best one by more than this to count as an improvement.

@@ -18,6 +18,7 @@ from fnlab.loop.monitor import Monitor
 from fnlab.loop.plots import figure
 from fnlab.loop.run import SUMMARY, Row, Run
 from fnlab.loop.tracker import Tracker
+from fnlab.optim.evaluation import eval_params
 
 TRAINING_LOSS = "last_100_loss"  # Ranks a sweep that has no other score.
 MAX_LABELLED_CURVES = 10
@@ -52,12 +53,15 @@ class Member:
     def load(self, *, best: bool = False) -> Tree:
         """Return its last state, on the CPU, as a dict with the keys `params` and `opt_state`.
 
+        As in a `Result`, the `params` of a schedule-free optimizer are its evaluation weights.
+
         Args:
             best: Prefer the state with the best score. Without a folder, that has only `params`.
         """
-        if self.folder is not None:
-            return Run(self.folder).load(best=best)
-        return {"params": self._best} if best and self._best is not None else self._state
+        if best and self._best is not None:
+            return {"params": self._best}
+        state = self._state if self.folder is None else Run(self.folder).load(best=best)
+        return state | {"params": eval_params(state["params"], state["opt_state"])}
 
     def with_outcome(self, tracker: Tracker, knobs: Iterable[tuple[str, float]]) -> Member:
         """Return this member with the results of its run, whose loss read these `knob` values."""

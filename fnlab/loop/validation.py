@@ -49,7 +49,7 @@ class Validation:
         params = tree.map_tensors(torch.clone, eval_params(*state))
         with ranks.spread(False):  # The other ranks are waiting.
             returned = self.job.evaluate(params, state[1])
-        scores = {name: as_logged(x) for name, x in returned.items() if name != "step"}
+        scores = {name: as_logged(name, x) for name, x in returned.items() if name != "step"}
         if self.monitor != Monitor():  # By default, a run may do without a best checkpoint.
             self.monitor.read(scores)
         return scores

@@ -1,13 +1,14 @@
 """The step of a schedule-free optimizer, which averages its iterates in place of a decay."""
 
 import torch
+from torch import Tensor
 
 from fnlab.core import tree
 from fnlab.core.ranges import require_that
 from fnlab.core.tree import Tree
 from fnlab.optim.arithmetic import at_least_float32, float_copy, moved_towards
 from fnlab.optim.base import Transform
-from fnlab.optim.evaluation import EVAL_PARAMS
+from fnlab.optim.evaluation import EVAL_PARAMS, schedule_free_rules
 from fnlab.optim.schedules import Rate
 from fnlab.optim.state import HYPER, hyper
 from fnlab.optim.transforms import scale_by_learning_rate
@@ -63,3 +64,25 @@ def schedule_free_step(lr: Rate, b1: float = 0.9) -> Transform:
         return updates, state | sums | {"rate": rate_state, "z": z, EVAL_PARAMS: x}
 
     return Transform(init, update)
+
+
+def from_eval_params(weights: Tree, opt_state: Tree) -> tuple[Tree, Tree]:
+    """Return the `(params, opt_state)` to train on with, whose `eval_params` are these weights.
+
+    Where the weights differ from a schedule-free rule's `x`, its `z` moves by as much.
+    """
+    opt_state = tree.map(lambda x: x, opt_state)  # New containers, which are changed below.
+    leaves = tree.named_leaves(weights)
+    for prefix, rule in schedule_free_rules(weights, opt_state):
+        xs, zs = tree.named_leaves(rule[EVAL_PARAMS]), tree.named_leaves(rule["z"])
+        for name, old in list(xs.items()):
+            given = leaves[prefix + name]
+            xs[name] = torch.where(given == old.to(given), old, given)  # `given` may be rounded.
+            zs[name] = zs[name] + (xs[name] - old)
+            leaves[prefix + name] = moved_towards(xs[name], zs[name], rule["last_gain"]).to(given)
+        rule[EVAL_PARAMS], rule["z"] = _filled(rule[EVAL_PARAMS], xs), _filled(rule["z"], zs)
+    return _filled(weights, leaves), opt_state
+
+
+def _filled(structure: Tree, leaves: dict[str, Tensor]) -> Tree:
+    return tree.map_named(lambda name, _: leaves[name], structure)

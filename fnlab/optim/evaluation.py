@@ -1,6 +1,7 @@
 """The weights to evaluate, where an optimizer takes its gradients at other ones."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -38,15 +39,21 @@ def eval_params(params: Tree, opt_state: Tree) -> Tree:
         >>> params, eval_params(params, state)
         (tensor([-0.1550]), tensor([-0.1500]))
     """
-    found: dict[str, Tensor] = {}
-    for rule in rule_states(opt_state):
-        if EVAL_PARAMS in rule:
-            weights = tree.named_leaves(rule[EVAL_PARAMS])
-            prefix = _prefix(weights, tree.named_leaves(params))
-            found |= {prefix + name: x for name, x in weights.items()}
+    found = {
+        prefix + name: x
+        for prefix, rule in schedule_free_rules(params, opt_state)
+        for name, x in tree.named_leaves(rule[EVAL_PARAMS]).items()
+    }
     if not found:
         return params
     return tree.map_named(lambda name, p: found[name].to(p) if name in found else p, params)
+
+
+def schedule_free_rules(params: Tree, opt_state: Tree) -> Iterator[tuple[str, Any]]:
+    """Yield the state of each schedule-free rule, after the path of its part of `params`."""
+    for rule in rule_states(opt_state):
+        if EVAL_PARAMS in rule:
+            yield _prefix(tree.named_leaves(rule[EVAL_PARAMS]), tree.named_leaves(params)), rule
 
 
 def _prefix(weights: Mapping[str, Tensor], params: Mapping[str, Tensor]) -> str:

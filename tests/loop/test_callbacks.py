@@ -253,3 +253,27 @@ def test_a_system_takes_callbacks(tmp_path):
     callbacks = [At(4, lambda event: event.stop("enough"))]
     model = fnlab.train_model("nova", "abcdefg\n" * 500, callbacks=callbacks, **options)
     assert (model.summary["step"], model.summary["stopped"]) == (4, "enough")
+
+
+def test_a_memory_that_is_assigned_is_kept():
+    counts = []
+
+    class Counting(fnlab.Callback):
+        def on_validation(self, event):
+            event.memory = {"count": event.memory.get("count", 0) + 1}
+            event.memory |= {"step": event.step}
+            counts.append(event.memory["count"])
+
+    run(job(num_steps=6, callbacks=[Counting()]))
+    assert counts == [1, 2, 3]
+
+
+def test_a_name_in_place_of_the_patience_is_refused():
+    with pytest.raises(ValueError, match="write monitor='val_loss'"):
+        EarlyStopping("val_loss")
+
+
+@pytest.mark.parametrize("score", [{"cat": 1.0}, "good", [[1.0], [1.0, 2.0]]])
+def test_a_score_that_is_not_numbers_is_refused_by_name(score):
+    with pytest.raises(ValueError, match="report must be a number or an array"):
+        run(job(evaluate=lambda params, opt_state: {"report": score}))
