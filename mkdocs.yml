@@ -59,6 +59,7 @@ nav:
       - ternary.md
       - forecast.md
       - agent.md
+      - fine-tuning.md
       - adding-a-system.md
   - Data:
       - text-data.md
