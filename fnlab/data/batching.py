@@ -47,7 +47,10 @@ def batches(arrays: Tree, batch_size: int, seed: int = 0) -> Batches:
         >>> batches({"x": np.zeros((10, 3))}, 4)(0)["x"].shape
         torch.Size([4, 3])
     """
-    count = _length(arrays)
+    lengths = {name: len(x) for name, x in tree.named_leaves(arrays).items()}
+    if len(set(lengths.values())) != 1:
+        raise ValueError(f"the arrays must have one length, got {lengths}")
+    count = max(lengths.values())
     draw = shuffled(count, batch_size, seed)
     return Batches(lambda step: take(arrays, draw(step)[0]), count / batch_size)
 
@@ -118,13 +121,6 @@ def require_batch(batch_size: int, count: int) -> None:
     require_at_least(1, batch_size=batch_size)
     if batch_size > count:
         raise ValueError(f"batch_size is {batch_size:,}, but there are only {count:,} examples")
-
-
-def _length(arrays: Tree) -> int:
-    lengths = {name: len(x) for name, x in tree.named_leaves(arrays).items()}
-    if len(set(lengths.values())) != 1:
-        raise ValueError(f"the arrays must have one length, got {lengths}")
-    return next(iter(lengths.values()))
 
 
 def _shuffle(positions: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:

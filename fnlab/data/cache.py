@@ -32,17 +32,16 @@ def prepared(
     Files count by their paths and content, so touching one builds nothing. Settings count by their
     `repr`, so pass a large array as its `digest`.
     """
-    here = str(Path.cwd()) if files else ""
-    paths = [os.path.join(here, file) for file in files]  # noqa: PTH118  (`absolute` is slow.)
-    now, stamps = time.time_ns(), _stamps(paths)
-    hashes = _content_hashes(paths, stamps, now) if files else []
+    paths = [os.fspath(file.absolute()) for file in files]
+    now, stamps, listing = time.time_ns(), _stamps(paths), digest("\0".join(paths))
+    hashes = _content_hashes(listing, paths, stamps, now) if files else []
 
     def build_and_check(folder: Path) -> None:
         build(folder)
         if _stamps(paths) != stamps:  # The entry may not match the content that names it.
             (folder / OUTDATED).touch()
 
-    key = digest(ascii((sorted(settings.items()), paths, hashes)))
+    key = digest(ascii(sorted(settings.items())), listing, "\0".join(hashes))
     return cached(kind, key, build_and_check, lambda entry: (entry / OUTDATED).exists())
 
 
@@ -50,9 +49,9 @@ def _stamps(paths: list[str]) -> list[Stamp]:
     return [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in map(os.stat, paths)]
 
 
-def _content_hashes(paths: list[str], stamps: list[Stamp], now: int) -> list[str]:
+def _content_hashes(key: str, paths: list[str], stamps: list[Stamp], now: int) -> list[str]:
     """Each file's hash. The hashes are cached, and a file is read only if its stamp is new."""
-    key, known = digest(ascii(paths)), dict[str, str]()
+    known: dict[str, str] = {}
     entry = cached("file_hashes", key, lambda folder: None)
     with suppress(FileNotFoundError):
         known = json.loads((entry / HASHES).read_bytes())

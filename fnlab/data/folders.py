@@ -1,7 +1,6 @@
 """Listing a folder of data, without hidden files and without the files that runs have written."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,8 +35,15 @@ def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
     Links are followed, unless they lead back up. fnlab's cache is skipped. In the folder of a run
     or a sweep, the files that it wrote are left out, and the user's own files there are kept.
     """
-    runs = set[Path]()  # The run folders seen so far.
-    for parent, names in _walk(folder, (), cache_root().resolve()):
+    cache, runs = cache_root().resolve(), set[Path]()
+    above = {folder: set[Path]()}  # For each folder, the real paths of those that lead to it.
+    for parent, folders, names in folder.walk(on_error=_raise, follow_symlinks=True):
+        real, ancestors = parent.resolve(), above.pop(parent)
+        if real in ancestors or (ancestors and real == cache):
+            folders.clear()
+            continue
+        folders[:], names = _visible(folders), _visible(names)
+        above |= {parent / name: {*ancestors, real} for name in folders}
         if is_run_folder(parent):
             runs.add(parent)
         for run in runs & {parent, *parent.parents}:
@@ -104,18 +110,9 @@ def _result_names(folder: Path, is_run: bool) -> set[str]:
     return set()
 
 
-def _walk(
-    folder: Path, ancestors: tuple[Path, ...], cache: Path
-) -> Iterator[tuple[Path, list[str]]]:
-    if (real := folder.resolve()) in ancestors or (ancestors and real == cache):
-        return
-    with os.scandir(folder) as scan:
-        entries = sorted((entry.name, entry.is_dir()) for entry in scan if _is_visible(entry.name))
-    yield folder, [name for name, is_dir in entries if not is_dir]
-    for name, is_dir in entries:
-        if is_dir:
-            yield from _walk(folder / name, (*ancestors, real), cache)
+def _visible(names: list[str]) -> list[str]:
+    return sorted(name for name in names if name[0] != "." and name not in SYSTEM_FOLDERS)
 
 
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in SYSTEM_FOLDERS
+def _raise(error: OSError) -> None:
+    raise error

@@ -58,3 +58,16 @@ def test_text_that_was_sampled_into_a_run_is_not_data(command, tmp_path):
     command(name, *args, run.parent, "--num_steps", 1, "--output_dir", run)
     command(name, "sample", run, "--max_tokens", 5, "--out", run / "sample.txt")
     assert "Resuming from step 1" in command(name, "--output_dir", run, "--resume")
+
+
+@pytest.mark.parametrize("system", ["agent", "sudoku"])
+def test_a_folder_of_splits_is_scored_on_its_held_out_part(command, system):
+    name, *options, data = trainers.arguments(system)
+    Path("set").mkdir()
+    shutil.copy(data, "set/train.txt")
+    lines = Path(trainers.write_data("sudoku", variant=20)).read_text().splitlines(keepends=True)
+    Path("set/test.txt").write_text("".join(lines[:3]))
+    command(name, *options, "set", "--val_data", "set", "--num_steps", 1, "--output_dir", "run")
+    scores = command(name, "evaluate", "run", "--data", "set/test.txt")
+    assert command(name, "evaluate", "run", "--data", "set") == scores
+    assert command(name, "evaluate", "run") == scores

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fnlab.core.extras import require
+from fnlab.data.batching import in_order
 from fnlab.data.cache import digest, prepared, save_rows
 from fnlab.data.images.pretrained import full_name, loading, model_files, require_weights
 from fnlab.data.text.special_tokens import plain_text_backend
@@ -75,7 +76,7 @@ def embed_captions(
             (len(rows), positions if sees_padding else mask.shape[1]), tokenizer.pad_token_id or 0
         )
         ids[:, : mask.shape[1]][mask] = np.concatenate(rows)
-        parts = (slice(i, i + CAPTIONS_PER_BATCH) for i in range(0, len(ids), CAPTIONS_PER_BATCH))
+        parts = in_order(len(ids), CAPTIONS_PER_BATCH)
         states = (_hidden_states(model, ids[part], mask[part], sees_padding) for part in parts)
         save_rows(entry / "embeddings.npy", len(ids), states)
         np.save(entry / "mask.npy", mask)
@@ -109,12 +110,9 @@ def _hidden_states(model: Any, ids: np.ndarray, mask: np.ndarray, sees_padding: 
 
 def _load_encoder(name: str, legacy: bool) -> tuple[Any, Any]:
     hf = require("transformers")
-    model_source = tokenizer_source = name
-    if Path(name, "text_encoder").is_dir():  # A diffusers pipeline.
-        model_source, tokenizer_source = (
-            str(Path(name, "text_encoder")),
-            str(Path(name, "tokenizer")),
-        )
+    is_pipeline = Path(name, "text_encoder").is_dir()
+    model_source = f"{name}/text_encoder" if is_pipeline else name
+    tokenizer_source = f"{name}/tokenizer" if is_pipeline else name
     with loading(hf, "text encoder", name):
         config = hf.AutoConfig.from_pretrained(model_source, trust_remote_code=False)
         if tower := TEXT_TOWERS.get(config.model_type.removesuffix("_text_model")):

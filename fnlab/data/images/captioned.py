@@ -289,8 +289,9 @@ def load_captioned(
     else:
         part, held_out = _parts(Path(data), legacy)
         source = encoders.read(part, num_workers, legacy=legacy)
-    val_part = val_data or held_out
-    val = encoders.read(val_part, num_workers, source, legacy) if val_part else None
+    if val_data:
+        held_out = Path(val_data) if legacy else _scored_part(Path(val_data))
+    val = encoders.read(held_out, num_workers, source, legacy) if held_out else None
     if not val_data and _has_captions(source) and not _has_captions(val):
         val = None  # A competition's test images have no labels, so they cannot validate.
     if by_content:
@@ -337,8 +338,12 @@ def load_examples(
     Example:
         >>> test = load_examples("photos/test", encoders)  # doctest: +SKIP
     """
-    _, held_out = _parts(Path(data))
-    return _shuffled_examples(encoders.read(held_out or data, num_workers), encoders, device)
+    source = encoders.read(_scored_part(Path(data)), num_workers)
+    return _shuffled_examples(source, encoders, device)
+
+
+def _scored_part(data: Path) -> ImageSource:
+    return _parts(data)[1] or data
 
 
 def _has_captions(source: ImageSet | LatentSet | None) -> bool:

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import unicodedata
+from itertools import chain, repeat
 from pathlib import Path
 
 from fnlab.data.folders import top_files, walk
@@ -55,7 +56,8 @@ def find_images(source: Path | str, *, legacy: bool = False) -> Captions:
     listing |= {x: sorted(set(listing[x]).difference(names)) for x, names in images.items()}
     if not images:
         raise ValueError(f"{folder} holds no images, and no Parquet or tar files with images")
-    paths = [parent / name for parent, names in images.items() for name in names]
+    # Joining strings is faster than joining paths, and a cached load does little else.
+    paths = [Path(f"{parent}/{name}") for parent, names in images.items() for name in names]
     repeats = {} if legacy else _repeats(images)
     classes = _class_captions(folder, images, repeats, legacy)
     has_classes = len({name for name in classes.values() if not name.isdigit()} - {""}) > 1
@@ -88,8 +90,8 @@ def find_images(source: Path | str, *, legacy: bool = False) -> Captions:
         return {x: texts * repeats.get(x.parent, 1) for x, texts in distinct.items()}
     if any(classes.values()):
         _require_captions([folder / name for name in images.get(folder, [])])
-    rows = ([classes[x]] * repeats.get(x, 1) for x, names in images.items() for _ in names)
-    return dict(zip(paths, rows, strict=True))
+    rows = (repeat([classes[x]] * repeats.get(x, 1), len(names)) for x, names in images.items())
+    return dict(zip(paths, chain.from_iterable(rows), strict=True))
 
 
 def select_files(listing: Listing, endings: tuple[str, ...]) -> Listing:

@@ -118,8 +118,9 @@ def load_images(
         _write_images(entry, images, side, channels, workers, min(len(sample) // 32, 128))
 
     settings = {"size": size, "channels": channels, "multiple": multiple, "format": FORMAT}
+    listed = digest("\0".join(map("\n".join, found.values())))
     try:
-        entry = prepared("images", paths, build, captions=json.dumps([*found.values()]), **settings)
+        entry = prepared("images", paths, build, captions=listed, **settings)
     except OSError as error:  # Such as a broken link.
         if Path(error.filename or "").absolute() not in {path.absolute() for path in paths}:
             raise

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from fnlab.core.ranges import require_at_least
+from fnlab.data.arrays import load_arrays
 from fnlab.data.cache import digest, prepared, row_chunks, save_rows
-from fnlab.data.torch_files import load_tensors
 
 FORMAT = 1  # Part of the cache key: raise it when the same source gives other arrays.
 DTYPES = {"latents": np.float32, "embeddings": np.float32, "mask": np.bool_}
@@ -84,7 +83,7 @@ def load_latents(path: Path | str) -> LatentSet:
                     pass
             else:
                 save_rows(entry / f"{name}.npy", len(array), chunks)
-        _write_digest(entry, path)
+        (entry / "digest").write_text(digest(*_mapped(entry, path)))
 
     files = list(_npy_files(path).values()) if path.is_dir() else [path]
     return _open(prepared("latents", files, build, format=FORMAT), path)
@@ -144,7 +143,7 @@ def synthetic_latents(
 
         save_rows(entry / "latents.npy", num_samples, mixes(patterns))
         save_rows(entry / "embeddings.npy", num_samples, mixes(views))
-        _write_digest(entry, entry)
+        (entry / "digest").write_text(digest(*_mapped(entry, entry)))
 
     entry = prepared(
         "latents", [], build, num_samples=num_samples, seed=seed, format=FORMAT, **shape
@@ -164,10 +163,6 @@ def _mapped(entry: Path, source: Path) -> list[np.ndarray]:
     return [latents, embeddings, mask[0] if mask else np.ones(embeddings.shape[:2], dtype=bool)]
 
 
-def _write_digest(entry: Path, source: Path) -> None:
-    (entry / "digest").write_text(digest(*_mapped(entry, source)))
-
-
 def _open(entry: Path, source: Path) -> LatentSet:
     latents, embeddings, mask = _mapped(entry, source)
     return LatentSet(latents, embeddings, mask, (entry / "digest").read_text())
@@ -175,32 +170,14 @@ def _open(entry: Path, source: Path) -> LatentSet:
 
 def _read(path: Path) -> dict[str, Any]:
     """The arrays or tensors as stored, with their shapes checked."""
-    is_torch = path.is_file() and path.suffix.lower() in (".pt", ".pth")
-    found = load_tensors(path) if is_torch else _load_arrays(path)
+    found = {name: load_arrays(file) for name, file in _npy_files(path).items()}
+    found = found or load_arrays(path, DTYPES)
     arrays = {name: found[name] for name in DTYPES if isinstance(found, dict) and name in found}
     for name in ("latents", "embeddings", *arrays):
         if not isinstance(arrays.get(name), np.ndarray | torch.Tensor):
             raise ValueError(f"{path} has no array named {name}")
-    _check_shapes(path, **{name: list(array.shape) for name, array in arrays.items()})
-    return arrays
-
-
-def _load_arrays(path: Path) -> dict[str, Any]:
-    try:
-        if path.is_dir():
-            return {name: np.load(file, mmap_mode="r") for name, file in _npy_files(path).items()}
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        with np.load(path) as archive:
-            return {name: archive[name] for name in DTYPES if name in archive}
-    except Exception as error:  # Each format raises its own kinds of exception.
-        cause = getattr(error, "strerror", None) or "it is damaged, or holds more than arrays"
-        raise ValueError(f"cannot read {path}: {cause}") from error
-
-
-def _check_shapes(
-    path: Path, latents: list[int], embeddings: list[int], mask: list[int] | None = None
-) -> None:
+    shapes = {name: list(array.shape) for name, array in arrays.items()}
+    latents, embeddings, mask = shapes["latents"], shapes["embeddings"], shapes.get("mask")
     if len(latents) != 4 or 0 in latents:
         raise ValueError(f"{path}: latents must be [N, C, H, W], got {latents}")
     if len(embeddings) not in (2, 3) or 0 in embeddings:
@@ -210,6 +187,7 @@ def _check_shapes(
     expected = [embeddings[0], embeddings[1] if len(embeddings) == 3 else 1]
     if mask not in (None, expected):
         raise ValueError(f"{path}: mask must be {expected} like the embeddings, got {mask}")
+    return arrays
 
 
 def _checked_chunks(array: Any, name: str, path: Path) -> Iterator[np.ndarray]:

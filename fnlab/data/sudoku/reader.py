@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fnlab.data.arrays import load_arrays
 from fnlab.data.shards import data_files
 from fnlab.data.sudoku.puzzles import Puzzles
 from fnlab.data.sudoku.rules import describe_violation, repeats
@@ -33,6 +34,7 @@ SAMPLED_LINES = 100
 OTHER_CELLS = re.compile(
     r"[\d._*]{16,}|(?:[\d.][ ,]){6,}|^(?:[0-4.] ?){4}$|[\dA-G.]{256}|#[#SGEo*. ]{5,}#"
 )
+TITLE = re.compile(r"[^0-9.]*(?:[0-9.][^0-9.]*){,40}")  # At most 40 digits and dots.
 ONLY_SUDOKU = (
     "only 9x9 Sudoku can be trained as puzzles; to learn any other data as plain text, put it in a "
     ".txt file and give --task text"
@@ -142,7 +144,7 @@ def _entries(path: Path) -> Iterator[tuple[int, list[bytes]]]:
             elif rows and has_digit:
                 raise ValueError(f"expected row {len(rows) + 1} of the grid on line {rows_start}")
             # Among one-line puzzles, a line with digits is a row that lost its grid.
-            elif has_digit and not found and not (takes_titles and _may_be_title(line)):
+            elif has_digit and not found and not (takes_titles and TITLE.fullmatch(line)):
                 cause = f"no puzzle in {line.strip()[:40]!r}"
                 raise ValueError(f"{cause}: {EXPECTED}, or # before a comment")
         except ValueError as error:
@@ -164,19 +166,14 @@ def _entries(path: Path) -> Iterator[tuple[int, list[bytes]]]:
         yield start, latest
 
 
-def _may_be_title(line: str) -> bool:
-    return sum(map(line.count, "0123456789.")) <= 40
-
-
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines of a text file or the rows of a table, with their numbers."""
     if path.suffix.lower() == ".npy":
-        with naming_errors(path):
-            grids = np.load(path, mmap_mode="r")
-            if grids.shape[1:] not in ((81,), (9, 9)):
-                raise ValueError(f"expected an array of [n, 81] or [n, 9, 9], got {grids.shape}")
-            if grids.dtype.kind in "iu" and grids.max(initial=0) > 9:
-                raise ValueError(f"cells must be 1 to 9, with 0 for a blank, got {grids.max()}")
+        grids = load_arrays(path)
+        if grids.shape[1:] not in ((81,), (9, 9)):
+            raise ValueError(f"{path}: expected [n, 81] or [n, 9, 9], got {grids.shape}")
+        if grids.dtype.kind in "iu" and grids.max(initial=0) > 9:
+            raise ValueError(f"{path}: cells must be 1 to 9, or 0 for a blank, got {grids.max()}")
         yield from enumerate((_cell_text(grid.tolist()) for grid in grids), 1)
     elif is_table(path) and format_suffix(path) not in CSV:
         for number, row in read_rows(path, header=False):

@@ -15,7 +15,7 @@ from fnlab.data.cache import digest, prepared
 from fnlab.data.folders import list_files
 from fnlab.data.text import files as text_files, subwords, token_arrays
 from fnlab.data.text.files import Pieces
-from fnlab.data.text.sources import BUILT_IN, choose_sources, name_files
+from fnlab.data.text.sources import choose_sources, name_files
 from fnlab.data.text.splits import TRAIN_FRACTION, map_tokens, split_tokens
 from fnlab.data.text.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
@@ -59,7 +59,8 @@ class Corpus:
 
         Args:
             context: The model's context length. Each part needs at least `context + 1` tokens.
-            val: A separate corpus to validate on, loaded with this one's tokenizer.
+            val: A separate corpus to validate on, loaded with this one's tokenizer. If it has a
+                `held_out` part, only that validates.
             by_content: False leaves the copies in training. It is the split of release 0.1.0, which
                 the runs of that release keep.
 
@@ -69,7 +70,7 @@ class Corpus:
         Raises:
             ValueError: If a part is too short, or `val` has another tokenizer or all of this text.
         """
-        window, val = context + 1, val or self.held_out
+        window, val = context + 1, (val.held_out or val) if val else self.held_out
         if val is None:
             train, held_out = self.tokens[: self.val_start], self.tokens[self.val_start :]
             if (least := min(len(train), len(held_out))) < window:
@@ -146,24 +147,24 @@ def load_text(
         tokenizer = subwords.load_tokenizer(tokenizer)
 
     def build(folder: Path) -> None:
-        found = choose_sources(source, files, text_field, legacy) if source else BUILT_IN
-        used = found.train + found.held_out
+        train, held_out, tables = choose_sources(source, files, text_field, legacy)
+        used = train + held_out
         is_ids = any(map(token_arrays.is_array, used))
-        pieces = partial(text_files.read_pieces, tables=found.tables, field=text_field)
+        pieces = partial(text_files.read_pieces, tables=tables, field=text_field)
         if is_ids:
             chosen = _array_tokenizer(used, tokenizer, vocab_size, token_dtype)
         else:
-            chosen = _text_tokenizer(partial(pieces, found.train), tokenizer, vocab_size)
+            chosen = _text_tokenizer(partial(pieces, train), tokenizer, vocab_size)
 
         def write(part: str, paths: list[Path]) -> dict[str, int | str]:
             ids = chain.from_iterable(token_arrays.read_chunks(x, token_dtype) for x in paths)
             chunks = ids if is_ids else map(chosen.encode_pieces, _batches(pieces(paths)))
             return _write_tokens(folder / part, chunks, chosen)
 
-        parts, notes = {"train": write("train", found.train)}, list[str]()
-        if source and found.held_out:
-            parts["held_out"] = write("held_out", found.held_out)
-            notes.append(f"held out {name_files(source, found.held_out)}")
+        parts, notes = {"train": write("train", train)}, list[str]()
+        if source and held_out:
+            parts["held_out"] = write("held_out", held_out)
+            notes.append(f"held out {name_files(source, held_out)}")
         if source and (skipped := sorted(set(files) - set(used))):
             notes.append(f"skipped {name_files(source, skipped)}")
         (folder / "tokenizer.json").write_text(chosen.to_json())

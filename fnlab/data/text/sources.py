@@ -1,8 +1,8 @@
 """Choosing which files of a folder make a corpus, and how each is read."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from fnlab.data.shards import is_documentation, split_of, split_shards
 from fnlab.data.tables import format_suffix, is_table, natural_key, open_text
@@ -14,8 +14,7 @@ JSON_LINES = (".jsonl", ".ndjson")
 SCRIPTS = (".py", ".sh", ".ipynb")
 
 
-@dataclass(frozen=True)
-class Sources:
+class Sources(NamedTuple):
     """The files of a corpus. Those in `tables` are read by rows, and others whole."""
 
     train: list[Path]
@@ -23,11 +22,12 @@ class Sources:
     tables: set[Path]
 
 
-BUILT_IN = Sources([], [], set())
-
-
-def choose_sources(source: Path, files: list[Path], field: str | None, legacy: bool) -> Sources:
+def choose_sources(
+    source: Path | None, files: list[Path], field: str | None, legacy: bool
+) -> Sources:
     """Choose among the `files` of `source`. `legacy` is as for `load_text`."""
+    if source is None:  # The built-in text.
+        return Sources([], [], set())
     if source.is_file():
         is_rows = source.suffix.lower() in (*JSON_LINES, ".json") if legacy else is_table(source)
         return Sources(files, [], {source} if is_rows or field else set())

@@ -99,7 +99,7 @@ def _distinct_length(corpus: Corpus, tokens: np.ndarray) -> int:
     # To bound the memory, only the hashes in the lowest 1 / `rate` of their range are counted.
     rate = 1 + len(tokens) // MAX_INDEXED
     passages, sampled = 0, [np.empty(0, np.uint64)]
-    for _, hashes in _passages(tokens, _passage_length(corpus), _separator(corpus)):
+    for _, hashes in _passages(corpus, tokens):
         passages += len(hashes)
         sampled.append(np.unique(hashes[hashes <= (2**64 - 1) // rate]))
     return len(tokens) - passages + rate * len(np.unique(np.concatenate(sampled)))
@@ -166,17 +166,16 @@ def _read(path: Path, unchanged: np.ndarray) -> np.ndarray:
 
 def _shared_passages(corpus: Corpus, stop: int, held: np.ndarray) -> Spans:
     """The stretches of the corpus' first `stop` tokens whose passages occur in `held`."""
-    separator = _separator(corpus)
     length = _passage_length(corpus)
     stride = min(length, 1 + len(held) // MAX_INDEXED)
-    parts = [hashes[::stride].copy() for _, hashes in _passages(held, length, separator)]
+    parts = [hashes[::stride].copy() for _, hashes in _passages(corpus, held)]
     known = np.sort(np.concatenate([np.empty(0, np.uint64), *parts]))
     # A table of the hashes' first bits rules most passages out, far faster than a search does.
     bits = min(FILTER_BITS, len(known).bit_length() + 5)
     may_be_known = np.zeros(1 << bits, bool)
     may_be_known[known >> (64 - bits)] = True
     found = [np.empty((0, 2), np.int64)]
-    for starts, hashes in _passages(corpus.tokens[:stop], length, separator):
+    for starts, hashes in _passages(corpus, corpus.tokens[:stop]):
         likely = np.flatnonzero(may_be_known[hashes >> (64 - bits)])
         matches = known.take(known.searchsorted(hashes[likely]), mode="clip") == hashes[likely]
         if len(starts := starts[likely[matches]]):
@@ -186,10 +185,9 @@ def _shared_passages(corpus: Corpus, stop: int, held: np.ndarray) -> Spans:
     return np.concatenate(found)
 
 
-def _passages(
-    tokens: np.ndarray, length: int, separator: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield, a chunk at a time, the start and hash of every `length` tokens within a document."""
+def _passages(corpus: Corpus, tokens: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield, a chunk at a time, the start and hash of every passage within a document."""
+    length, separator = _passage_length(corpus), _separator(corpus)
     size = min(len(tokens), CHUNK + length)
     powers, inverses = (
         np.full(size, base, np.uint64).cumprod() for base in (BASE, pow(BASE, -1, 2**64))

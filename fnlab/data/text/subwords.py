@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fnlab.core.extras import require
+from fnlab.data.text.files import Pieces
 from fnlab.data.text.tokenizer import SubwordTokenizer, Tokenizer
 
 BPE_VOCAB_SIZE = 4096
@@ -14,9 +15,7 @@ END_OF_TEXT = "<|endoftext|>"
 SEPARATOR_NAMES = re.compile(r"end.?of.?(text|sentence)|\beos\b|</s>|\[sep\]", re.IGNORECASE)
 
 
-def train_bpe(
-    pieces: Callable[[], Iterable[str | None]], vocab_size: int, fraction: float
-) -> Tokenizer:
+def train_bpe(pieces: Pieces, vocab_size: int, fraction: float) -> Tokenizer:
     """A byte-level BPE, learned from the first `fraction` of the bytes of `pieces()`.
 
     The vocabulary is smaller than asked when the text runs out of pairs that occur twice.

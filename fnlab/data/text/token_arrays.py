@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fnlab.data.torch_files import load_tensors
+from fnlab.data.arrays import load_arrays
 
 ARRAY_SUFFIXES = (".npy", ".pt", ".pth", ".bin")
 BIN_DTYPES = ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64")
@@ -45,23 +45,8 @@ def largest_id(path: Path, token_dtype: str | None) -> int:
 
 
 def _open(path: Path, token_dtype: str | None) -> tuple[np.ndarray, bool]:
-    mapped = True
-    if path.suffix.lower() == ".bin":
-        array = _open_bin(path, token_dtype)
-    elif path.suffix.lower() == ".npy":
-        try:
-            array = np.lib.format.open_memmap(path, mode="r")
-        except ValueError as error:
-            raise ValueError(f"{path} is not a whole .npy array of integers ({error})") from None
-    else:
-        array, mapped = _open_pt(path)
-    if array.size and array.dtype.kind not in "iu":
-        raise ValueError(f"{path} holds {array.dtype} values, but token ids are integers")
-    return array.reshape(-1) if array.flags.c_contiguous else array, mapped
-
-
-def _open_pt(path: Path) -> tuple[np.ndarray, bool]:
-    saved = load_tensors(path)
+    """A file's ids, and whether they are memory-mapped."""
+    saved = _open_bin(path, token_dtype) if path.suffix.lower() == ".bin" else load_arrays(path)
     if isinstance(saved, dict):
         names = [name for name, value in saved.items() if isinstance(value, torch.Tensor)]
         if len(names) != 1:
@@ -69,9 +54,13 @@ def _open_pt(path: Path) -> tuple[np.ndarray, bool]:
             raise ValueError(f"{path} should hold one tensor of token ids, but has: {found}")
         saved = saved[names[0]]
     try:
-        return torch.as_tensor(saved).numpy(), isinstance(saved, torch.Tensor)
+        array = saved if isinstance(saved, np.ndarray) else torch.as_tensor(saved).numpy()
     except TypeError, ValueError, RuntimeError:
         raise ValueError(f"{path} should hold one tensor of integer token ids") from None
+    if array.size and array.dtype.kind not in "iu":
+        raise ValueError(f"{path} holds {array.dtype} values, but token ids are integers")
+    mapped = isinstance(saved, np.ndarray | torch.Tensor)
+    return array.reshape(-1) if array.flags.c_contiguous else array, mapped
 
 
 def _open_bin(path: Path, token_dtype: str | None) -> np.ndarray:

@@ -29,6 +29,12 @@ EAGER_SLOWDOWN = 4  # Narrow layers run eagerly at about a quarter of the rate o
 SHOWN_PUZZLES = 2
 
 
+def scored_files(path: Path | str) -> list[Path]:
+    """The files that a data set holds out, or else all of its files."""
+    files, held_out = split_shards(Path(path), puzzle_files(path))
+    return held_out or files
+
+
 class SudokuTask:
     """Puzzles, split for training and validation. `stored` is the config of a run to score."""
 
@@ -37,8 +43,9 @@ class SudokuTask:
         files, held_out = None, None
         if options.data:
             files, held_out = split_shards(Path(options.data), puzzle_files(options.data))
-        puzzles, val_data = sudoku.load_puzzles(files), options.val_data or held_out
-        val = sudoku.load_puzzles(val_data) if val_data else None
+        held_out = scored_files(options.val_data) if options.val_data else held_out
+        puzzles = sudoku.load_puzzles(files)
+        val = sudoku.load_puzzles(held_out) if held_out else None
         self.train, self.val = sudoku.split(puzzles, val, by_content=by_content)
         self.described = {"data_digest": puzzles.digest, "val_digest": self.val.digest}
         self.described |= describe_split(by_content)

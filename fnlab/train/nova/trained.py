@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,12 @@ import numpy as np
 from fnlab.core.ranges import require_at_least
 from fnlab.core.tree import Tree
 from fnlab.data import sudoku
-from fnlab.data.shards import split_shards
-from fnlab.data.sudoku.reader import puzzle_files
 from fnlab.train.configs import require_same_data, stored_options
 from fnlab.train.in_memory import as_path
 from fnlab.train.nova.in_memory import write_puzzles
 from fnlab.train.nova.options import NovaOptions
 from fnlab.train.nova.reasoners import load_weights, sudoku_reasoner, text_reasoner
-from fnlab.train.nova.sudoku import SudokuReasoner, SudokuTask
+from fnlab.train.nova.sudoku import SudokuReasoner, SudokuTask, scored_files
 from fnlab.train.text.trained import TextFunctions, TextModel
 from fnlab.train.trained import TrainedModel
 
@@ -110,9 +107,7 @@ class SudokuModel(_NovaModel):
             puzzles = task.val
         else:
             with as_path(_as_list(data), write_puzzles) as path:
-                assert path
-                files, held_out = split_shards(Path(path), puzzle_files(path))
-                puzzles = sudoku.load_puzzles(held_out or files)
+                puzzles = sudoku.load_puzzles(scored_files(path) if path else None)
         scores = self.reasoner.final_scores(self.params, puzzles, max_segments=max_segments)
         return scores | {"puzzles": len(puzzles)}
 

@@ -73,8 +73,8 @@ def test_a_bin_of_another_dtype_is_not_misread(tmp_path, ids, dtype):
     [
         ("a.npy", lambda path: np.save(path, [0.5]), {}, "float64 values"),
         ("a.npy", lambda path: np.save(path, [3, -100]), {}, "holds -100"),
-        ("a.npy", lambda path: np.save(path, [{}]), {}, "not a whole .npy"),
-        ("a.npy", Path.touch, {}, "not a whole .npy"),
+        ("a.npy", lambda path: np.save(path, [{}]), {}, "cannot read .*a.npy"),
+        ("a.npy", Path.touch, {}, "cannot read .*a.npy"),
         ("a.npy", SAVERS["plain.npy"], {"vocab_size": 500}, "outside a vocabulary of 500"),
         ("a.npy", SAVERS["plain.npy"], {"tokenizer": ByteTokenizer()}, "vocabulary of 256"),
         ("a.npy", SAVERS["plain.npy"], {"tokenizer": "bpe"}, "trained on text"),
