@@ -34,6 +34,7 @@ CONTAINER = re.compile(
     re.IGNORECASE,
 )
 CAPTION_TABLE = re.compile(r"caption|(?<!lemma)\.token\b", re.IGNORECASE)  # Flickr's are `.token`.
+TEXT_FOLDER = re.compile(r"caption|text|prompt|description", re.IGNORECASE)
 REPEATS = re.compile(r"([1-9]\d{0,2})_(.+)")  # kohya's `10_red fox`.
 BOXES = re.compile(r"(\d+( [\d.e-]+){4,}\s*)+")  # YOLO's labels, which are named like captions.
 
@@ -118,7 +119,8 @@ def _metadata(folder: Path, listing: Listing, paths: list[Path]) -> Captions:
 
 def may_list_captions(file: Path) -> bool:
     is_text = file.suffix.lower() in (".txt", ".token")
-    return (is_text or is_table(file)) and not is_documentation(file)
+    is_template = "submission" in file.name.lower()  # Kaggle's has made-up labels.
+    return (is_text or is_table(file)) and not (is_documentation(file) or is_template)
 
 
 def _other_tables(folder: Path, listing: Listing, images: Listing) -> list[Path]:
@@ -195,7 +197,8 @@ def _sidecars(listing: Listing, images: Listing, suffixes: tuple[str, ...]) -> C
 
 def _text_folders(listing: Listing, images: Listing, paths: list[Path]) -> Captions:
     """The captions in files that are named after the images, but lie apart. Each line is one."""
-    apart = select_files({x: listing[x] for x in listing if x not in images}, (".caption", ".txt"))
+    named = (x for x in listing if x not in images and TEXT_FOLDER.search(x.parent.name + x.name))
+    apart = select_files({x: listing[x] for x in named}, (".caption", ".txt"))
     known, captions = ImageNames(paths if apart else []), dict[Path, list[str]]()
     for parent, names in apart.items():
         for file in (parent / name for name in names):

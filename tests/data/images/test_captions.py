@@ -192,7 +192,8 @@ def test_splits_of_other_names_and_depths(tmp_path, train, held_out):
         (["a.png", "labels.txt=a.png 3"], ["3"]),
         (["a.png", "a.txt=0 0.5 0.5 0.2 0.3\n1 0.1 0.1 0.1 0.1"], [""]),
         (["images/3.png", "captions/3.txt=a cat of 3\na pet"], ["a cat of 3", "a pet"]),
-        (["cat/a.png", "dog/b.png", "labels/a.txt=0 0.5 0.5 0.2 0.3"], ["cat", "dog"]),
+        (["cat/a.png", "dog/b.png", "labels/a.txt=Car 0 1", "labels/b.txt=Van 0"], ["cat", "dog"]),
+        (["a.png", "sample_submission.csv=id,label\na,0"], [""]),
         (["img/3_x/a.png", "img/3_x/a.txt=my cat", "reg/1_cat/b.png"], ["my cat"] * 3 + ["cat"]),
     ],
 )
