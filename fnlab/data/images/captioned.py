@@ -21,8 +21,7 @@ from fnlab.data.images.codecs import Codec, encode_images, load_codec
 from fnlab.data.images.files import to_image
 from fnlab.data.images.image_set import ImageSet, ImageSource, load_images
 from fnlab.data.images.latents import LatentSet, is_latents, load_latents, synthetic_latents
-from fnlab.data.images.packed import is_shard
-from fnlab.data.images.parts import find_splits
+from fnlab.data.images.parts import find_parts, scored_part
 from fnlab.data.images.pretrained import full_name
 from fnlab.data.images.splits import split_rows, split_rows_by_position
 from fnlab.data.images.vocabulary import NO_WORDS, Vocabulary
@@ -287,10 +286,10 @@ def load_captioned(
     elif data == "synthetic":
         source = synthetic_latents(num_samples, 0)
     else:
-        part, held_out = _parts(Path(data), legacy)
+        part, held_out = find_parts(Path(data), legacy)
         source = encoders.read(part, num_workers, legacy=legacy)
     if val_data:
-        held_out = Path(val_data) if legacy else _scored_part(Path(val_data))
+        held_out = Path(val_data) if legacy else scored_part(Path(val_data))
     val = encoders.read(held_out, num_workers, source, legacy) if held_out else None
     if not val_data and _has_captions(source) and not _has_captions(val):
         val = None  # A competition's test images have no labels, so they cannot validate.
@@ -338,21 +337,12 @@ def load_examples(
     Example:
         >>> test = load_examples("photos/test", encoders)  # doctest: +SKIP
     """
-    source = encoders.read(_scored_part(Path(data)), num_workers)
+    source = encoders.read(scored_part(Path(data)), num_workers)
     return _shuffled_examples(source, encoders, device)
-
-
-def _scored_part(data: Path) -> ImageSource:
-    return _parts(data)[1] or data
 
 
 def _has_captions(source: ImageSet | LatentSet | None) -> bool:
     return isinstance(source, ImageSet) and any(source.captions)
-
-
-def _parts(data: Path, legacy: bool = False) -> tuple[ImageSource, ImageSource | None]:
-    has_parts = data.is_dir() or (data.is_file() and is_shard(data))
-    return find_splits(data, legacy=legacy) if has_parts else (data, None)
 
 
 def _shuffled_examples(

@@ -15,7 +15,7 @@ from fnlab.data.images.captions import (
     select_files,
 )
 from fnlab.data.images.image_set import ImageSource
-from fnlab.data.images.packed import find_shards, unpack_splits
+from fnlab.data.images.packed import find_shards, is_shard, unpack_splits
 from fnlab.data.shards import SPLIT_NAME, split_of, split_shards
 
 
@@ -65,6 +65,17 @@ def find_splits(
         if is_flat and all(name.endswith((*IMAGE_SUFFIXES, ".db", ".ini")) for name in names):
             return folder, None
     return train, held_out
+
+
+def find_parts(data: Path, legacy: bool = False) -> tuple[ImageSource, ImageSource | None]:
+    """Like `find_splits`, but any other path, such as a table of captions, is one part."""
+    has_parts = data.is_dir() or (data.is_file() and is_shard(data))
+    return find_splits(data, legacy=legacy) if has_parts else (data, None)
+
+
+def scored_part(data: Path) -> ImageSource:
+    """The part that a data set holds out, or else all of it."""
+    return find_parts(data)[1] or data
 
 
 def _unwrapped(folder: Path, listing: Listing) -> Path:
