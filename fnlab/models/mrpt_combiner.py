@@ -15,9 +15,7 @@ PATHS = len(METHODS) + 1  # The classical forecasts, and the linear path's.
 FIRST_BLEND = (0.3, 0.4, 0.3, 0.0, 0.0, 0.0)  # The weights of an untrained network.
 SUMMARIES = 5
 LIMIT = 30.0  # On inputs and targets, in units of the window's own size.
-OUTPUT_SCALE = 0.3
-GATE = 0.3
-LINEAR = 1.0
+OUTPUT_SCALE = 0.3  # Slows the learning of the outputs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,15 +30,17 @@ class CombinerConfig:
         members: The number of networks.
         width: Their hidden size.
         layers: Their number of residual blocks.
+        dropout: The fraction of the inputs that training drops.
     """
 
     context: int
     horizon: int
     season: int = 1
     extras: int = 0
-    members: int = 4
-    width: int = 128
-    layers: int = 2
+    members: int = 6
+    width: int = 64
+    layers: int = 1
+    dropout: float = 0.15
 
 
 class Encoded(NamedTuple):
@@ -65,7 +65,7 @@ def encode(
 
     Args:
         config: The size of the networks.
-        past: `[batch, steps]`, at least `config.context` steps, with NaN for a missing value.
+        past: `[batch, steps]`, with NaN for a missing value.
         zero: `[batch, 1]`, the value in `past` that stands for 0 in the data.
         classical: The classical forecasts of the windows.
         linear: `[batch, horizon]`, the linear path's forecast.
@@ -73,7 +73,8 @@ def encode(
     """
     paths = torch.cat([classical.means, linear[:, None]], 1)
     base = torch.tensor(FIRST_BLEND) @ paths
-    recent, season = past[:, -config.context :], config.season
+    recent = F.pad(past, (config.context - past.shape[1], 0), value=torch.nan)  # Pads or crops.
+    season = config.season
 
     def mean_change(x: Tensor, lag: int) -> Tensor:
         change = (x[:, lag:] - x[:, :-lag]).abs().nanmean(1, keepdim=True)
@@ -84,7 +85,6 @@ def encode(
     unit = size + FLOOR**2
     ratios = torch.cat([step, seasonal, classical.noise[:, :1]], 1) / unit
     deviations = (paths - base[:, None]).flatten(1)
-    deviations[:, -config.horizon:] *= LINEAR
     scaled = torch.cat([recent - level, deviations, base - level], 1) / unit
     features = [
         scaled.nan_to_num().clamp(-LIMIT, LIMIT),
@@ -117,6 +117,7 @@ class Combiner(nn.Module):
             return nn.Parameter(torch.randn(config.members, rows, columns) * gain / math.sqrt(rows))
 
         inputs = config.context + (PATHS + 1) * config.horizon + SUMMARIES + config.extras
+        self.drop = nn.Dropout(config.dropout)
         self.embed = weights(inputs + 1, width, 1)
         self.up = nn.ParameterList(weights(width, width, 1.4) for _ in range(config.layers))
         self.down = nn.ParameterList(weights(width, width, 0) for _ in range(config.layers))
@@ -127,7 +128,7 @@ class Combiner(nn.Module):
 
         `features` is `[batch, members, inputs]`, and both results are `[batch, members, horizon]`.
         """
-        config, x = self.config, features.transpose(0, 1)
+        config, x = self.config, self.drop(features).transpose(0, 1)
         context, horizon = config.context, config.horizon
         skipped = torch.linspace(0, context // 2, config.members, device=x.device)
         x = x * (torch.arange(x.shape[-1], device=x.device) >= skipped[:, None, None])
@@ -137,7 +138,7 @@ class Combiner(nn.Module):
         output = OUTPUT_SCALE * (F.pad(h, (0, 1), value=1) @ self.head).float()
         shift, spread, gates = output.split([horizon, horizon, PATHS], -1)
         paths = x[..., context : context + PATHS * horizon].unflatten(-1, (PATHS, horizon))
-        move = shift + ((GATE / OUTPUT_SCALE * gates).tanh()[..., None] * paths).sum(-2)
+        move = shift + (gates.tanh()[..., None] * paths).sum(-2)
         return move.transpose(0, 1), (5 * (spread / 5).tanh() - 1).transpose(0, 1)
 
 

@@ -47,7 +47,7 @@ def test_a_run_is_scored_moved_and_predicts(train, predict, command):
     table = demand(824).iloc[:, :2].bfill().set_axis(["=SUM(A1)", r"$\x$ [red]"], axis=1)
     summary = train(table[:800], "--split", "500,150,150")
     assert summary["test_windows"] == 150 - 24 + 1
-    assert summary["test_crps"] == pytest.approx(summary["linear_crps"], rel=0.05)
+    assert summary["test_crps"] < 1.05 * min(summary["linear_crps"], summary["ets_crps"])
     assert summary["test_crps"] < summary["naive_crps"] / 2
     assert {"forecast.png", "calibration.png", "backtest.csv"} <= {
         f.name for f in Path("run").iterdir()
@@ -72,15 +72,18 @@ def test_a_run_is_scored_moved_and_predicts(train, predict, command):
     assert (np.diff(found.filter(like="q0")) > 0).all()
 
 
-def test_the_test_rows_change_no_forecast(train, predict):
+def test_the_test_rows_change_predictions_and_no_backtest(train, predict):
     table = demand(400).iloc[:, :2]
-    table[:340].to_csv("earlier.csv")
+    table.to_csv("same.csv")
     train(table)
     table.iloc[340:] *= -50
     train(table, folder="other")
-    pd.testing.assert_frame_equal(
-        *(predict(folder=f, data="earlier.csv") for f in ("run", "other")), check_exact=True
-    )
+    backtests = (fnlab.load_model(folder).backtest("same.csv") for folder in ("run", "other"))
+    pd.testing.assert_frame_equal(*backtests, check_exact=True)
+    first, second = (fnlab.load_model(folder).params for folder in ("run", "other"))
+    changed = {name for name in first if not torch.equal(first[name], second[name])}
+    assert {"refit.linear.weight", "refit.combiner.head"} <= changed
+    assert all(name.startswith("refit.") for name in changed)
 
 
 def test_a_resumed_run_is_the_uninterrupted_one(train, command):

@@ -96,17 +96,18 @@ def split_times(panel: Panel, split: str = SPLIT) -> Cuts:
     return train, validation, test
 
 
-def rows_until(panel: Panel, time: int) -> list[slice]:
-    """Each series' rows up to and including a time."""
-    spans = map(panel.rows, range(len(panel.names)))
+def rows_until(panel: Panel, time: int | np.ndarray) -> list[slice]:
+    """Each series' rows up to and including a time, which may differ between series."""
+    times = np.broadcast_to(time, len(panel.names))
+    spans = zip(map(panel.rows, range(len(times))), times, strict=True)
     return [
-        slice(s.start, s.start + int(np.searchsorted(panel.utc[s], time, "right"))) for s in spans
+        slice(s.start, s.start + int(np.searchsorted(panel.utc[s], t, "right"))) for s, t in spans
     ]
 
 
 def fit_framing(
     panel: Panel,
-    cuts: Cuts,
+    cuts: Cuts | np.ndarray,
     context: int | None = None,
     horizon: int | None = None,
     returns: bool | None = None,
@@ -115,7 +116,7 @@ def fit_framing(
 
     Args:
         panel: The series.
-        cuts: The result of `split_times`.
+        cuts: The result of `split_times`, or a row of such times for each series.
         context: The number of past steps. By default it is 512, or fewer if the series are short.
         horizon: The number of future steps. By default it follows from the season.
         returns: Whether to model the values as prices. By default their names and their behaviour
@@ -134,7 +135,8 @@ def fit_framing(
         >>> framing.context, framing.horizon, framing.season
         (512, 24, 24)
     """
-    training = [rows for rows in rows_until(panel, cuts[0]) if rows.stop > rows.start]
+    ends = np.asarray(cuts)[..., 0]
+    training = [rows for rows in rows_until(panel, ends) if rows.stop > rows.start]
     lengths = [rows.stop - rows.start for rows in training]
     length, clock, sessions = int(np.median(lengths)), panel.clock, bool(panel.opens.any())
     longest = training[int(np.argmax(lengths))]
@@ -153,7 +155,7 @@ def fit_framing(
             raise ValueError(
                 f"--{name} is {steps:,}, and {max(lengths):,} training rows allow at most {most:,}"
             )
-    span = cuts[0] - int(panel.moments[len(panel.moments) // 100])
+    span = int(ends.max()) - int(panel.moments[len(panel.moments) // 100])
     cycles = [clock.dated and clock.step < cycle <= span / 2 for cycle in CYCLES]
     scalers = []
     for i, name in enumerate(panel.layout.covariates, 1):
@@ -243,7 +245,7 @@ def _period(values: np.ndarray) -> int:
 def _are_prices(panel: Panel, training: Sequence[slice]) -> bool:
     """Whether the targets are named as closing prices, or are random walks with closed times."""
     sample = [panel.values[rows, 0][-10_000:] for rows in training[:100]]
-    if any(np.nanmin(panel.values[rows, 0]) <= 0 for rows in training):
+    if any((panel.values[rows, 0] <= 0).any() for rows in training):
         return False
     if are_closes(panel.targets):
         return True

@@ -37,6 +37,8 @@ class Layout:
         targets: The columns to forecast.
         past_covariates: Further inputs that are known only for the past.
         future_covariates: Further inputs that are known ahead of time.
+        categorical: The covariates whose values are labels. Those that hold text are added. Each
+            label is read as a code, which is the same in every file.
         symbols: The series to keep. By default all are kept.
         date_order: `"dmy"`, `"mdy"` or `"ymd"`, for dates that do not show their order.
         decimal: `"."` or `","`, for numbers that do not show their decimal mark.
@@ -59,6 +61,7 @@ class Layout:
     targets: tuple[str, ...] = ()
     past_covariates: tuple[str, ...] = ()
     future_covariates: tuple[str, ...] = ()
+    categorical: tuple[str, ...] | None = None
     symbols: tuple[str, ...] = ()
     date_order: str | None = None
     decimal: str | None = None

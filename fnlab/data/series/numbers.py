@@ -1,5 +1,7 @@
 """Cells as numbers, with a decimal point or a decimal comma."""
 
+from zlib import crc32
+
 import numpy as np
 import pandas as pd
 
@@ -38,6 +40,16 @@ def is_numeric(cells: pd.Series) -> bool:
     cells = cells.iloc[:: len(cells) // 5000 + 1].str.lower()
     filled = cells[~cells.isin(MISSING)].str.replace(CURRENCY_CODE, "", regex=True)
     return len(filled) > 0 and filled.str.match("[-+\u2212($€£¥ ]*[.,]?\\d").mean() >= 0.5
+
+
+def holds_labels(cells: pd.Series) -> bool:
+    return cells.dtype.kind == "O" and not (is_numeric(cells) or is_flag(cells))
+
+
+def label_codes(cells: pd.Series) -> pd.Series:
+    """A number for each label, which depends on its text alone. An empty cell is a label too."""
+    places, labels = pd.factorize(cells.astype("string").fillna("").str.removesuffix(".0"))
+    return pd.Series(np.array([crc32(x.encode()) for x in labels], float)[places], cells.index)
 
 
 def read_numbers(table: pd.DataFrame, decimal: str | None) -> tuple[pd.DataFrame, str | None]:

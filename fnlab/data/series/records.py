@@ -20,7 +20,7 @@ from fnlab.data.series.layout import (
     target_columns,
 )
 from fnlab.data.series.names import DATE, find, mostly_matches, plain
-from fnlab.data.series.numbers import is_numeric, read_numbers
+from fnlab.data.series.numbers import holds_labels, is_numeric, label_codes, read_numbers
 from fnlab.data.series.reshaping import split_bars, unpivot
 from fnlab.data.series.tables import tidy_table, without_totals
 from fnlab.data.series.time_columns import join_times, time_columns
@@ -161,13 +161,21 @@ def _records(
             target_columns(rest.drop(columns=keys), times, bool(keys), table.columns[0]) + columns
         )
     targets = () if ahead else tuple(columns[: len(columns) - len(layout.covariates)])
-    numbers, decimal = read_numbers(table[columns], layout.decimal)
+    covariates = dict(zip(reversed(wanted), reversed(columns[len(targets) :]), strict=False))
+    labels = {
+        name: column
+        for name, column in covariates.items()
+        if plain(name) in map(plain, layout.categorical or ()) or holds_labels(table[column])
+    }
+    coded = {column: label_codes(table[column]) for column in labels.values()}
+    numbers, decimal = read_numbers(table[columns].assign(**coded), layout.decimal)
 
     bars = len(targets) == 1 and are_closes(targets)
     name = stem if is_one_of_many or bars else ""
     groups = _group_names(table[keys]) if keys else np.array([name], object).repeat(len(table))
     found_keys = tuple(dict.fromkeys([*layout.found_keys, *keys]))
     layout = replace(given, date_order=order, decimal=decimal, found_keys=found_keys)
+    layout = layout if ahead else replace(layout, categorical=tuple(labels) or None)
     ignored = tuple(name for name in rest.columns if name not in {*keys, *columns})
     return Records(groups, pd.Index(times), numbers.to_numpy(), targets, layout, ignored)
 

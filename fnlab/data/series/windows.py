@@ -7,6 +7,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
+from fnlab.data.cache import digest
 from fnlab.data.series.clock import DAY
 from fnlab.data.series.framing import CYCLES, Cuts, Framing, moments, rows_until
 from fnlab.data.series.order import spread_out
@@ -14,7 +15,9 @@ from fnlab.data.series.panel import Panel
 from fnlab.data.series.profile import day_bins
 from fnlab.data.series.stored import stored
 
-PARTS = ("train", "validation", "test")
+# Where each part's origins begin and its targets end: 0 is the start, 1 to 3 the cuts, 4 the end.
+PARTS = {"train": (0, 1), "validation": (1, 2), "test": (2, 3), "held_out": (1, 4), "all": (0, 4)}
+END = np.iinfo(np.int64).max
 Batch = dict[str, Tensor]
 """A batch of windows: the tensors `past`, `future` and `target`, from `Windows.batch`."""
 
@@ -29,8 +32,8 @@ class Windows:
     Args:
         panel: The series.
         framing: The result of `fit_framing`.
-        cuts: The result of `split_times`. Without it, every row counts for the scaling, and nothing
-            is cached.
+        cuts: The result of `split_times`, or a row of such times for each series. Without it, every
+            row counts for the scaling, and nothing is cached.
         spreads: Standard deviations by the series' name, to use in place of the measured ones.
 
     Attributes:
@@ -49,14 +52,15 @@ class Windows:
         self,
         panel: Panel,
         framing: Framing,
-        cuts: Cuts | None = None,
+        cuts: Cuts | np.ndarray | None = None,
         spreads: Mapping[str, float] | None = None,
     ) -> None:
-        self.panel, self.framing, self.cuts, self.spreads = panel, framing, cuts, spreads or {}
+        self.panel, self.framing, self.spreads = panel, framing, spreads or {}
+        self.cuts = np.broadcast_to(END if cuts is None else cuts, (len(panel.names), 3))
         self.pad = max(framing.context, framing.horizon)  # Missing rows around each series.
         self.starts = panel.starts[:-1] + self.pad * np.arange(1, len(panel.starts))
-        self.key = repr((panel.digest, vars(framing), cuts, self.spreads))
-        arrays = stored(self.key, self._scale) if cuts else self._scale()
+        self.key = repr((panel.digest, vars(framing), digest(self.cuts), self.spreads))
+        arrays = self._scale() if cuts is None else stored(self.key, self._scale)
         self.values, self.known, self.scalers = (arrays[n] for n in ("values", "known", "scalers"))
         self._past = _windows(self.values, framing.context)
         self._future = _windows(self.known, framing.horizon)
@@ -105,14 +109,6 @@ class Windows:
         values = (scores.T * spread + mean).T
         return np.exp(values) if self.framing.returns else values
 
-    def delivered(self, series: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """Like `unscaled`, but a series whose minimum is exactly 0 is never forecast below 0."""
-        spans = (self.panel.rows(i) for i in range(series.max() + 1))
-        floors = np.array(
-            [0 if np.nanmin(self.panel.values[s, 0]) == 0 else -np.inf for s in spans]
-        )
-        return np.maximum(self.unscaled(series, scores).T, floors[series]).T
-
     def origins(
         self,
         part: str,
@@ -125,11 +121,12 @@ class Windows:
     ) -> np.ndarray:
         """List the origins of one part of the split.
 
-        Training includes windows that have fewer targets than the horizon. The other parts do so
-        only if they have no full window.
+        Validation and the test leave out the windows that have fewer targets than the horizon,
+        unless a series has no others.
 
         Args:
-            part: `"train"`, `"validation"` or `"test"`.
+            part: `"train"`, `"validation"`, `"test"`, `"held_out"` for all rows after the training
+                rows, or `"all"`.
             stride: Keep one origin in this many.
             max_per_session: Keep at most this many random origins in each session, or in each day
                 if the data has no sessions.
@@ -142,9 +139,7 @@ class Windows:
         """
 
         def build() -> dict[str, np.ndarray]:
-            found = np.concatenate(list(self._candidates(PARTS.index(part))))
-            whole = found[:, 1] == self.framing.horizon
-            found = found[whole] if part != "train" and whole.any() else found
+            found = np.concatenate(list(self._candidates(part)))
             times = self.panel.utc[self.rows(found)]
             low, high = -np.inf if start is None else start, np.inf if end is None else end
             found = found[(times >= low) & (times <= high)][::stride]
@@ -153,17 +148,21 @@ class Windows:
         key = repr((self.key, part, stride, max_per_session, max_per_session and seed, start, end))
         return stored(key, build)["origins"]
 
-    def _candidates(self, part: int) -> Iterator[np.ndarray]:
-        assert self.cuts is not None
+    def _candidates(self, part: str) -> Iterator[np.ndarray]:
         panel, context, horizon = self.panel, self.framing.context, self.framing.horizon
-        for i, spans in enumerate(zip(*(rows_until(panel, cut) for cut in self.cuts), strict=True)):
-            lengths = [rows.stop - rows.start for rows in spans]
-            first = lengths[part - 1] if part else min(context, max(2, lengths[0] // 3))
-            at = np.arange(first, lengths[part] if lengths[0] > 1 else 0)
-            ends = np.append(np.flatnonzero(panel.opens[spans[part]]), lengths[part])
+        cuts = (rows_until(panel, cut) for cut in (*self.cuts.T, END))
+        for i, spans in enumerate(zip(*cuts, strict=True)):
+            rows = spans[PARTS[part][1] - 1]
+            lengths, end = [span.stop - span.start for span in spans], rows.stop - rows.start
+            seen = np.append(0, np.isfinite(panel.values[rows, 0]).cumsum())
+            begin = np.searchsorted(seen, 1) - 1
+            first = begin + min(context, max(2, (lengths[0] - begin) // 3))
+            at = np.arange([first, *lengths][PARTS[part][0]], end if lengths[0] > 1 else 0)
+            ends = np.append(np.flatnonzero(panel.opens[rows]), end)
             length = np.minimum(ends[np.searchsorted(ends, at, "right")] - at, horizon)
-            seen = np.append(0, np.isfinite(panel.values[spans[part], 0]).cumsum())
             usable = (seen[at + length] > seen[at]) & (seen[at] > seen[(at - context).clip(0)] + 1)
+            if part in ("validation", "test") and (length[usable] == horizon).any():
+                usable &= length == horizon
             yield np.stack([at + self.starts[i], length], 1)[usable]
 
     def _limit_per_session(self, origins: np.ndarray, most: int | None, seed: int) -> np.ndarray:
@@ -184,8 +183,7 @@ class Windows:
         columns = panel.values.shape[1]
         values = np.full((size, columns + framing.marked), np.nan, np.float32)
         phases, scalers = np.full((size, len(CYCLES)), np.nan, np.float32), []
-        last = self.cuts[0] if self.cuts else np.iinfo(np.int64).max
-        for i, training in enumerate(rows_until(panel, last)):
+        for i, training in enumerate(rows_until(panel, self.cuts[:, 0])):
             rows = panel.rows(i)
             places = slice(self.starts[i], self.starts[i] + rows.stop - rows.start)
             values[places, 0], scaler = self._z_scores(i, training.stop - training.start)

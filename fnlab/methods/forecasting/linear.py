@@ -65,6 +65,7 @@ class Linear(nn.Module):
         self.effect = nn.Parameter(torch.zeros(max(1, shape.future_covariates)))
         self.log_spread = nn.Parameter(torch.zeros(shape.horizon))
         self.df = nn.Parameter(torch.tensor(5.0))
+        self.shrinkage = 0, 1.0  # The simple forecast and the penalty that `fit_linear` chose.
 
     def forward(self, past: Tensor, future: Tensor) -> StudentT:
         """Predict a Student-t `[batch, horizon]`. `WindowShape` gives the shapes of the inputs."""

@@ -1,5 +1,6 @@
 """Fitting the linear forecaster by ridge regression, and a Student-t to any forecast's errors."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 
@@ -14,6 +15,7 @@ type Batches = Sequence[Mapping[str, Tensor]]
 type Prepared = Sequence[tuple[History, Mapping[str, Tensor]]]  # Batches with their histories.
 
 PENALTIES = [10 ** (k / 2) for k in range(-10, 7)]  # In units of a feature's sum of squares.
+USUAL_SWING = 3.0  # In z-scores.
 DEGREES_OF_FREEDOM = (2.5, 3.0, 4.0, 6.0, 10.0, 30.0)
 
 
@@ -46,16 +48,20 @@ def fit_linear(shape: WindowShape, train: Batches, validation: Batches) -> Linea
         Parameter", Technometrics, 1979.
     """
     model = Linear(shape)
-    parts = [[(history(b["past"], shape.returns), b) for b in part] for part in (train, validation)]
-    inflation = _fit_weight(model, parts)
-    if shape.future_covariates and not shape.returns:
-        for _ in range(2):  # Each of the two is a least-squares fit once the other is fixed.
-            _fit_effect(model, parts[0])
-            inflation = _fit_weight(model, parts)
+    parts = [_prepared(shape, part) for part in (train, validation)]
+    inflation = _fit_mean(model, parts)
     units = torch.cat([model.unit(seen, b["future"]) for seen, b in parts[0]])
     spread, df = fit_spread(_errors(model, parts[0]) / units)
     model.log_spread.copy_((inflation * spread).log())
     model.df.fill_(df)
+    return model
+
+
+@torch.no_grad()
+def refit_linear(model: Linear, batches: Batches) -> Linear:
+    """A copy of a result of `fit_linear`, whose mean is fitted again with the same shrinkage."""
+    model = copy.deepcopy(model)
+    _fit_mean(model, [_prepared(model.shape, batches)])
     return model
 
 
@@ -83,6 +89,19 @@ def simple_weights(context: int, horizon: int, season: int) -> Tensor:
     return torch.eye(context)[context - season + torch.arange(horizon) % season]
 
 
+def _prepared(shape: WindowShape, batches: Batches) -> Prepared:
+    return [(history(batch["past"], shape.returns), batch) for batch in batches]
+
+
+def _fit_mean(model: Linear, parts: Sequence[Prepared]) -> float:
+    inflation = _fit_weight(model, parts)
+    if model.shape.future_covariates and not model.shape.returns:
+        for _ in range(2):  # Each of the two is a least-squares fit once the other is fixed.
+            _fit_effect(model, parts[0])
+            inflation = _fit_weight(model, parts)
+    return inflation
+
+
 def _errors(model: Linear, part: Prepared) -> Tensor:
     return torch.cat(
         [b["target"] - model.read(seen, b["past"], b["future"]).loc for seen, b in part]
@@ -92,18 +111,24 @@ def _errors(model: Linear, part: Prepared) -> Tensor:
 def _fit_weight(model: Linear, parts: Sequence[Prepared]) -> float:
     """Set `model.weight`, and return the factor by which new errors should exceed training errors.
 
-    Generalised cross-validation gives that factor.
+    Generalised cross-validation gives that factor. `parts` are the training and the validation
+    windows. Without the second, `model.shrinkage` stays as it is.
     """
 
     def problem(part: Prepared) -> tuple[Tensor, Tensor]:
-        designs = [(*model.design(seen, b["past"], b["future"]), b["target"]) for seen, b in part]
-        return torch.cat([x for x, _, _ in designs]), torch.cat([y - at for _, at, y in designs])
+        rows = []
+        for seen, batch in part:
+            x, offset = model.design(seen, batch["past"], batch["future"])
+            y = batch["target"] - offset
+            weight = 1 if model.shape.returns else _window_weights(seen, y)
+            rows.append((x * weight, y * weight))
+        return torch.cat([x for x, _ in rows]), torch.cat([y for _, y in rows])
 
     def product(a: Tensor, b: Tensor) -> Tensor:
         pairs = zip(a.split(2048), b.split(2048), strict=True)
         return sum((p.double().T @ q.double() for p, q in pairs), torch.zeros(()))
 
-    (x, y), (x_val, y_val) = map(problem, parts)
+    (x, y), *validation = map(problem, parts)
     gram = product(x, x)
     eigenvalues, eigenvectors = torch.linalg.eigh(gram)
     mean_eigenvalue = float(eigenvalues.mean()) + 1e-12
@@ -122,26 +147,40 @@ def _fit_weight(model: Linear, parts: Sequence[Prepared]) -> float:
         for _ in range(2 + int(12 * missing.float().mean())):
             y = y.where(~missing, x @ solve(product(x, y), priors[-1], 0.01))
     cross = product(x, y)
+    if not validation:
+        model.weight.copy_(solve(cross, priors[model.shrinkage[0]], model.shrinkage[1]).T)
+        return 1.0
     subsample = slice(None, None, 1 + len(x) // 2048)
-    checks = [(x_val, y_val), (x[subsample].clone(), y.where(~missing, torch.nan)[subsample])]
+    checks = [*validation, (x[subsample].clone(), y.where(~missing, torch.nan)[subsample])]
     count = float((~missing).sum()) / y.shape[1]
 
-    def candidate(prior: Tensor, penalty: float) -> tuple[float, Tensor, float]:
+    def candidate(prior: int, penalty: float) -> tuple[float, float, int, float]:
         # A short validation split favours some fit by luck, so the training error counts too.
         effective_params = float((eigenvalues / (eigenvalues + penalty * mean_eigenvalue)).sum())
         weight, inflation = (
-            solve(cross, prior, penalty),
+            solve(cross, priors[prior], penalty),
             1 / max(1e-3, 1 - effective_params / count),
         )
         errors = (float((b - a @ weight).square().nanmean()) + 1e-10 for a, b in checks)
         # The higher power favours stronger shrinkage, as a price is presumed to be a random walk.
         power = 6 if model.shape.returns else 2
-        return math.prod(errors) * inflation**power, weight, inflation
+        return math.prod(errors) * inflation**power, inflation, prior, penalty
 
-    fits = (candidate(prior, penalty) for prior in priors for penalty in PENALTIES)
-    _, weight, inflation = min(fits, key=lambda fit: fit[0])
-    model.weight.copy_(weight.T)
+    fits = (candidate(prior, penalty) for prior in range(len(priors)) for penalty in PENALTIES)
+    _, inflation, prior, penalty = min(fits, key=lambda fit: fit[0])
+    model.shrinkage = prior, penalty
+    model.weight.copy_(solve(cross, priors[prior], penalty).T)
     return inflation
+
+
+def _window_weights(seen: History, y: Tensor) -> Tensor:
+    """Less than 1 for a window that swings far more than usual, or that begins before its series.
+
+    Such windows would otherwise decide the weights that all series share.
+    """
+    swing = y.square().nanmean(1, keepdim=True).nan_to_num().sqrt().maximum(seen.size)
+    begun = (seen.seen.cumsum(1) > 0).float().mean(1, keepdim=True)
+    return (USUAL_SWING / swing).clamp_max(1) * torch.where(begun < 0.95, begun**2 / 2, 1)
 
 
 def _priors(model: Linear) -> list[Tensor]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fnlab.train.forecasting.options import Backtest, ForecastOptions, Predict
+from fnlab.train.forecasting.options import Backtest, ForecastOptions, Predict, RollingBacktest
 from fnlab.train.system import System
 lazy from fnlab.loop.jobs import Job
 lazy from fnlab.train.forecasting.forecaster import Forecaster as Forecaster
@@ -17,7 +17,7 @@ class ForecastSystem(System[ForecastOptions]):
 
     name = "forecast"
     options = ForecastOptions
-    commands = frozendict(evaluate=Backtest, predict=Predict)
+    commands = frozendict(evaluate=Backtest, predict=Predict, backtest=RollingBacktest)
 
     def job(self, options: ForecastOptions) -> Job:
         return forecast_job(options)

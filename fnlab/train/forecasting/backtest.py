@@ -9,7 +9,6 @@ import pandas as pd
 
 from fnlab.data.series import Batch, Windows
 from fnlab.loop.console import say, table
-from fnlab.methods.forecasting import StudentT
 from fnlab.train.forecasting.calibration import Forecast
 
 BINS = 20  # Of the histogram of the forecast's CDF at the true value.
@@ -38,23 +37,27 @@ class ErrorSums:
 
 
 def backtest(
-    windows: Windows, forecasts: Mapping[str, Forecast], chunks: Iterable[tuple[np.ndarray, Batch]]
+    windows: Windows,
+    forecasts: Mapping[str, Forecast],
+    chunks: Iterable[tuple[np.ndarray, Batch]],
+    units: np.ndarray,
 ) -> dict[str, ErrorSums]:
+    """`units` converts each series' errors from the batches' z-scores to those of `windows`."""
     count, naive = len(windows.panel.names), windows.scalers[:, 2]
     errors = {
         name: ErrorSums(np.zeros((count, 3)), np.zeros((count, BINS)), naive) for name in forecasts
     }
     for origins, batch in chunks:
-        y = batch["target"]
+        y = batch["actual"]
         real = ~y.isnan()
         series = np.repeat(windows.series(origins), real.sum(1).numpy())
         for name, forecast in forecasts.items():
-            t = forecast(origins, batch)
-            t = StudentT(*(x[real] for x in t))
-            error, cdf = (y[real] - t.loc).double(), t.cdf(y[real])
-            for i, losses in enumerate((error.square(), error.abs(), t.crps(y[real], cdf))):
-                errors[name].totals[:, i] += np.bincount(series, losses.numpy(), count)
-            bins = (cdf.nan_to_num() * BINS).long().clamp_max(BINS - 1).numpy()
+            found = forecast(origins, batch)
+            crps, cdf = (x[real].numpy() for x in found.scores(y))
+            error = (y - found.t.loc)[real].numpy() * units[series]
+            for i, losses in enumerate((error**2, abs(error), crps * units[series])):
+                errors[name].totals[:, i] += np.bincount(series, losses, count)
+            bins = (np.nan_to_num(cdf) * BINS).astype(int).clip(0, BINS - 1)
             ranks = errors[name].ranks
             ranks += np.bincount(series * BINS + bins, minlength=ranks.size).reshape(ranks.shape)
     return errors
@@ -86,4 +89,6 @@ def show(errors: Mapping[str, ErrorSums]) -> None:
     least, best = min((row["crps"], name) for name, row in scores.items() if name != MODEL)
     gain = 1 - scores[MODEL]["crps"] / least if least else 0
     verdict = f"has a CRPS {gain:.1%} below" if gain > 0.001 else "adds nothing to"
-    say(f"The model {verdict} the best baseline, {best}.")
+    scored = errors[MODEL].ranks.any(1)
+    among = f"On {scored.sum():,} of the {len(scored):,} series, the" if not scored.all() else "The"
+    say(f"{among} model {verdict} the best baseline, {best}.")

@@ -11,12 +11,17 @@ from fnlab.data.series import Batch, Windows
 from fnlab.data.series.framing import rows_until
 from fnlab.data.series.profile import day_bins, fit_profile
 from fnlab.methods.forecasting import Linear, StudentT
+from fnlab.methods.forecasting.classical import METHODS
 from fnlab.methods.forecasting.history import FLOOR, history
+from fnlab.methods.forecasting.ratios import Predictive
 from fnlab.methods.forecasting.ridge import fit_spread
-from fnlab.train.forecasting.calibration import Chunks, Forecast, Validation
+from fnlab.train.forecasting.calibration import Chunks, Forecast
+from fnlab.train.forecasting.paths import with_effects
+from fnlab.train.forecasting.validation import Validation, targets
 
 # From windows' origins and their batch to a mean, and the unit that its spread is a multiple of.
 PointForecast = Callable[[np.ndarray, Batch], tuple[Tensor, Tensor]]
+StudentForecast = Callable[[np.ndarray, Batch], StudentT]
 
 HALF_LIVES = (6, 24, 100, 400)  # In steps, of the volatility baseline's moving averages.
 
@@ -29,29 +34,41 @@ def baselines(
 
     def repeating(season: int) -> PointForecast:
         def point_forecast(origins: np.ndarray, batch: Batch) -> tuple[Tensor, Tensor]:
-            seen = history(batch["past"], framing.returns)
+            seen = history(
+                torch.dstack([batch["actual_past"], batch["past"][..., 1:]]), framing.returns
+            )
             steps = torch.arange(framing.horizon) % season - season
             return seen.filled[:, steps], linear.unit(seen, batch["future"])
 
         return point_forecast
 
+    def classical(name: str) -> PointForecast:
+        def point_forecast(origins: np.ndarray, batch: Batch) -> tuple[Tensor, Tensor]:
+            mean, gain = batch["classical"][:, METHODS.index(name)], batch["gain"]
+            return mean * gain + batch["offset"], (batch["noise"] + FLOOR) * gain
+
+        return point_forecast
+
+    def crps(forecast: StudentForecast) -> float:
+        return validation.crps([Predictive.of(forecast(*chunk)) for chunk in validation.chunks])
+
     found = {
         "naive": _with_intervals(repeating(1), fitting),
         "seasonal_naive": _with_intervals(repeating(framing.season), fitting),
-        "linear": lambda origins, batch: linear(batch["past"], batch["future"]),
+        "linear": lambda _, batch: with_effects(linear(batch["past"], batch["future"]), batch),
     }
     if framing.returns:
         variants = (
             _with_intervals(point_forecast, fitting) for point_forecast in _volatilities(windows)
         )
-        found["volatility"] = min(
-            variants, key=lambda forecast: validation.crps(validation.forecasts(forecast))
-        )
+        found["volatility"] = min(variants, key=crps)
+    else:
+        found |= {name: _with_intervals(classical(name), fitting) for name in ("ets", "theta")}
     return {name: validation.calibrated(forecast) for name, forecast in found.items()}
 
 
-def _with_intervals(point_forecast: PointForecast, chunks: Chunks) -> Forecast:
-    predictions = [(batch["target"], *point_forecast(origins, batch)) for origins, batch in chunks]
+def _with_intervals(point_forecast: PointForecast, chunks: Chunks) -> StudentForecast:
+    predictions = [(targets(batch), *point_forecast(origins, batch)) for origins, batch in chunks]
     spread, df = fit_spread(torch.cat([(y - mean) / unit for y, mean, unit in predictions]))
 
     def forecast(origins: np.ndarray, batch: Batch) -> StudentT:
@@ -69,8 +86,7 @@ def _volatilities(windows: Windows) -> Iterator[PointForecast]:
     panel, values = windows.panel, windows.values[:, 0]
     total, latest = np.zeros(len(values)), np.zeros(len(values), int)
     recent = np.ones((len(HALF_LIVES), len(values)), np.float32)
-    assert windows.cuts is not None
-    training = rows_until(panel, windows.cuts[0])
+    training = rows_until(panel, windows.cuts[:, 0])
     for i, start in enumerate(windows.starts):
         rows = panel.rows(i)
         places = np.arange(start, start + rows.stop - rows.start)

@@ -1,86 +1,94 @@
-"""Calibration on the validation split: how far to trust the network, and the intervals' width."""
+"""How a run's forecasts become one distribution. `validation.py` chooses these numbers."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from fnlab.data.series import Batch, Windows
+from fnlab.data.series import Batch
 from fnlab.methods.forecasting import StudentT
+from fnlab.methods.forecasting.classical import METHODS
+from fnlab.methods.forecasting.ratios import Predictive, Ratios
+from fnlab.train.forecasting.paths import Paths
 
-Forecast = Callable[[np.ndarray, Batch], StudentT]  # From windows' origins and their batch.
+Forecast = Callable[[np.ndarray, Batch], Predictive]  # From windows' origins and their batch.
 Chunks = Sequence[tuple[np.ndarray, Batch]]
 
-# Validation is cut into this many periods. An effect on which they disagree is shrunk towards 0.
-PERIODS = 4
-# With this many non-overlapping validation windows, half of the measured gain is believed.
-PRIOR_WINDOWS = 10
-
-
-def concatenated(parts: Iterable[StudentT]) -> StudentT:
-    """The forecasts of several batches as one."""
-    return StudentT(*map(torch.cat, zip(*parts, strict=True)))
+NOISY = 0.3  # An amount whose noise is over this fraction of its mean may get a histogram.
+MIN_AMOUNT = 0.05  # As a fraction of the window's mean.
+MIN_SCALE = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
-    """A blend of the linear path's forecast and the whole model's."""
+    """A blend of a run's forecasts. By default it is MRPT's own forecast."""
 
     trust: float = 1.0
-    """The weight of the whole model's mean. The rest goes to the linear path's."""
+    """The weight of the transformer in MRPT's mean. The rest goes to the linear path."""
     spread_trust: float = 1.0
-    """The same weight for the spread and the tails."""
+    """The same weight for MRPT's spread and tails."""
+    weights: Sequence[float] = (1.0,)
+    """The weights of the means of `paths.NAMES`."""
+    spread_weights: Sequence[float] = (1.0,)
+    """The factors on the spreads of MRPT, of the combiner and of ETS, which are then added."""
     widening: float = 1.0
-    """A factor on the spread."""
+    """A factor on the resulting spread."""
+    growth: float = 0.0
+    """The spread of step `h` is also multiplied by `h ** growth`."""
+    df: float | None = None
+    """The degrees of freedom, in place of MRPT's."""
+    ratios: Ratios | None = None
+    """The histograms of noisy amounts, if they beat the Student-t."""
+    steadiness: float = 0.0
+    """How far a noisy amount's mean moves towards the window's seasonal average."""
 
-    def __call__(self, linear: StudentT, full: StudentT) -> StudentT:
+    @classmethod
+    def restored(cls, values: Mapping[str, Any]) -> Calibration:
+        """From JSON, which may lack some fields and have others."""
+        given = {field.name: values[field.name] for field in fields(cls) if field.name in values}
+        ratios = Ratios(**values["ratios"]) if values.get("ratios") else None
+        return replace(cls(**given), ratios=ratios)
+
+    def __call__(self, paths: Paths, batch: Batch) -> Predictive:
+        t = self.student_t(paths)
+        if self.ratios is None:
+            return Predictive.of(t)
+        return with_histograms(t, batch, self.ratios, self.steadiness)
+
+    def stacked(self, paths: Paths) -> tuple[Tensor, Tensor]:
+        """The means and the spreads of all paths, with MRPT's first."""
+        linear, full = paths.linear, paths.full
+        loc = linear.loc.lerp(full.loc, self.trust)
         scale = linear.scale * (full.scale / linear.scale) ** self.spread_trust
-        df = linear.df.lerp(full.df, self.spread_trust)
-        return StudentT(linear.loc.lerp(full.loc, self.trust), self.widening * scale, df)
+        means = torch.cat([loc[:, None], paths.means], 1)
+        return means, torch.cat([scale[:, None], paths.spreads], 1)
+
+    def student_t(self, paths: Paths) -> StudentT:
+        means, spreads = self.stacked(paths)
+        loc = torch.tensor(self.weights) @ means[:, : len(self.weights)]
+        scale = torch.tensor(self.spread_weights) @ spreads[:, : len(self.spread_weights)]
+        scale = scale * self.widening * torch.arange(1, loc.shape[1] + 1) ** self.growth
+        df = paths.linear.df.lerp(paths.full.df, self.spread_trust)
+        return StudentT(loc, scale.clamp_min(MIN_SCALE), df.fill_(self.df) if self.df else df)
 
 
-class Validation:
-    """A sample of the validation split, which has `count` windows in all."""
+def noisy_amounts(loc: Tensor, batch: Batch, steadiness: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Which steps are noisy amounts, each step's distance above 0, and its relative noise."""
+    average = batch["classical"][:, METHODS.index("average")] * batch["gain"] + batch["offset"]
+    least = MIN_AMOUNT * (average.mean(1, keepdim=True) - batch["zero"])
+    amount = (loc.lerp(average, steadiness) - batch["zero"]).maximum(least)
+    noise = batch["noise"] * batch["gain"] / amount
+    return batch["nonnegative"] & (amount > 1e-4) & (noise > NOISY), amount, noise
 
-    def __init__(self, windows: Windows, chunks: Chunks, count: int) -> None:
-        self.chunks, self.y = chunks, torch.cat([batch["target"] for _, batch in chunks])
-        times = windows.panel.utc[windows.rows(np.concatenate([origins for origins, _ in chunks]))]
-        self.periods = np.array_split(np.argsort(times, stable=True), min(PERIODS, len(times)))
-        self.independent_windows = count / windows.framing.horizon
 
-    def forecasts(self, forecast: Forecast) -> StudentT:
-        """The forecasts of the whole sample."""
-        return concatenated(forecast(origins, batch) for origins, batch in self.chunks)
-
-    def crps(self, t: StudentT) -> float:
-        return float(t.crps(self.y).nanmean())
-
-    def calibration(self, linear: StudentT, full: StudentT) -> Calibration:
-        """Choose `trust` by squared error, and then `spread_trust` and `widening` by CRPS."""
-        move = (full.loc - linear.loc).where(~self.y.isnan(), torch.nan).double()
-        along, length = (self.y - linear.loc) * move, float(move.square().nanmean()) + 1e-30
-        shrinkage = self.independent_windows / (self.independent_windows + PRIOR_WINDOWS)
-        trust = shrinkage * self._shrunk(lambda rows: float(along[rows].nanmean()) / length)
-        trust = float(np.clip(trust, 0, 1))
-        tried = [Calibration(trust=trust, spread_trust=shrinkage * share) for share in (0, 0.5, 1)]
-        tried = [replace(each, widening=self.widening(each(linear, full))) for each in tried]
-        return min(tried, key=lambda each: self.crps(each(linear, full)))
-
-    def widening(self, t: StudentT) -> float:
-        """The factor on the spread at which the 80% interval holds 80% of the values."""
-        reach = t._replace(loc=torch.zeros(())).smooth_quantiles(torch.tensor([0.9]))[..., 0]
-        ratios = ((self.y - t.loc).abs() / reach).numpy()
-        needed = self._shrunk(lambda rows: np.log(np.nanquantile(ratios[rows], 0.8).clip(0.1, 10)))
-        return float(np.exp(needed * self.independent_windows / (self.independent_windows + 2)))
-
-    def calibrated(self, forecast: Forecast) -> Forecast:
-        """A baseline whose intervals are widened in the same way as the model's."""
-        widen = Calibration(widening=self.widening(self.forecasts(forecast)))
-        return lambda origins, batch: widen(t := forecast(origins, batch), t)
-
-    def _shrunk(self, estimate: Callable[[np.ndarray], float]) -> float:
-        """An estimate, shrunk towards 0 by its standard error over the periods."""
-        whole = estimate(np.concatenate(self.periods))
-        variance = np.var([estimate(rows) for rows in self.periods]) / max(1, len(self.periods) - 1)
-        return float(whole**3 / (whole**2 + variance + 1e-30))
+def with_histograms(t: StudentT, batch: Batch, ratios: Ratios, steadiness: float) -> Predictive:
+    """The forecast with a histogram, and that histogram's mean, for each noisy amount."""
+    measured, amount, noise = noisy_amounts(t.loc, batch, steadiness)
+    zero, count = (batch[name].expand_as(amount)[measured][:, None] for name in ("zero", "count"))
+    points = amount[measured][:, None] * ratios(noise[measured])
+    loc = t.loc.masked_scatter(measured, zero + points.mean(1, keepdim=True))
+    points = torch.where(count.isnan(), points, (points / count).round() * count)
+    return Predictive(t._replace(loc=loc), measured, zero + points)

@@ -1,8 +1,11 @@
 """The forecaster's options, presets and commands. This module loads without torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+
+lazy import pandas as pd
 
 from fnlab.core import ranges
 from fnlab.models.mrpt_presets import SHAPES
@@ -74,6 +77,12 @@ class ForecastOptions(ReadingOptions, TrainOptions):
     """Helpful columns whose values are known only up to the start of a forecast."""
     future_covariates: tuple[str, ...] | None = None
     """Columns that are known in advance, such as promotions. predict then needs --future."""
+    static_covariates: tuple[str, ...] | None = None
+    """Columns that describe a series and never change within it, such as a product's category."""
+    categorical: tuple[str, ...] | None = None
+    """Covariates whose numbers are labels. Those that hold text are categorical anyway."""
+    holidays: tuple[str, ...] | None = None
+    """Whose holidays count: countries, regions or exchanges, such as US, DE-BY or NYSE."""
     timezone: str | None = None
     """The zone of times that have no offset, and in which days begin, such as Europe/Berlin."""
     missing: Literal["mask", "zero"] = "mask"
@@ -81,7 +90,7 @@ class ForecastOptions(ReadingOptions, TrainOptions):
     returns: Literal["auto", "on", "off"] = "auto"
     """Whether to model log returns. auto does so for series that look like prices."""
     loss: Literal["student_t", "quantile", "mse"] = "student_t"
-    """The training loss. With each of them, the forecast is a Student-t distribution."""
+    """The transformer's training loss."""
     stride: int = 1
     """Train on every n-th window only. Validation and the test use all of theirs."""
     max_per_session: int | None = None
@@ -98,6 +107,8 @@ class ForecastOptions(ReadingOptions, TrainOptions):
     """The number of attention heads."""
     patches: int = SHAPES["small"]["patches"]
     """The number of patches at each resolution."""
+    members: int | None = None
+    """The number of networks in the combiner, by default 6. With 0, MRPT forecasts alone."""
     dropout: float = 0.0
     """Dropout on the patch embeddings, and after each attention and MLP."""
     lr: float = 0.01
@@ -118,6 +129,7 @@ class ForecastOptions(ReadingOptions, TrainOptions):
             object.__setattr__(self, "time_column", names[0])
         ranges.require_at_least(1, **self.flags("horizon", "stride", "max_per_session"))
         ranges.require_at_least(1, **self.flags("width", "layers", "heads", "patches"))
+        ranges.require_at_least(0, **self.flags("members"))
         ranges.require_at_least(2, **self.flags("context"))
         ranges.require_fraction(**self.flags("dropout", "ema_decay"))
         if self.val_data:
@@ -141,26 +153,27 @@ class Backtest(ReadingOptions, Evaluate):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Predict(ReadingOptions, Command):
-    """Forecast the steps after the data's end, as CSV: series, time, mean and quantiles."""
+class TableCommand(ReadingOptions, Command):
+    """A command that writes forecasts as CSV."""
 
     data: Path | None = None
     """Series with the same time step as the run's. By default, the run's own data."""
     out: Path | None = None
-    """The file to write. By default the forecast goes to standard output."""
-    future: Path | None = None
-    """A table of the times to predict, with any covariates that are known in advance."""
+    """The file to write. By default the forecasts go to standard output."""
     quantiles: tuple[str, ...] | None = None
     """Quantile levels between 0 and 1. By default, 0.05 0.1 0.25 0.5 0.75 0.9 0.95."""
+    convention: Literal["fnlab", "nixtla"] = "fnlab"
+    """The names of the first columns: series and time, or with nixtla unique_id and ds."""
 
-    def execute(self, model: Forecaster) -> None:
+    def write(self, method: Callable[..., pd.DataFrame], *inputs: str | Path | None) -> None:
+        """Write the result of a forecaster's method, which reads `inputs` besides the data."""
         if self.out:
-            require_apart(self.out, self.data, self.future, model.config["data"])
-        table = model.predict(**self.arguments("out", "quantiles"), **self._levels())
+            require_apart(self.out, self.data, *inputs)
+        table = method(**self.arguments("out", "quantiles"), **self._levels())
         if self.out:
             write_csv(table, self.out)
             self.record_output(self.out)
-            print(f"Wrote {len(table):,} rows, up to {table['time'].max()}, to {self.out}.")
+            print(f"Wrote {len(table):,} rows, up to {table.iloc[:, 1].max()}, to {self.out}.")
         else:
             print(to_csv(table), end="")
 
@@ -170,3 +183,29 @@ class Predict(ReadingOptions, Command):
             return {"quantiles": [float(word) for word in words]} if words else {}
         except ValueError:
             raise ValueError(f"--quantiles takes numbers, got {' '.join(words)}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predict(TableCommand):
+    """Forecast the steps after the data's end, as CSV: series, time, mean and quantiles."""
+
+    future: Path | None = None
+    """A table of the times to predict, with any covariates that are known in advance."""
+
+    def execute(self, model: Forecaster) -> None:
+        self.write(model.predict, self.future, model.config["data"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class RollingBacktest(TableCommand):
+    """Write each series' forecasts of the test period, beside the actual values and baselines."""
+
+    split: str | None = None
+    """The sizes of the three periods, as fractions or row counts. By default, the run's."""
+    windows: int | None = None
+    """The most forecasts of each series, counted back from its end. By default, all that fit."""
+    step: int | None = None
+    """The number of steps between two forecasts. By default, the horizon."""
+
+    def execute(self, model: Forecaster) -> None:
+        self.write(model.backtest, model.config["data"])

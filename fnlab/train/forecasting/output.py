@@ -3,18 +3,36 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from fnlab.core.files import write_text
 
-HEADER = re.compile(rb"(series,time,mean(,q[\d.e-]+)+\n)?")  # Or nothing, in an empty file.
+# The header of a forecast or of a rolling backtest, or nothing in an empty file.
+HEADER = re.compile(
+    rb"((series,time|unique_id,ds),(cutoff,\w+,)?mean(,q[\d.e-]+)+(,naive,[,\w]+)?\n)?"
+)
+CONVENTIONS = {"fnlab": {}, "nixtla": {"series": "unique_id", "time": "ds", "actual": "y"}}
+
+
+def in_convention(table: pd.DataFrame, convention: str, data: Any) -> pd.DataFrame:
+    """Rename the columns. A `unique_id` gets the values that it has in `data`, so they can join."""
+    if convention not in CONVENTIONS:
+        raise ValueError(f"the convention is {' or '.join(CONVENTIONS)}, got {convention!r}")
+    table = table.rename(columns=CONVENTIONS[convention])
+    if isinstance(data, pd.DataFrame) and "unique_id" in data and "unique_id" in table:
+        ids = data["unique_id"].drop_duplicates()
+        places = pd.Index(ids.astype(str)).get_indexer(table["unique_id"])
+        if (places >= 0).all():
+            table["unique_id"] = ids.array[places]
+    return table
 
 
 def to_csv(table: pd.DataFrame) -> str:
     """A name that a spreadsheet would run as a formula gets an apostrophe, which keeps it text."""
-    names = table["series"].str.replace(r"^([=@\t\r]|[-+](?![\d.]+$))", r"'\1", regex=True)
-    return table.assign(series=names).to_csv(index=False, lineterminator="\n")
+    names = table.iloc[:, 0].str.replace(r"^([=@\t\r]|[-+](?![\d.]+$))", r"'\1", regex=True)
+    return table.assign(**{table.columns[0]: names}).to_csv(index=False, lineterminator="\n")
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:

@@ -5,24 +5,29 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from fnlab.data.batching import in_order
 from fnlab.data.series import Panel, Windows
 from fnlab.loop.console import warn
 from fnlab.train.forecasting.calibration import Forecast
+from fnlab.train.forecasting.inputs import Inputs
 
 QUANTILES = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95)
 MAX_WARNINGS = 5  # Series that get a warning of their own.
 
 
-def predict(windows: Windows, forecast: Forecast, levels: Sequence[float]) -> pd.DataFrame:
+def checked_levels(quantiles: float | Sequence[float]) -> list[float]:
+    levels = sorted(set(np.atleast_1d(quantiles).tolist()))
+    if not all(0 < level < 1 for level in levels):
+        raise ValueError(f"quantiles lie between 0 and 1, got {' '.join(map(str, levels))}")
+    return levels
+
+
+def predict(inputs: Inputs, forecast: Forecast, levels: list[float]) -> pd.DataFrame:
     """Forecast the panel's future rows. If `--future` listed some times, only those are returned.
 
     A forecast ends with its session, and the next session gets a forecast of its own, which reads
     the earlier one as its past. For a price it does not: the spread grows over the gap instead.
     """
-    if not all(0 < level < 1 for level in levels):
-        raise ValueError(f"quantiles lie between 0 and 1, got {' '.join(map(str, levels))}")
-    panel, levels = windows.panel, sorted(set(levels))
+    panel, windows = inputs.panel, inputs.windows
     rows = np.flatnonzero(panel.coming)
     series = np.searchsorted(panel.starts, rows, "right") - 1
     places = rows + windows.starts[series] - panel.starts[series]
@@ -38,20 +43,17 @@ def predict(windows: Windows, forecast: Forecast, levels: Sequence[float]) -> pd
 
     scores = np.zeros((len(rows), 1 + len(levels)))
     for turn in range(turns.max() + 1):
-        waiting = origins[turns == turn]
-        for chosen in (waiting[part] for part in in_order(len(waiting), 1024)):
-            t = forecast(chosen, windows.batch(chosen))
-            steps = np.arange(windows.framing.horizon)
+        for chosen, batch in inputs.chunks(origins[turns == turn]):
+            found, steps = forecast(chosen, batch), np.arange(windows.framing.horizon)
             reached = steps < chosen[:, 1:]
             written = (chosen[:, :1] + steps)[reached]
-            found = np.dstack([t.loc.numpy(), t.quantiles(levels).numpy()])[reached]
-            scores[np.searchsorted(places, written)] = found
+            values = inputs.delivered(windows.series(chosen), found.t.loc, found.quantiles(levels))
+            scores[np.searchsorted(places, written)] = values[reached]
             if not windows.framing.returns:
-                windows.values[written, 0] = found[:, 0]
+                adjusted = (found.t.loc - batch["offset"]) / batch["gain"]
+                windows.values[written, 0] = adjusted.numpy()[reached]
 
-    table = pd.DataFrame(
-        windows.delivered(series, scores), columns=["mean", *(f"q{q}" for q in levels)]
-    )
+    table = pd.DataFrame(scores, columns=["mean", *(f"q{q}" for q in levels)])
     table.insert(0, "time", panel.times(rows))
     table.insert(0, "series", np.array(panel.names, object)[series])
     return table[listed].reset_index(drop=True) if listed.any() else table

@@ -1,6 +1,5 @@
 """Series made ready to train on and to backtest."""
 
-from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -11,12 +10,16 @@ import torch
 
 from fnlab.data.series import Batch, Framing, Panel, Windows, sample
 from fnlab.data.series.framing import Cuts
+from fnlab.data.series.windows import PARTS
 from fnlab.methods.forecasting import Linear, WindowShape, fit_linear
+from fnlab.methods.forecasting.ridge import refit_linear
 from fnlab.train.forecasting.backtest import MODEL, ErrorSums, backtest, summarise
 from fnlab.train.forecasting.baselines import baselines
-from fnlab.train.forecasting.calibration import Chunks, Forecast, Validation
+from fnlab.train.forecasting.calibration import Chunks, Forecast
+from fnlab.train.forecasting.inputs import WINDOWS_PER_CHUNK, Inputs
+from fnlab.train.forecasting.preparation import Preparation
+from fnlab.train.forecasting.validation import Validation
 
-WINDOWS_PER_CHUNK = 1024
 RIDGE_STEPS = 2**24  # The linear path is fitted to windows with this many steps in all.
 QUICK_VALIDATION_WINDOWS = 2048  # Scored at each validation during training.
 CALIBRATION_WINDOWS = 6144
@@ -30,10 +33,12 @@ class Task:
         panel: The series.
         framing: The lengths and the scaling of a window.
         cuts: The last time of each of the three periods.
+        preparation: How the series are cleaned and split. By default it is fitted to the panel.
         **thinning: Options of `Windows.origins`, such as `stride`, for the training windows alone.
 
     Attributes:
-        windows: Makes a batch from the origins of some windows.
+        windows: Makes a batch from the origins of some windows. It has the series without their
+            outliers, and without the effects of covariates that are known in advance.
         origins: Where each window's forecast starts, under `"train"`, `"validation"` and `"test"`.
         shape: The shape of a window, for a model's config.
 
@@ -44,12 +49,23 @@ class Task:
         torch.Size([32, 24])
     """
 
-    def __init__(self, panel: Panel, framing: Framing, cuts: Cuts, **thinning: Any) -> None:
-        self.panel, self.framing = panel, framing
-        self.windows = Windows(panel, framing, cuts)
+    def __init__(
+        self,
+        panel: Panel,
+        framing: Framing,
+        cuts: Cuts,
+        preparation: Preparation | None = None,
+        **thinning: Any,
+    ) -> None:
+        self.source, self.framing, self.cuts = panel, framing, cuts
+        self.preparation = preparation or Preparation.fit(panel)
+        self.panel = panel = self.preparation.apply(panel)
+        self.inputs = Inputs(panel, framing, self.preparation, self.preparation.cuts(panel, cuts))
+        self.windows = self.inputs.windows
+        self.unadjusted = Windows(panel, framing, self.windows.cuts)  # It sets the scores' units.
         self.origins = {
-            part: self.windows.origins(part, **(thinning if part == "train" else {}))
-            for part in ("train", "validation", "test")
+            part: self.unadjusted.origins(part, **(thinning if PARTS[part][0] == 0 else {}))
+            for part in PARTS
         }
         for part, origins in self.origins.items():
             if not len(origins):
@@ -71,24 +87,29 @@ class Task:
             names += f" and {len(panel.names) - SHOWN_SERIES:,} more"
         manner = " in sessions" if framing.sessions else ""
         manner += ", as returns" if framing.returns else ""
-        counts = ", ".join(f"{len(origins):,} {part}" for part, origins in self.origins.items())
+        counts = ", ".join(f"{len(self.origins[part]):,} {part}" for part in list(PARTS)[:3])
         lines = [
             f"{len(panel.names):,} series ({names}), every {panel.clock}{manner}.",
             f"Context {framing.context:,}, horizon {framing.horizon:,}. Windows: {counts}.",
         ]
         if panel.ignored:
             lines.append(f"Ignored columns: {', '.join(panel.ignored)}.")
-        if (missing := np.isnan(panel.values[:, 0]).mean()) >= 0.001:
+        if (missing := np.isnan(self.source.values[:, 0]).mean()) >= 0.001:
             hint = " If those stand for 0, as days without a sale do, give --missing zero."
             lines.append(
                 f"{missing:.1%} of the steps have no value.{'' if framing.returns else hint}"
+            )
+        before = np.isfinite(self.source.values[:, 0]).sum()
+        if dropped := before - np.isfinite(self.windows.panel.values[:, 0]).sum():
+            lines.append(
+                f"Not read: {dropped:,} outliers, codes such as -9999, or zeros before a launch."
             )
         return "\n".join(lines)
 
     @property
     def described(self) -> dict[str, Any]:
         """What a run's config records, so that other data can be read in the same way."""
-        panel = self.panel
+        panel = self.source
         # A covariate's effect is in z-scores, so a series keeps the spread that it trained with.
         spreads = zip(panel.names, self.windows.scalers[:, 1].tolist(), strict=True)
         return {
@@ -96,52 +117,78 @@ class Task:
             "layout": asdict(panel.layout),
             "clock": asdict(panel.clock),
             "spreads": dict(spreads) if panel.layout.covariates else {},
-            "cuts": self.windows.cuts,
+            "cuts": self.cuts,
+            "preparation": asdict(self.preparation) if self.preparation.adjusts else None,
             "ignored": panel.ignored,
             "data_digest": panel.digest,
         }
 
-    def chunks(self, part: str, most: int | None = None) -> Iterator[tuple[np.ndarray, Batch]]:
-        """A split's origins and their batches: all of them, or a fixed sample."""
-        origins = sample(self.origins[part], most) if most else self.origins[part]
-        for start in range(0, len(origins), WINDOWS_PER_CHUNK):
-            yield (
-                origins[start : start + WINDOWS_PER_CHUNK],
-                self.windows.batch(origins[start : start + WINDOWS_PER_CHUNK]),
-            )
+    def plain_batches(self, part: str, most: int) -> list[Batch]:
+        """A fixed sample of a part's windows, as `windows` gives them."""
+        origins = sample(self.origins[part], most)
+        starts = range(0, len(origins), WINDOWS_PER_CHUNK)
+        return [self.windows.batch(origins[i : i + WINDOWS_PER_CHUNK]) for i in starts]
+
+    def chunks(self, part: str, most: int) -> Chunks:
+        """A fixed sample of a part's origins, with their batches as `inputs` gives them."""
+        return list(self.inputs.chunks(sample(self.origins[part], most)))
 
     @cached_property
-    def quick_validation(self) -> Chunks:
+    def quick_validation(self) -> list[Batch]:
         """The fixed sample of validation windows that is scored during training."""
-        return list(self.chunks("validation", QUICK_VALIDATION_WINDOWS))
+        return self.plain_batches("validation", QUICK_VALIDATION_WINDOWS)
+
+    @cached_property
+    def training_sample(self) -> Chunks:
+        return self.chunks("train", QUICK_VALIDATION_WINDOWS)
 
     @cached_property
     def linear(self) -> Linear:
         """The fitted ridge regression, which is the model's linear path and also a baseline."""
-        most = RIDGE_STEPS // max(256, self.framing.context, self.framing.horizon)
-        train, validation = (
-            [batch for _, batch in self.chunks(part, count)]
-            for part, count in (("train", most), ("validation", most // 8))
-        )
+        train = self.plain_batches("train", self._ridge_windows)
+        validation = self.plain_batches("validation", self._ridge_windows // 8)
         return fit_linear(self.shape, train, validation)
 
     @cached_property
+    def refitted_linear(self) -> Linear:
+        """The same regression, fitted to all rows."""
+        return refit_linear(self.linear, self.plain_batches("all", self._ridge_windows))
+
+    @property
+    def _ridge_windows(self) -> int:
+        return RIDGE_STEPS // max(256, self.framing.context, self.framing.horizon)
+
+    def held_out(self, part: str) -> Validation:
+        """A sample of a part's windows, to calibrate on."""
+        chunks = self.chunks(part, CALIBRATION_WINDOWS)
+        return Validation(self.windows, chunks, len(self.origins[part]))
+
+    @cached_property
     def validation(self) -> Validation:
-        """The sample of validation windows that calibrates the model and the baselines."""
-        chunks = list(self.chunks("validation", CALIBRATION_WINDOWS))
-        return Validation(self.windows, chunks, len(self.origins["validation"]))
+        """The sample of validation windows that calibrates the backtest's forecasters."""
+        return self.held_out("validation")
+
+    @torch.no_grad()
+    def with_baselines(self, forecaster: Forecast) -> dict[str, Forecast]:
+        """The model and each baseline, by name."""
+        fitting = [*self.training_sample, *self.chunks("validation", QUICK_VALIDATION_WINDOWS)]
+        return {MODEL: forecaster, **baselines(self.windows, self.linear, fitting, self.validation)}
 
     @torch.no_grad()
     def backtest(self, forecaster: Forecast) -> dict[str, ErrorSums]:
         """Forecast every test window with the model and with each baseline, and sum the errors."""
-        fitting = [*self.chunks("train", QUICK_VALIDATION_WINDOWS), *self.quick_validation]
-        others = baselines(self.windows, self.linear, fitting, self.validation)
-        return backtest(self.windows, {MODEL: forecaster, **others}, self.chunks("test"))
+        forecasts, chunks = (
+            self.with_baselines(forecaster),
+            self.inputs.chunks(self.origins["test"]),
+        )
+        units = self.windows.scalers[:, 1] / self.unadjusted.scalers[:, 1]
+        return backtest(self.unadjusted, forecasts, chunks, units)
 
     def scores(self, errors: dict[str, ErrorSums]) -> dict[str, Any]:
         """The scores of a backtest, with the mean number of test windows in a series."""
         counts = np.bincount(self.windows.series(self.origins["test"]))
-        return summarise(errors) | {"test_windows": round(float(counts[counts > 0].mean()))}
+        windows, series = round(float(counts[counts > 0].mean())), int((counts > 0).sum())
+        return summarise(errors) | {"test_windows": windows, "test_series": series}
 
 
 def parse_time(panel: Panel, text: str | None, end: bool = False) -> int | None:

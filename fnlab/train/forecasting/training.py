@@ -1,34 +1,47 @@
 """The forecaster's job, and the calibration and backtest that end it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
 
 from fnlab import optim
 from fnlab.core import tree
 from fnlab.core.devices import find_device
 from fnlab.core.functional import functional
 from fnlab.core.tree import Tree
-from fnlab.data.series import Layout, fit_framing, load_framed
+from fnlab.data.series import Layout, Panel, fit_framing, load_framed
+from fnlab.data.series.names import find
 from fnlab.loop.console import say
 from fnlab.loop.jobs import Job
 from fnlab.loop.metrics import average
 from fnlab.loop.outputs import write_output
+from fnlab.loop.run import Run
 from fnlab.methods.forecasting import forecast_loss
 from fnlab.models.mrpt import Mrpt, MrptConfig
+from fnlab.models.mrpt_combiner import CombinerConfig
 from fnlab.step.gradients import accumulate
 from fnlab.step.make_step import make_step
-from fnlab.train.configs import base_config
+from fnlab.train.configs import base_config, resumed_config
 from fnlab.train.forecasting.backtest import by_series, show
-from fnlab.train.forecasting.calibration import Calibration, concatenated
-from fnlab.train.forecasting.forecaster import Forecaster
+from fnlab.train.forecasting.calibration import Calibration
+from fnlab.train.forecasting.combining import Combining
+from fnlab.train.forecasting.forecaster import CALIBRATION, Forecaster
+from fnlab.train.forecasting.inputs import Inputs
 from fnlab.train.forecasting.options import READING_OPTIONS, ForecastOptions
 from fnlab.train.forecasting.output import to_csv
+from fnlab.train.forecasting.paths import COMBINER, NAMES, REFIT, of_mrpt, prefixed
 from fnlab.train.forecasting.pictures import plot_calibration, plot_fans
+from fnlab.train.forecasting.preparation import Preparation
 from fnlab.train.forecasting.task import Task, parse_time
 from fnlab.train.jobs import job
-from fnlab.train.optimizers import optimizer
+from fnlab.train.optimizers import optimizer, schedule
+from fnlab.train.options import listed
 
 
 class Length(NamedTuple):
@@ -45,11 +58,18 @@ LENGTHS = {
     "base": Length(batch_size=256, max_steps=20_000, epochs=3),
 }
 MIN_STEPS = 300
-COLUMN_ROLES = ("targets", "past_covariates", "future_covariates")
+COMBINER_LR_GAIN, COMBINER_DECAY_GAIN = 0.3, 1.5  # Factors on --lr and on --weight_decay.
+COLUMN_ROLES = (
+    "targets",
+    "past_covariates",
+    "future_covariates",
+    "static_covariates",
+    "categorical",
+)
 
 
 def forecast_job(options: ForecastOptions) -> Job:
-    """Read the series, fit the linear path, and build MRPT and its job."""
+    """Read the series, fit the linear path, and build the networks and their job."""
     device = find_device(options.device)
     options, task = _task_with_earlier_columns(options)
     say(task)
@@ -61,19 +81,39 @@ def forecast_job(options: ForecastOptions) -> Job:
     model.linear.load_state_dict(task.linear.state_dict())
     params, apply = functional(model)
 
-    loss_fn = forecast_loss(apply, options.loss)
+    batches = task.windows.batches(task.origins["train"], options.batch_size or 1, options.seed)
+    mrpt_loss, combining = forecast_loss(apply, options.loss), _combining(options, task)
+    if task.preparation.adjusts:
+        params |= prefixed(f"{REFIT}linear.", task.refitted_linear.state_dict())
     rules = {"learned": optimizer(options, model.is_hidden), "fitted": optim.freeze()}
-    rule = optim.chain(
-        optim.partition(rules, lambda name, p: "fitted" if model.is_fitted(name) else "learned"),
-        optim.track_ema(options.ema_decay),
-    )
+    if combining:
+        params, batches = params | combining.params, combining.batches(batches)
+        rate, decay = (
+            schedule(options, COMBINER_LR_GAIN),
+            COMBINER_DECAY_GAIN * options.weight_decay,
+        )
+        rules["stacked"] = optim.adamw(rate, *options.betas, weight_decay=decay)
+
+    def loss_fn(params: Tree, batch: Tree, key: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        loss, metrics = mrpt_loss(of_mrpt(params), batch, key)
+        if not combining:
+            return loss, metrics
+        # The combiner adds its gradient but not its value, so `loss` and `val_loss` stay alike.
+        other = combining.loss(params, batch, key)
+        return loss + (other - other.detach()), metrics | {"combiner_loss": other.detach()}
+
+    def group(name: str, param: Tensor) -> str:
+        name = name.removeprefix(REFIT)
+        return "fitted" if model.is_fitted(name) else "stacked" if COMBINER in name else "learned"
+
+    rule = optim.chain(optim.partition(rules, group), optim.track_ema(options.ema_decay))
     init, step = make_step(
         loss_fn, rule, gradient=accumulate(options.accum), precision=options.precision
     )
 
     def validate(params: Tree, opt_state: Tree) -> dict[str, float]:
-        weights = optim.ema_params(opt_state)
-        results = (loss_fn(weights, tree.to(batch, device)) for _, batch in task.quick_validation)
+        weights = of_mrpt(optim.ema_params(opt_state))
+        results = (mrpt_loss(weights, tree.to(batch, device)) for batch in task.quick_validation)
         return average({"val_loss": loss} | metrics for loss, metrics in results)
 
     return job(
@@ -82,10 +122,11 @@ def forecast_job(options: ForecastOptions) -> Job:
         init,
         step,
         params,
-        task.windows.batches(task.origins["train"], options.batch_size or 1, options.seed),
-        {"model": asdict(model.config)} | task.described,
+        batches,
+        {"model": asdict(model.config), "combiner": combining and asdict(combining.config)}
+        | task.described,
         evaluate=validate,
-        predict=lambda params, batch: apply(params, batch["past"], batch["future"]),
+        predict=lambda params, batch: apply(of_mrpt(params), batch["past"], batch["future"]),
         finish=lambda result: _finish(task, options.output_dir or Path(), options.device),
     )
 
@@ -93,25 +134,56 @@ def forecast_job(options: ForecastOptions) -> Job:
 def load_task(options: ForecastOptions) -> Task:
     """The series that the options name, split by time and cut into windows."""
     reading = options.given_lists(*READING_OPTIONS, *COLUMN_ROLES, "timezone")
+    if static := reading.pop("static_covariates", ()):  # The model finds which ones are constant.
+        reading["past_covariates"] = (*reading.get("past_covariates", ()), *static)
     layout = Layout(missing=options.missing, **reading)
     returns = {"on": True, "off": False}.get(options.returns)
     lengths = options.given("context", "horizon")
     panel, framing, cuts = load_framed(
         options.data, layout, options.split, returns=returns, **lengths
     )
+    _check_roles(panel, reading.get("categorical", ()), static)
+    resumed, calendars = resumed_config(options), listed(options.holidays)
+    preparation = Preparation.of_run(resumed) if resumed else Preparation.fit(panel, calendars)
+    prepared = preparation.apply(panel)
+    ends = preparation.cuts(prepared, cuts)
+    framing = fit_framing(prepared, ends, returns=framing.returns or returns, **lengths)
     if base := base_config(options):
         # With the earlier run's window, all of its weights fit. This data may be too short for it.
         lengths = {name: base["framing"][name] for name in ("context", "horizon")} | lengths
         with suppress(ValueError):
-            framing = fit_framing(panel, cuts, returns=framing.returns, **lengths)
+            framing = fit_framing(prepared, ends, returns=framing.returns, **lengths)
     return Task(
         panel,
         framing,
         cuts,
+        preparation,
         start=parse_time(panel, options.train_from),
         end=parse_time(panel, options.train_until, end=True),
         **options.given("stride", "max_per_session", "seed"),
     )
+
+
+def _check_roles(panel: Panel, categorical: Sequence[str], static: Sequence[str]) -> None:
+    covariates = panel.layout.covariates
+    for name in categorical:
+        find(name, covariates, "covariate")
+    for name in static:
+        column = panel.values[:, 1 + covariates.index(name)]
+        low, high = (f.reduceat(column, panel.starts[:-1]) for f in (np.fmin, np.fmax))
+        if (high > low).any():
+            raise ValueError(
+                f"{name} changes within {panel.names[(high > low).argmax()]}, so it is not static: "
+                "give it as one of --future_covariates or --past_covariates"
+            )
+
+
+def _combining(options: ForecastOptions, task: Task) -> Combining | None:
+    """Prices have no level, trend or season for the classical methods to find."""
+    members = CombinerConfig.members if options.members is None else options.members
+    if task.framing.returns or not (members and task.preparation.adjusts):
+        return None
+    return Combining(task, members, options.batch_size or 1, options.seed)
 
 
 def _task_with_earlier_columns(options: ForecastOptions) -> tuple[ForecastOptions, Task]:
@@ -140,15 +212,24 @@ def _with_length(options: ForecastOptions, windows: int) -> ForecastOptions:
 
 
 def _finish(task: Task, folder: Path, device: str) -> dict[str, Any]:
-    """Calibrate a run's best checkpoint, backtest it, and write its table and pictures."""
+    """Calibrate and backtest a run, write its table and pictures, and calibrate it to predict."""
     forecaster = Forecaster(folder, device, Calibration())
-    pairs = (forecaster.uncalibrated(batch) for _, batch in task.validation.chunks)
-    linear, full = map(concatenated, zip(*pairs, strict=True))
-    forecaster.calibration = calibration = task.validation.calibration(linear, full)
+    paths = partial(forecaster.paths, forecaster.params)
+    calibration, val_crps = task.validation.calibration(paths, task.training_sample)
+    forecaster.calibration = calibration
     errors = task.backtest(forecaster)
     show(errors)
     write_output(folder / "backtest.csv", to_csv(by_series(errors, task.panel.names)).encode())
-    plot_fans(folder / "forecast.png", task.windows, forecaster, task.origins["test"])
+    plot_fans(folder / "forecast.png", task.inputs, forecaster, task.origins["test"], errors)
     plot_calibration(folder / "calibration.png", errors)
-    val_crps = task.validation.crps(calibration(linear, full))
-    return {"val_crps": val_crps} | task.scores(errors) | asdict(calibration)
+
+    final = task.held_out("held_out").calibration(paths, task.training_sample)[0]
+    has_effects = task.inputs.adjusted.prior is not None
+    prior = (
+        Inputs(task.panel, task.framing, task.preparation).adjusted.prior if has_effects else None
+    )
+    stored = {"backtest": calibration, "predict": final, "effects": prior}
+    Run(folder).write(CALIBRATION, {name: x and asdict(x) for name, x in stored.items()})
+    numbers = {name: getattr(calibration, name) for name in ("trust", "spread_trust", "widening")}
+    weights = {f"weight_{n}": x for n, x in zip(NAMES, calibration.weights, strict=False)}
+    return {"val_crps": val_crps} | task.scores(errors) | numbers | weights
