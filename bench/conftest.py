@@ -24,6 +24,7 @@ def pytest_addoption(parser):
         type=Path,
         help="the Python of an environment with another fnlab, whose steps to time against these",
     )
+    parser.addoption("--statsforecast-python", type=Path, help="A Python with statsforecast.")
     parser.addoption(
         "--patchtst-python",
         type=Path,

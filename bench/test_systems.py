@@ -19,7 +19,8 @@ from fnlab.perf.timing import seconds_per_call
 
 DEVICE = fnlab.find_device()
 SMALL = {
-    **{name: name for name in ("iris", "agent", "ternary", "nova", "forecast")},
+    **{name: name for name in ("iris", "agent", "ternary", "nova")},
+    "forecast": "forecast --members 0",  # The plain loop trains MRPT, and has no combiner.
     "sudoku": "nova --task sudoku",
 }
 LARGE = {
@@ -27,7 +28,7 @@ LARGE = {
     "agent-mini": "agent --config mini",
     "arb-small": "ternary --config arb-small",
     "nova-small": "nova --config nova-small --batch_size 4",
-    "forecast-base": "forecast --config base --batch_size 64",
+    "forecast-base": "forecast --config base --batch_size 64 --members 0",
 }
 SYSTEMS = SMALL | LARGE
 ALL_NAMES = [*SMALL, *(pytest.param(name, marks=pytest.mark.long) for name in LARGE)]

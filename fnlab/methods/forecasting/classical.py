@@ -28,7 +28,9 @@ class Classical(NamedTuple):
     noise: Tensor
 
 
-def classical_forecasts(past: Tensor, zero: Tensor, season: int, horizon: int) -> Classical:
+def classical_forecasts(
+    past: Tensor, zero: Tensor, season: int, horizon: int, repeat: int | None = None
+) -> Classical:
     """Forecast each window by each of `METHODS`, from that window alone.
 
     All methods work on the seasonally adjusted window. `ets` is exponential smoothing with or
@@ -42,6 +44,7 @@ def classical_forecasts(past: Tensor, zero: Tensor, season: int, horizon: int) -
         zero: `[batch, 1]`, the value in `past` that stands for 0 in the data.
         season: The number of steps in a season.
         horizon: The number of steps to forecast.
+        repeat: The number of steps that `last_season` repeats. By default it is `season`.
 
     Example:
         >>> line = torch.arange(20.0)[None]
@@ -60,7 +63,8 @@ def classical_forecasts(past: Tensor, zero: Tensor, season: int, horizon: int) -
     means, noise = _smoothing_methods(adjusted[:, -SMOOTHED_STEPS:], season, horizon)
     means.append(adjusted.nanmean(1, keepdim=True).nan_to_num().expand(-1, horizon))
     means = [mean * factor[:, context:] + shift[:, context:] for mean in means]
-    repeated = past[:, torch.arange(horizon) % season - season]
+    repeat = repeat or season
+    repeated = past[:, torch.arange(horizon) % repeat - repeat]
     means.append(repeated.where(~repeated.isnan(), means[0]))
     return Classical(torch.stack(means, 1) + centre[..., None], noise * factor[:, context:])
 

@@ -34,7 +34,8 @@ def placeholders(values: np.ndarray) -> np.ndarray:
     impossible = (values < 0) & (low >= 0)
     found = coded & ((values < low - reach) | (values > high + reach) | impossible)
     active = np.flatnonzero(~found & (abs(values) > 0))
-    longest_pause = np.diff(active, append=len(values)).max() - 1
+    later = values[active[0] :]
+    longest_pause = np.diff(np.flatnonzero(later), append=len(later)).max() - 1
     if active[0] >= max(MIN_ZEROS_BEFORE_LAUNCH, 4 * longest_pause) and len(active) > 1:
         found[: active[0]] = True
     return found
@@ -60,9 +61,11 @@ def find_outliers(
     """
     jumps, surprises = _surprises(values, lags[0])
     suspect = surprises > tolerance
-    if suspect.any() and np.nanmin(values) >= 0:  # Such data is often skewed.
-        logs = np.log(values + values[values > 0].min())
-        suspect &= (jumps < 0) | (_surprises(logs, lags[0])[1] > tolerance)
+    # Amounts are often skewed, so a high one must be surprising as a logarithm too.
+    high_amount = suspect & (jumps > 0) & (np.fmin.accumulate(values) >= 0)
+    if high_amount.any():
+        logs = np.log(values.clip(0) + values[values > 0][:FIRST_SURPRISES].min())
+        suspect &= ~high_amount | (_surprises(logs, lags[0])[1] > tolerance)
     places = np.flatnonzero(suspect)
 
     def recurs(lag: int) -> np.ndarray:

@@ -30,15 +30,19 @@ class Ratios:
     points: list[list[float]]
 
     @classmethod
-    def fit(cls, ratios: np.ndarray, noise: np.ndarray, least: int) -> Ratios:
-        """Measure them, with at least `least` ratios in a group unless there is only one."""
-        count = int(np.clip(len(ratios) // least, 1, MAX_GROUPS))
+    def fit(cls, values: np.ndarray, means: np.ndarray, noise: np.ndarray, least: int) -> Ratios:
+        """Measure them, with at least `least` values in a group unless there is only one.
+
+        A ratio counts in proportion to its forecast, so the forecasts' total comes out right.
+        """
+        count = int(np.clip(len(values) // least, 1, MAX_GROUPS))
         groups, points = np.array_split(noise.argsort(stable=True), count), []
         for group in groups:
-            totals = np.append(0, np.sort(ratios[group]).cumsum(dtype=float))
-            ends = np.linspace(0, len(group), POINTS + 1)
-            means = np.diff(np.interp(ends, np.arange(len(totals)), totals)) / np.diff(ends)
-            points.append(np.sort(means).round(5).tolist())
+            order = group[np.argsort(values[group] / means[group])]
+            weights, totals = (np.append(0, x[order].cumsum(dtype=float)) for x in (means, values))
+            ends = np.linspace(0, weights[-1], POINTS + 1)
+            ratios = np.diff(np.interp(ends, weights, totals)) / np.diff(ends)
+            points.append(np.sort(ratios).round(5).tolist())
         return cls([float(noise[group[0]]) for group in groups[1:]], points)
 
     def __call__(self, noise: Tensor) -> Tensor:

@@ -58,15 +58,19 @@ def adjust(
     panel: Panel,
     framing: Framing,
     preparation: Preparation,
-    training: Sequence[slice],
+    periods: Sequence[Sequence[slice]],
     prior: EffectPrior | None = None,
 ) -> Adjusted:
-    """Adjust a panel. The effects are fitted to the rows in `training`, given `prior` if any."""
+    """Adjust a panel, with the effects' `prior` if one is given.
+
+    `periods` has each series' rows up to the end of training, and then those up to the end of
+    validation. The effects are fitted to the first. No later row changes a value in either.
+    """
     if not preparation.adjusts:
         return Adjusted(panel)
     known = _known_covariates(panel, framing, preparation)
-    values, doubtful = _without_outliers(panel, framing, known)
-    effect = None
+    values, doubtful = _without_outliers(panel, framing, known, periods)
+    training, effect = periods[0], None
     if known.shape[1] and not framing.returns:
         static = np.column_stack([np.ones(len(training)), traits(panel, framing, preparation)])
         prior, effect = _fit_effects(panel, values, known, static, training, framing.season, prior)
@@ -89,17 +93,19 @@ def _known_covariates(panel: Panel, framing: Framing, preparation: Preparation) 
 
 
 def _without_outliers(
-    panel: Panel, framing: Framing, known: np.ndarray
+    panel: Panel, framing: Framing, known: np.ndarray, periods: Sequence[Sequence[slice]]
 ) -> tuple[np.ndarray, np.ndarray]:
     clock, lags = panel.clock, [framing.season, 2 * framing.season]
     if clock.dated and clock.step < MONTH and not framing.returns:
         lags += [round(days * DAY / clock.step) for days in RECURRENCES]
     usual = PRICE_TOLERANCE if framing.returns else TOLERANCE
     values, doubtful = panel.values[:, 0].copy(), []
-    for rows in map(panel.rows, range(len(panel.names))):
+    for i, rows in enumerate(map(panel.rows, range(len(panel.names)))):
         events = (abs(known[rows] - known[rows].mean(0)) > 2 * known[rows].std(0) + 1e-9).any(1)
         tolerance = usual * np.where(events, EVENT_LENIENCE, 1)
         places, confirmed = find_outliers(values[rows], lags, tolerance)
+        for end in (period[i].stop - rows.start for period in periods):
+            confirmed[(places < end) & (confirmed >= end)] = NEVER
         values[rows][places[confirmed == NEVER]] = np.nan
         doubtful.append(rows.start + np.stack([places, confirmed], 1)[confirmed != NEVER])
     return values, np.concatenate(doubtful)

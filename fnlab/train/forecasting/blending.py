@@ -24,7 +24,7 @@ def mean_weights(errors: Tensor, independent_windows: float) -> list[float]:
     errors = errors.nan_to_num().double()
     products = errors @ errors.mT
     sizes = products.diagonal(0, 1, 2).mean(1)
-    products = (products / (sizes + 0.3 * sizes.median() + 1e-30)[:, None, None]).float().double()
+    products /= (sizes + 0.3 * sizes.median() + 1e-30)[:, None, None]
 
     def loss(weights: Tensor) -> Tensor:
         return ((products @ weights @ weights).relu() + 1e-8).sqrt().mean().log()
@@ -52,16 +52,17 @@ def _minimise(
     penalty = PENALTY + SMALL_SAMPLE_PENALTY / max(1, independent_windows)
     centre = torch.tensor(prior, dtype=torch.float64)
 
+    @torch.enable_grad()
     def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        slope, value = torch.func.grad_and_value(
-            lambda w: loss(w) + penalty * (w - centre).square().sum()
-        )(torch.tensor(weights))
-        return float(value), slope.numpy()
+        point = torch.tensor(weights, requires_grad=True)
+        value = loss(point) + penalty * (point - centre).square().sum()
+        return value.item(), torch.autograd.grad(value, point)[0].numpy()
 
     found = optimize.minimize(
         objective,
         prior,
         jac=True,
+        tol=1e-5,
         method="SLSQP",
         bounds=[(0, 1)] * len(prior),
         constraints={"type": "eq", "fun": lambda weights: weights.sum() - 1},

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from fnlab.data.series import Batch, Framing, Panel, Windows
+from fnlab.data.series.clock import DAY
 from fnlab.data.series.framing import rows_until
+from fnlab.data.series.windows import END
 from fnlab.methods.forecasting.classical import classical_forecasts
 from fnlab.methods.forecasting.linear import PHASES
 from fnlab.train.forecasting.adjustments import EffectPrior, adjust, traits
@@ -44,14 +46,18 @@ class Inputs:
         prior: EffectPrior | None = None,
     ) -> None:
         self.panel, self.framing = panel, framing
-        training = rows_until(panel, np.iinfo(np.int64).max if cuts is None else cuts[:, 0])
-        self.adjusted = adjust(panel, framing, preparation, training, prior)
+        periods = [rows_until(panel, end) for end in ([END] if cuts is None else cuts.T[:2])]
+        self.adjusted, training = adjust(panel, framing, preparation, periods, prior), periods[0]
         self.windows = Windows(self.adjusted.panel, framing, cuts, spreads)
         self.traits = traits(panel, framing, preparation)
         self.nonnegative = np.array([not (panel.values[rows, 0] < 0).any() for rows in training])
         self.whole = np.array([not (panel.values[rows, 0] % 1 > 0).any() for rows in training])
         self.whole &= not framing.returns
         self.steps = max(framing.context, min(HISTORY, int(np.diff(panel.starts).max())))
+        week = 7 * DAY // panel.clock.step  # Data within a day also repeats by the week.
+        is_weekly = framing.cycles[1] and not framing.sessions and week <= HISTORY
+        self.repeat = week if is_weekly else framing.season
+        self.steps = max(self.steps, self.repeat)
 
     @property
     def num_extras(self) -> int:
@@ -101,8 +107,9 @@ class Inputs:
             "extras": torch.cat([_tensor(self.traits[series]), angles.sin(), angles.cos()], 1),
         }
         if not framing.returns:
-            found = classical_forecasts(history, batch["zero"], framing.season, framing.horizon)
-            batch["classical"], batch["noise"] = found
+            batch["classical"], batch["noise"] = classical_forecasts(
+                history, batch["zero"], framing.season, framing.horizon, self.repeat
+            )
         return batch
 
     def delivered(self, series: np.ndarray, means: Tensor, quantiles: Tensor) -> np.ndarray:

@@ -148,9 +148,9 @@ def _fit_ratios(forecasts: Sequence[tuple[Tensor, Batch]], steadiness: float) ->
     found = []
     for loc, batch in forecasts:
         measured, amount, noise = noisy_amounts(loc, batch, steadiness)
-        ratios = ((targets(batch) - batch["zero"]) / amount).clamp_min(0)
-        found.append(torch.stack([ratios, noise])[:, measured & ~ratios.isnan()])
-    (ratios, noise), horizon = torch.cat(found, 1), forecasts[0][0].shape[1]
-    if len(ratios) < MIN_RATIOS * horizon:
+        values = (targets(batch) - batch["zero"]).clamp_min(0)
+        found.append(torch.stack([values, amount, noise])[:, measured & ~values.isnan()])
+    (values, means, noise), horizon = torch.cat(found, 1).numpy(), forecasts[0][0].shape[1]
+    if len(values) < MIN_RATIOS * horizon:
         return None
-    return Ratios.fit(ratios.numpy(), noise.numpy(), RATIOS_PER_GROUP * horizon)
+    return Ratios.fit(values, means, noise, RATIOS_PER_GROUP * horizon)

@@ -1,0 +1,87 @@
+"""Counts, dirty histories, ragged ends, categories and holidays, through `train_model`."""
+
+import holidays
+import numpy as np
+import pandas as pd
+import pytest
+
+import fnlab
+from fnlab.train.forecasting import training
+
+QUICK = {"num_steps": 2, "batch_size": 8, "width": 6, "heads": 1, "layers": 1, "output_dir": "run"}
+
+
+@pytest.fixture(autouse=True)
+def without_pictures(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("plot_fans", "plot_calibration"):
+        monkeypatch.setattr(training, name, lambda *args: None)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def test_counts_get_whole_quantiles_that_cover(rng):
+    counts = (rng.random((200, 8)) < 0.2) * (1 + rng.poisson(3, (200, 8)))
+    frame = pd.DataFrame(counts, pd.date_range("2023-01-01", periods=200, name="ds"))
+    model = fnlab.train_model("forecast", frame, horizon=3, context=14, **QUICK)
+    found = model.predict()
+    assert (found.filter(like="q0") % 1 == 0).all(axis=None) and (found["q0.5"] == 0).all()
+    assert found["q0.95"].median() == pytest.approx(np.quantile(counts, 0.95), abs=1)
+    assert model.summary["coverage_50"] == pytest.approx(0.5, abs=0.06)
+    assert model.summary["test_crps"] < 0.85 * model.summary["linear_crps"]
+
+
+def test_ragged_series_are_all_scored_and_one_bad_value_moves_nothing(rng):
+    frame = pd.concat(
+        pd.DataFrame(
+            {
+                "unique_id": i,
+                "ds": pd.date_range(f"{1980 + 3 * i}", periods=80, freq="MS"),
+                "y": 100 + 20 * np.sin(np.arange(80) * np.pi / 6) + rng.normal(size=80),
+            }
+        )
+        for i in range(4)
+    ).reset_index(drop=True)
+    model = fnlab.train_model("forecast", frame, horizon=4, **QUICK)
+    assert model.summary["test_series"] == 4
+    dirty = frame.copy()
+    dirty.loc[[30, 150, 239, 315], "y"] = [1e9, -9999, 700, 0]
+    clean, found = (model.predict(x, convention="nixtla") for x in (frame, dirty))
+    np.testing.assert_allclose(found["mean"], clean["mean"], atol=1.5)
+
+    past = model.backtest(frame, windows=2, step=3, convention="nixtla")
+    joined = past.merge(frame, on=["unique_id", "ds"])
+    assert len(joined) == 4 * 2 * 4 and joined["y_x"].equals(joined["y_y"])
+    assert (past["cutoff"] < past["ds"]).all() and (past["theta"] - past["y"]).abs().mean() < 2
+
+
+def test_a_category_decides_a_promotions_effect_and_holidays_count(rng):
+    days = pd.date_range("2022-07-01", "2023-07-07")
+    closed = np.array([day in holidays.US(years=[2022, 2023]) for day in days.date])
+    frame = pd.concat(
+        pd.DataFrame({"unique_id": f"p{i}", "ds": days, "kind": ("soda", "salt")[i % 2]})
+        for i in range(4)
+    ).reset_index(drop=True)
+    frame["promo"] = (rng.random(len(frame)) < 0.15) * 1
+    lift = 1 + frame["promo"] * (frame["kind"] == "soda")
+    frame["mean"] = np.repeat([30, 60, 200, 90], len(days)) * lift * np.tile(1 - closed / 2, 4)
+    frame["y"] = frame["mean"] * rng.lognormal(0, 0.03, len(frame))
+    past, future = frame[frame["ds"] < "2023-07-01"], frame[frame["ds"] >= "2023-07-01"]
+    roles = {"future_covariates": "promo", "static_covariates": "kind", "holidays": "US"}
+    options = {"horizon": 7, "context": 14} | roles | QUICK
+    model = fnlab.train_model("forecast", past.drop(columns="mean"), **options)
+    found = model.predict(future=future[["unique_id", "ds", "promo"]])
+    np.testing.assert_allclose(found["mean"], future["mean"], rtol=0.05)
+
+
+def test_an_exchanges_holidays_are_not_predicted(rng):
+    days = pd.bdate_range("2023-06-01", "2023-12-31", name="date")
+    days = days[[day not in holidays.NYSE(years=2023) for day in days.date]]
+    frame = pd.DataFrame({"close": 50 * np.exp(rng.normal(0, 0.01, len(days)).cumsum())}, days)
+    model = fnlab.train_model("forecast", frame[:-5], horizon=5, holidays="NYSE", **QUICK)
+    assert model.predict()["time"].tolist() == days[-5:].tolist()
+    with pytest.raises(ValueError, match="no holidays for Narnia"):
+        fnlab.train_model("forecast", frame, holidays="Narnia")
