@@ -7,15 +7,17 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
-# The weights of `paths.NAMES` before any evidence, and those of the three spreads.
-MEAN_PRIOR = (0.15, 0.5, 0.1, 0.15, 0.1, 0.0, 0.0)
+# The weights of `paths.NAMES` before any evidence. MRPT needs long series to do well.
+SHORT_PRIOR = (0.08, 0.62, 0.08, 0.12, 0.1, 0.0, 0.0)
+LONG_PRIOR = (0.78, 0.1, 0.08, 0.02, 0.0, 0.02, 0.0)
+LONG_CONTEXT = 512
 SPREAD_PRIOR = (0.25, 0.5, 0.25)
 # Moving the weights by a distance of 1 must lower the error by this fraction, plus a larger
 # fraction that is divided by the number of independent windows.
-PENALTY, SMALL_SAMPLE_PENALTY = 0.03, 1.0
+PENALTY, SMALL_SAMPLE_PENALTY = 0.25, 1.0
 
 
-def mean_weights(errors: Tensor, independent_windows: float) -> list[float]:
+def mean_weights(errors: Tensor, context: int, independent_windows: float) -> list[float]:
     """The weights with the least root mean squared error in a typical window.
 
     `errors` is `[windows, paths, horizon]`, with NaN for a missing target. Each window's error is
@@ -29,7 +31,9 @@ def mean_weights(errors: Tensor, independent_windows: float) -> list[float]:
     def loss(weights: Tensor) -> Tensor:
         return ((products @ weights @ weights).relu() + 1e-8).sqrt().mean().log()
 
-    return _minimise(loss, MEAN_PRIOR, independent_windows)
+    share = min(1, context / LONG_CONTEXT) ** 2
+    prior = [a + share * (b - a) for a, b in zip(SHORT_PRIOR, LONG_PRIOR, strict=True)]
+    return _minimise(loss, prior, independent_windows)
 
 
 def spread_weights(errors: Tensor, spreads: Tensor, independent_windows: float) -> list[float]:

@@ -45,6 +45,7 @@ class Validation:
         if not len(order):
             raise ValueError("the validation period has only outliers: give another --split")
         self.periods = np.array_split(order, min(PERIODS, len(order)))
+        self.context = windows.framing.context
         self.independent_windows = count / windows.framing.horizon
 
     def crps(self, forecasts: Sequence[Predictive]) -> float:
@@ -108,7 +109,7 @@ class Validation:
     def _blend(self, found: Calibration, paths: Paths) -> Calibration:
         """Weight the means, then the spreads, and then set the tails and the intervals' width."""
         means, spreads = found.stacked(paths)
-        weights = mean_weights(self.y[:, None] - means, self.independent_windows)
+        weights = mean_weights(self.y[:, None] - means, self.context, self.independent_windows)
         found = replace(found, weights=weights, widening=1.0, df=5.0)
         t, spreads = found.student_t(paths), spreads.clamp_min(MIN_SCALE)
         sizes = torch.tensor([self.widening(t._replace(scale=x)) for x in spreads.unbind(1)])
