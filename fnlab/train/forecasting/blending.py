@@ -8,7 +8,7 @@ from scipy import optimize
 from torch import Tensor
 
 # The weights of `paths.NAMES` before any evidence. MRPT needs long series to do well.
-SHORT_PRIOR = (0.08, 0.62, 0.08, 0.12, 0.1, 0.0, 0.0)
+SHORT_PRIOR = (0.06, 0.68, 0.07, 0.09, 0.1, 0.0, 0.0)
 LONG_PRIOR = (0.78, 0.1, 0.08, 0.02, 0.0, 0.02, 0.0)
 LONG_CONTEXT = 512
 SPREAD_PRIOR = (0.25, 0.5, 0.25)

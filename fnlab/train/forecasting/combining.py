@@ -72,6 +72,10 @@ class Combining:
         config, windows = self.config, self.task.windows
         most = min(MAX_WINDOWS, MAX_VALUES // (config.context + 9 * config.horizon))
         origins = sample(self.task.origins[part], 8 * most)
+        # The classical forecasts from under a season of values would mislead the networks.
+        lengths = origins[:, 0] - windows.starts[windows.series(origins)]
+        if (long_enough := lengths > max(3, config.season)).mean() > 0.25:
+            origins = origins[long_enough]
         series, places = windows.series(origins), origins[:, 0]
         first = places[np.searchsorted(series, series)]
         last = places[np.searchsorted(series, series, "right") - 1]

@@ -58,6 +58,7 @@ LENGTHS = {
     "base": Length(batch_size=256, max_steps=20_000, epochs=3),
 }
 MIN_STEPS = 300
+FUTURE_WIDENING = 1.03  # A blend errs a little more on new rows than on those that chose it.
 COMBINER_LR_GAIN, COMBINER_DECAY_GAIN = 0.3, 1.5  # Factors on --lr and on --weight_decay.
 COLUMN_ROLES = (
     "targets",
@@ -224,6 +225,8 @@ def _finish(task: Task, folder: Path, device: str) -> dict[str, Any]:
     plot_calibration(folder / "calibration.png", errors)
 
     final = task.held_out("held_out").calibration(paths, task.training_sample)[0]
+    if forecaster.networks.config:
+        final = replace(final, widening=FUTURE_WIDENING * final.widening)
     has_effects = task.inputs.adjusted.prior is not None
     prior = (
         Inputs(task.panel, task.framing, task.preparation).adjusted.prior if has_effects else None
