@@ -1,11 +1,9 @@
 """Rewriting ambiguous dates, such as 01/02/24, so that a parser need not guess."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
-from fnlab.data.series.names import MONTH, plain
+from fnlab.data.series.names import MONTH, plain, refuse_any
 
 THREE_PARTS = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(\D.*|)$"
 MONTH_YEAR = r"^(\d\d?)[-/.]((?:1[7-9]|2[01])\d\d)$"
@@ -22,18 +20,15 @@ def spell_out(text: pd.Series, order: str | None) -> tuple[pd.Series, str | None
     That order is the one that the cells show, or else the given `order`.
     """
     if text.str.match(MONTH_YEAR).all():
-        month, year = _parts(text, MONTH_YEAR)
-        return (year + "-" + month.str.zfill(2)).where(month.astype(int) <= 12, ""), order
+        text = text.str.replace(MONTH_YEAR, r"\2-\1", regex=True)
     if text.str.match(YEAR_WEEK).all():
         return _weeks(text), order
     if text.str.match(NAMED_MONTH).all():
         return _named_months(text), order
     if (short := text.str.match(SHORT_YEAR)).any():
         date, year, rest = _parts(text[short], SHORT_YEAR)
-        text = text.mask(
-            short,
-            date.str.replace(r"[-./]", " ", regex=True) + " " + four_digit_years(year) + rest,
-        )
+        date = date.str.replace(r"[-./]", " ", regex=True)
+        text = text.mask(short, date + " " + four_digit_years(year) + rest)
     if (chosen := text.str.match(THREE_PARTS)).any():
         rewritten, order = _three_parts(text[chosen], order)
         text = text.mask(chosen, rewritten)
@@ -49,9 +44,8 @@ def _weeks(text: pd.Series) -> pd.Series:
         return (year + "-" + number.str.zfill(2)).mask(past_december, "")
     weeks = year + " " + number.str.zfill(2)
     mondays = pd.to_datetime(weeks + " 1", format="%G %V %u", errors="coerce")
-    if (wrong := mondays.dt.strftime("%G %V").fillna("") != weeks).any():
-        line: Any = wrong.idxmax()
-        raise ValueError(f"line {line}: {text[line]!r} is not an ISO week: give its date instead")
+    wrong = mondays.dt.strftime("%G %V").fillna("") != weeks
+    refuse_any(text, wrong, "is not an ISO week: give its date instead")
     return mondays.dt.strftime("%Y-%m-%d").astype("string")
 
 
@@ -60,11 +54,9 @@ def _named_months(text: pd.Series) -> pd.Series:
     month, year = _parts(text, NAMED_MONTH)
     spelled = month.str[:3] + " " + four_digit_years(year)
     gaps = pd.to_datetime(spelled, format="%b %Y").diff().abs().dt.days
-    if gaps.median() > 200 and year.astype(int).between(1, 31).all():
-        raise ValueError(
-            f"line {text.index[0]}: {text.iloc[0]!r} may end in a day or a year: "
-            "give --time_format %b-%y if it is a year"
-        )
+    if gaps.median() > 200 and (are_days := year.astype(int).between(1, 31)).all():
+        advice = "give --time_format %b-%y if it is a year"
+        refuse_any(text, are_days, f"may end in a day or a year: {advice}")
     return spelled
 
 
@@ -81,9 +73,9 @@ def _three_parts(text: pd.Series, order: str | None) -> tuple[pd.Series, str]:
     elif order in (None, "ymd") and text.str.match(r"\d+\.").all():
         order = "dmy"  # No country writes the month first with dots.
     elif order is None or order == "ymd":
-        line: Any = (first != second).idxmax()
+        line = (first != second).idxmax()
         raise ValueError(
-            f"line {line}: {text[line]!r} may have the day or the month first: "
+            f"line {line}: {text.loc[line]!r} may have the day or the month first: "
             "give --date_order dmy or --date_order mdy"
         )
     date = _iso(parts, order)

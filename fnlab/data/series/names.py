@@ -67,6 +67,13 @@ def some_of(names: Iterable[str]) -> str:
     return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
 
 
+def refuse_any(cells: pd.Series, wrong: pd.Series, problem: str) -> None:
+    """Raise a `ValueError` that quotes the first wrong cell with its line, if there is one."""
+    if wrong.any():
+        line, cell = next(iter(cells[wrong.to_numpy(bool)].items()))
+        raise ValueError(f"line {line}: {str(cell)!r} {problem}")
+
+
 def date_headers(header: Iterable[str]) -> list[str]:
     """The names that are times, if there are several and they are at least half of the header."""
     names = [name for name in header if name]

@@ -5,10 +5,10 @@ from zlib import crc32
 import numpy as np
 import pandas as pd
 
-from fnlab.data.series.names import mostly_matches
+from fnlab.data.series.names import mostly_matches, refuse_any
 
 MISSING = [
-    "", "na", "n/a", "n.a.", "n.a", "n.d.", "k.a.", "<na>", "nan", "null", "none", "missing",
+    "", "na", "n/a", "n.a.", "n.a", "n.d.", "k.a.", "<na>", "nan", "null", "none", "missing", "m",
     "#n/a", "#na", "#nv", "#value!", "#div/0!", "#ref!", "#num!",
     "-", "--", "---", "\u2013", "\u2014", ".", "..", "...", "\u2026", ":", "?",
     "***", "****", "*****",
@@ -57,64 +57,52 @@ def read_numbers(table: pd.DataFrame, decimal: str | None) -> tuple[pd.DataFrame
 
     That is the mark that the cells show, or else the given `decimal`.
     """
-    lines, table = table.index, table.reset_index(drop=True)  # A line may have several rows.
-    texts = {
-        name: _strip_formatting(table[name]) for name in table if table[name].dtype.kind == "O"
-    }
-    fits: dict[str, list[str]] = {}
+    texts = {name: cells for name, cells in table.items() if cells.dtype.kind == "O"}
+    texts = {name: _strip_formatting(cells) for name, cells in texts.items()}
+    marks = {name: _shown_mark(table[str(name)], cells) for name, cells in texts.items()}
+    shown = set(marks.values()) - {None}
+    decimal = shown.pop() if len(shown) == 1 else decimal
+    numbers = table.copy(deep=False)
     for name, cells in texts.items():
-        good = {mark: cells.str.fullmatch(spelling) for mark, spelling in SPELLINGS.items()}
-        fits[str(name)] = [mark for mark in good if good[mark].all()]
-        if not fits[str(name)]:
-            row = int(max(good.values(), key=lambda matches: matches.sum()).idxmin())
-            cell = table.at[row, name]
-            raise ValueError(f"line {lines[row]}: {cell!r} under {name} is not a number")
-    shown = {marks[0] for marks in fits.values() if len(marks) == 1}
-    decimal = min(shown) if len(shown) == 1 else decimal
-    numbers = {}
-    for name in table:
-        column = table[name]
-        if name in texts:
-            cells, marks = texts[name], fits[str(name)]
-            mark = (
-                marks[0]
-                if len(marks) == 1
-                else decimal or _default_decimal_mark(cells, lines, table.attrs)
-            )
-            column = cells.str.replace("." if mark == "," else ",", "").str.replace(",", ".")
-            column = column.astype("float64[pyarrow]")
-        numbers[name] = column.astype("float64").reindex(table.index)
-        if (infinite := numbers[name].abs() == np.inf).any():
-            raise ValueError(f"line {lines[infinite][0]}: the value under {name} is infinite")
-    return pd.DataFrame(numbers, index=table.index).set_axis(lines), decimal
+        mark = marks[name] or decimal or _default_mark(cells, table.attrs)
+        digits = cells.str.replace("." if mark == "," else ",", "").str.replace(",", ".")
+        numbers[name] = digits.astype("float64[pyarrow]")
+    numbers = numbers.astype("float64")
+    for name, cells in numbers.items():
+        refuse_any(cells, cells.abs() == np.inf, f"under {name} is infinite")
+    return numbers, decimal
 
 
 def _strip_formatting(cells: pd.Series) -> pd.Series:
-    """The cells that are not missing, without currency signs or spaces between thousands."""
+    """The cells without currency signs or spaces between thousands, and NA where missing."""
     cells = cells.str.lower()
-    cells = cells[~cells.isin(MISSING)]
-    if cells.str.fullmatch(r"[-+.,e\d]+").all():
+    cells = cells.mask(cells.isin(MISSING))
+    if cells.str.fullmatch(r"[-+.,e\d]+", na=True).all():
         return cells
-    cells = (
-        cells.replace(FLAGS).str.replace("\u2212", "-").str.replace(CURRENCY_CODE, "", regex=True)
-    )
+    cells = cells.replace(FLAGS).str.replace("\u2212", "-")
+    cells = cells.str.replace(CURRENCY_CODE, "", regex=True)
     cells = cells.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
     cells = cells.str.replace(UNIT, r"\1", regex=True).str.strip()
     return cells.str.replace("[ '\u00a0\u202f](\\d{3})", r"\1", regex=True)
 
 
-def _default_decimal_mark(cells: pd.Series, lines: pd.Index, attrs: dict) -> str:
+def _shown_mark(written: pd.Series, stripped: pd.Series) -> str | None:
+    """The decimal mark that fits every cell, or None if both do."""
+    wrong = {mark: ~stripped.str.fullmatch(x, na=True) for mark, x in SPELLINGS.items()}
+    best, other = sorted(wrong, key=lambda mark: wrong[mark].sum())
+    advice = "correct it, or name the columns to forecast with --targets"
+    refuse_any(written, wrong[best], f"under {written.name} is not a number: {advice}")
+    return best if wrong[other].any() else None
+
+
+def _default_mark(cells: pd.Series, attrs: dict) -> str:
     """Choose the point for cells that fit both decimal marks, or refuse if that is a guess.
 
     A point may separate thousands in a file with semicolons, or where 934 stands beside 1.225.
     """
     grouped = attrs.get("separator") == ";" or cells.str.fullmatch(r"[-+]?\d+").any()
     is_workbook = attrs.get("separator", "") is None  # Its numbers arrive with a decimal point.
-    ambiguous = cells.str.contains("[.,]" if grouped and not is_workbook else ",")
-    if ambiguous.any():
-        row = ambiguous.index[ambiguous][0]
-        raise ValueError(
-            f"line {lines[row]}: {cells[row]!r} under {cells.name} may have decimals or thousands: "
-            "give --decimal . or --decimal ,"
-        )
+    ambiguous = cells.str.contains("[.,]" if grouped and not is_workbook else ",", na=False)
+    advice = "give --decimal . or --decimal ,"
+    refuse_any(cells, ambiguous, f"under {cells.name} may have decimals or thousands: {advice}")
     return "."

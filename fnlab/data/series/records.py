@@ -25,7 +25,7 @@ from fnlab.data.series.reshaping import split_bars, unpivot
 from fnlab.data.series.tables import tidy_table, without_totals
 from fnlab.data.series.time_columns import join_times, time_columns
 from fnlab.data.tables import format_suffix, is_table
-from fnlab.data.tables.files import CSV, PARQUET
+from fnlab.data.tables.files import CSV, PARQUET, naming_errors
 
 
 @dataclass(frozen=True)
@@ -97,10 +97,8 @@ def read_records(path: Path | None, layout: Layout, ahead: bool = False) -> Reco
     for file in files:
         for ticker, table in split_bars(tidy_table(file), layout).items():
             name, is_one_of_many = ticker or _stem(file), bool(ticker) or path.is_dir()
-            try:
+            with naming_errors(file):
                 parts.append(_records(table, layout, name, is_one_of_many, ahead))
-            except ValueError as error:
-                raise ValueError(f"{file}: {error}") from None
             layout = parts[-1].layout
             sources.append(file)
     first, times = parts[0], []

@@ -19,6 +19,7 @@ HEADER_PARTS = {
     r"m?(?:0?[1-9]|1[0-2])": ("month", 12),
     r"q(?:tr|uarter)?\W*[1-4]": ("quarter", 4),
 }
+NO_VALUE = r"-99(?:9*\.9+0*|9+(?:\.0*)?)"  # Climate tables fill a year with -99.99 or -999.
 # They are tried in this order, because LOW and OPEN are tickers too.
 BAR_FIELDS = (r"adj(?:usted)?[\W_]*close", "close", "adjusted", "high", "volume", "open", "low")
 
@@ -31,6 +32,7 @@ def unpivot(table: pd.DataFrame, times: list[str], layout: Layout) -> tuple[pd.D
     if len(times) == 1 and (found := _parts_of_year(table, times[0], layout)):
         part, numbers = found
         long = _melted(table, numbers)
+        long = long[~long["value"].astype("string").str.fullmatch(NO_VALUE)]
         long["time"] = from_parts({"year": long.pop(times[0]), part: long["time"]})
     elif not times and (across := date_headers(table.columns) or _numbered(table)):
         steps, order = _header_times(across, layout)

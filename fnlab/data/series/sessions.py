@@ -80,9 +80,9 @@ class Week:
 
     def _count(self, ticks: np.ndarray | int) -> np.ndarray:
         """The open ticks since 1970, up to and including each of these."""
-        slots = np.flatnonzero(self.open)
+        counts = self.open.cumsum()
         weeks, slot = np.divmod(ticks - self.cut, self.open.size)
-        return weeks * len(slots) + np.searchsorted(slots, slot, "right")
+        return weeks * counts[-1] + counts[slot]
 
     def _nth(self, index: np.ndarray) -> np.ndarray:
         slots = np.flatnonzero(self.open)

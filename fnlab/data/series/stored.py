@@ -37,5 +37,7 @@ def restored[T](kind: Callable[..., T], fields: Mapping[str, Any]) -> T:
 
 @cache
 def _source() -> str:
-    """A hash of this package's code, so that what another version prepared is not reused."""
-    return digest(*(file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))))
+    """A hash of the code that reads series, so that what another version prepared is not reused."""
+    data = Path(__file__).parents[1]
+    files = sorted([*data.glob("series/*.py"), *data.glob("tables/*.py")])
+    return digest(*(file.read_text("utf-8") for file in files))

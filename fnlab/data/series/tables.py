@@ -8,10 +8,12 @@ import pandas as pd
 
 from fnlab.data.series.names import DATE, NUMBER, TIME_NAMES, date_headers, mostly_matches, plain
 from fnlab.data.tables import read_table
+from fnlab.data.tables.files import naming_errors
+from fnlab.data.tables.reading import require_distinct
 
 HEADER_SEARCH_ROWS = 200
 MAX_NOTES = 20
-TOTAL = r"(?i)(?:grand ?)?totals?:?|sum|summe"
+TOTAL = r"(?i)(?:grand ?)?totals?:?|sum|summe|gesamt|mean|average|max|min"
 
 type Rows = dict[int, list[str]]  # The cells of each line.
 
@@ -22,14 +24,14 @@ def tidy_table(path: Path) -> pd.DataFrame:
     Text is "" where it is missing. `attrs["separator"]` is a CSV's separator.
     """
     table = read_table(path, header=False)
-    try:
+    with naming_errors(path):
         if table.empty:
             raise ValueError("it has no rows of data")
+        if list(table) == ["value"] and all(isinstance(row, list) for row in table["value"]):
+            table = pd.DataFrame(table["value"].tolist(), table.index, dtype="string").fillna("")
+            table.attrs["separator"] = None  # Lists in JSON are rows, as in a sheet.
         table = _below_header(table) if "separator" in table.attrs else with_plain_types(table)
-        if twice := [name for name, count in Counter(table.columns).items() if count > 1]:
-            raise ValueError(f"two columns are named {twice[0]!r}")
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        require_distinct(table.columns)
     return table
 
 
@@ -77,8 +79,13 @@ def _below_header(cells: pd.DataFrame) -> pd.DataFrame:
     rows = dict(zip(odd.index, odd.to_numpy().tolist(), strict=True))
     table = table.drop([line for line, row in rows.items() if row == header or _is_remark(row)])
     used = [bool(name) or table.iloc[:, i].ne("").any() for i, name in enumerate(header)]
-    if not header[-1] and used[-1] and (filled := table.iloc[:, -1] != "").mean() < 0.5:
-        raise ValueError(f"line {filled.idxmax()} has more cells than the header")
+    if not header[-1] and used[-1]:
+        if (filled := table.iloc[:, -1] != "").mean() < 0.5:
+            raise ValueError(f"line {filled.idxmax()} has more cells than the header")
+        # R, and tables of months by year, leave the first column out of the header.
+        are_dates = [mostly_matches(table.iloc[:, i], DATE.pattern) for i in (0, 1)]
+        if header[0] and (are_dates == [False, True] or plain(header[0]) in ("jan", "january")):
+            header = ["", *header[:-1]]
     names = [name or f"unnamed {i}" for i, name in enumerate(header, 1)]
     return table.set_axis(names, axis=1).loc[:, used]
 

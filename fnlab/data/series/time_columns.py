@@ -17,6 +17,7 @@ from fnlab.data.series.names import (
     mostly_matches,
     part_of,
     plain,
+    refuse_any,
 )
 from fnlab.data.series.times import read_times
 
@@ -104,9 +105,7 @@ def part_numbers(cells: pd.Series) -> pd.Series:
     text = pd.Series(distinct).astype("string").str.lower().str.removesuffix(".0")
     text = text.replace({f"^{name}.*": str(i) for i, name in enumerate(MONTHS, 1)}, regex=True)
     numbers = text.str.extract(r"^\D*(\d{1,4})\D*$")[0].astype(float).iloc[codes]
-    if (wrong := numbers.set_axis(cells.index).isna()).any():
-        cell = cells[wrong].iloc[0]
-        raise ValueError(f"line {wrong.idxmax()}: {cell!r} is not a {cells.name}")
+    refuse_any(cells, numbers.isna(), f"is not a {cells.name}")
     return numbers.set_axis(cells.index).astype(int)
 
 

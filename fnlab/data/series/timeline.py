@@ -1,6 +1,7 @@
 """Sorting each group's records by time, and inferring the clock that they follow."""
 
 from dataclasses import dataclass, replace
+from zoneinfo import available_timezones
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,6 @@ import pandas as pd
 from fnlab.data.series.clock import DAY, Clock, find_session_zone, find_step, find_written_zone
 from fnlab.data.series.records import Records
 from fnlab.data.series.sessions import find_week
-from fnlab.data.series.times import require_zone
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ def order_records(records: Records, clock: Clock) -> Timeline:
 def find_clock(records: Records) -> Clock:
     """The step, the zone and the weekly pattern of a data set."""
     zone, tz = records.layout.timezone, getattr(records.times, "tz", None)
-    if zone:
-        require_zone(zone)
+    if zone and zone not in available_timezones():
+        raise ValueError(f"there is no time zone {zone}: give one such as America/New_York")
     dated, zone = isinstance(records.times, pd.DatetimeIndex), zone or (str(tz) if tz else None)
     timeline = order_records(records, Clock(dated=dated, zone=zone, written=zone or "UTC"))
     if not len(gaps := timeline.gaps()):

@@ -6,11 +6,10 @@ import zoneinfo
 from datetime import timedelta, timezone, tzinfo
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from fnlab.data.series.dates import MONTH_YEAR, YEAR_WEEK, spell_out
-from fnlab.data.series.names import MONTH, plain
+from fnlab.data.series.names import MONTH, plain, refuse_any
 
 # These zones are tried first. Together they cover the common rules for daylight saving time.
 ZONES = (
@@ -19,8 +18,11 @@ ZONES = (
 )  # fmt: skip
 TIME = r"\d:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?"
 OFFSET = rf"{TIME} ?(?:Z|[-+]\d\d(?::?\d\d)?)$"
-LOOSE_OFFSET = rf"({TIME}) ?\(?(?:UTC|GMT)? ?([-+])(\d\d?)(?::?(\d\d))?\)?(?: \(.*\))?$"
-NAMED_ZONE = rf"(?i)(\d?{TIME}) ?([-+]\d\d:?\d\d )?\(?(?![ap]m\b)([a-z]{{2,5}})\)?( \d{{4}})?$"
+ZONED = (
+    rf"(?i)^(?P<date>.*?)[T ]?(?P<time>\d?{TIME}) ?\(?"
+    r"(?:(?:UTC|GMT)? ?(?P<sign>[-+])(?P<hours>\d\d?)(?::?(?P<minutes>\d\d))?\)? ?)?"
+    r"(?:\(?(?![ap]m\b)(?P<name>[a-z]{2,5})\)?|\(.*\))?(?P<year> ?\b\d{4})?$"
+)
 ABBREVIATIONS = {
     name: offset
     for offset, names in {
@@ -65,8 +67,7 @@ def read_times(
         raise ValueError(f"line {blank.idxmax()} has no time under {cells.name}")
     if cells.dtype.kind == "M":
         return cells.dt.as_unit("us"), order
-    codes = pd.factorize(cells)[0]
-    distinct = cells.iloc[np.unique(codes, return_index=True)[1]]
+    distinct = cells.drop_duplicates()
     text = distinct.astype("string")
     counts = cells.dtype.kind != "O" or text.str.fullmatch(r"-?\d+(?:\.\d+)?").all()
     if spelling:
@@ -75,19 +76,15 @@ def read_times(
         return _from_numbers(pd.to_numeric(cells)), order
     zoned = text.str.endswith("Z")
     if not text.str.fullmatch(PLAIN_ISO).all():
-        text, order = spell_out(_iso_offsets(_named_offsets(text)), order)
+        text, order = spell_out(_iso_offsets(text), order)
         zoned = text.str.contains(OFFSET)
         # The slow parser would shift by what only looks like an offset, as in 09:00 - 10:00.
         false_offset = text.str.contains(rf"{TIME} *[A-Za-z]* *[-+] *\d") & ~zoned
         false_offset |= text.str.contains(rf"{TIME} ?-(?:1[3-9]|2\d):00$")
         text = text.where(text.str.contains(HAS_YEAR) & ~false_offset)
     times = _parsed(text)
-    if times.isna().any():
-        line = times.index[times.isna()][0]
-        raise ValueError(
-            f"line {line}: {cells[line]!r} is not a date such as 2024-01-31 09:30: correct it, or "
-            "give its spelling with --time_format, such as '%YM%m' for 2024M01"
-        )
+    advice = "give its spelling with --time_format, as in '%YM%m' for 2024M01 or 'Q%q %Y'"
+    refuse_any(distinct, times.isna(), f"is not a date such as 2024-01-31: correct it, or {advice}")
     if zoned.all():
         local = _parsed(text.str.replace(r" ?(?:Z|[-+]\d\d(?::?\d\d)?)$", "", regex=True))
         times = times.dt.tz_convert(_zone_of(times, local - times))
@@ -96,12 +93,7 @@ def read_times(
         raise ValueError(f"line {line}: some times have an offset from UTC and some have none")
     else:
         times = times.dt.tz_localize(None)
-    return times.iloc[codes].set_axis(cells.index), order
-
-
-def require_zone(name: str) -> None:
-    if name not in zoneinfo.available_timezones():
-        raise ValueError(f"there is no time zone {name}: give one such as America/New_York")
+    return times.iloc[pd.factorize(cells)[0]].set_axis(cells.index), order
 
 
 def _in_iso(text: pd.Series, spelling: str) -> pd.Series:
@@ -116,9 +108,7 @@ def _in_iso(text: pd.Series, spelling: str) -> pd.Series:
         times = pd.to_datetime(months, format="%Y%m", utc=True, errors="coerce")
     if times.isna().all() and text.str.fullmatch(PLAIN_ISO).all():
         return text  # A later file of a run may have plain dates.
-    if times.isna().any():
-        line = times.index[times.isna()][0]
-        raise ValueError(f"line {line}: {text[line]!r} does not fit --time_format {spelling!r}")
+    refuse_any(text, times.isna(), f"does not fit --time_format {spelling!r}")
     return (times if "%z" in spelling.lower() else times.dt.tz_localize(None)).astype("string")
 
 
@@ -135,33 +125,23 @@ def _parsed(text: pd.Series) -> pd.Series:
     return times
 
 
-def _named_offsets(text: pd.Series) -> pd.Series:
-    """Rewrite 09:30 CET as 09:30 +01:00. An offset before the name takes precedence."""
-    if not text.str.contains(r"[A-Za-z]{2}").any():
-        return text
-    parts = text.str.extract(NAMED_ZONE)
-    names = parts[2].str.upper()
-    # CST is also China's time, which has no CDT.
-    known = ABBREVIATIONS | ({"CST": "-06:00"} if names.eq("CDT").any() else {})
-    offsets = parts[1].str.strip().fillna(names.map(known).astype("string"))
-    if (unknown := names.notna() & offsets.isna()).any():
-        line: Any = unknown.idxmax()
-        raise ValueError(
-            f"line {line}: {parts[2][line]!r} does not name one time zone: write an offset such "
-            "as +05:30 in its place, or remove it and give --timezone"
-        )
-    date = text.str.replace(NAMED_ZONE, r"\4", regex=True).str.replace("  ", " ").str.rstrip("T ")
-    return text.mask(names.notna(), date + " " + parts[0] + " " + offsets)
-
-
 def _iso_offsets(text: pd.Series) -> pd.Series:
-    """GMT+2 as +02:00. The slow parser would take it for two hours behind, as POSIX does."""
-    text = text.str.replace(r" ?(?:UTC|GMT)$", "Z", regex=True)
-    if not text.str.contains(r"UTC|GMT|:\d\d.*[-+]\d(?::\d\d)?$").any():
-        return text
-    return text.str.replace(
-        LOOSE_OFFSET, lambda m: f"{m[1]} {m[2]}{m[3].zfill(2)}:{m[4] or '00'}", regex=True
-    )
+    """Rewrite 09:30 CET and 09:30 GMT+1 as 09:30 +01:00. An offset takes precedence over a name.
+
+    The slow parser would take GMT+1 for an hour behind, as POSIX does.
+    """
+    if text.str.contains(rf"{TIME}.*(?:[A-Za-z]{{2}}|[-+]\d(?::\d\d)?$)").any():
+        parts = text.str.extract(ZONED).fillna({"minutes": "00", "year": ""})
+        names = parts["name"].str.upper()
+        # CST is also China's time, which has no CDT.
+        known = ABBREVIATIONS | ({"CST": "-06:00"} if names.eq("CDT").any() else {})
+        offsets = parts["sign"] + parts["hours"].str.zfill(2) + ":" + parts["minutes"]
+        offsets = offsets.fillna(names.map(known).astype("string"))
+        advice = "write an offset such as +05:30 in its place, or remove it and give --timezone"
+        refuse_any(names, names.notna() & offsets.isna(), f"does not name one time zone: {advice}")
+        date = (parts["date"] + " " + parts["year"].str.strip()).str.strip()
+        text = (date + " " + parts["time"] + " " + offsets).fillna(text)
+    return text.str.replace(r" ?(?:UTC|GMT)$", "Z", regex=True)
 
 
 def _from_numbers(numbers: pd.Series) -> pd.Series:
@@ -181,9 +161,7 @@ def _from_numbers(numbers: pd.Series) -> pd.Series:
     if "date" in name and numbers.between(10_000, 80_000).all():  # A spreadsheet's count of days.
         days = pd.to_datetime(numbers, unit="D", origin="1899-12-30")
         return days.dt.round("s").dt.as_unit("us")
-    if not whole:
-        line = numbers.index[numbers % 1 != 0][0]
-        raise ValueError(f"line {line}: {numbers[line]} is neither a date nor a whole step")
+    refuse_any(numbers, numbers % 1 != 0, "is neither a date nor a whole step")
     return numbers.astype("int64")
 
 

@@ -50,14 +50,20 @@ def _rows_of(document: Any) -> list[Any]:
         return document if isinstance(document, list) else [document]
     for key in ROW_LISTS:
         if isinstance(rows := document.get(key), list):
-            names = document.get("columns")
-            return [dict(zip(names, row, strict=True)) for row in rows] if names else rows
+            if not (names := document.get("columns")):
+                return rows
+            if "index" in document:  # As pandas writes a table that is split into its parts.
+                names = ["index", *names]
+                rows = [[label, *row] for label, row in zip(document["index"], rows, strict=True)]
+            return [dict(zip(names, row, strict=True)) for row in rows]
     columns = list(document.values())
     are_lists = all(isinstance(column, list) for column in columns)
     # A list of objects is more likely to be one row's messages than a column.
     if are_lists and not any(isinstance(cell, dict) for column in columns for cell in column[:1]):
         return [dict(zip(document, row, strict=True)) for row in zip(*columns, strict=True)]
     if columns and all(isinstance(column, dict) for column in columns):  # As pandas writes them.
+        if all(map(str.isdecimal, document)) and not any(map(str.isdecimal, columns[0])):
+            return [{"index": key} | row for key, row in document.items()]
         return [
             {"index": key} | {name: column.get(key) for name, column in document.items()}
             for key in columns[0]

@@ -1,7 +1,7 @@
 """Reading a table of any format: whole, in batches, or row by row."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ def read_batches(
 
     Yields:
         Frames that are not empty, indexed by line in the file, or else by row, counting from 1.
-        `attrs["path"]` is the file, and `attrs["separator"]` is that of a delimited file.
+        `attrs["separator"]` is that of a delimited file.
 
     Raises:
         ValueError: If a file cannot be read. The message names it, and the line if there is one.
@@ -52,9 +52,7 @@ def read_batches(
     for file in table_files(path):
         with naming_errors(file):
             for frame in _frames(file, columns, header):
-                if twice := [name for name, n in Counter(frame.columns).items() if n > 1]:
-                    raise ValueError(f"two columns are named {twice[0]!r}")
-                frame.attrs["path"] = file
+                require_distinct(frame.columns)
                 yield frame if columns is None else frame.filter(items=columns)
 
 
@@ -85,6 +83,11 @@ def read_rows(
             cells = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
             for line, values in zip(frame.index.tolist(), cells, strict=True):
                 yield line, dict(zip(names, values, strict=True))
+
+
+def require_distinct(names: Iterable[str]) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"two columns are named {twice[0]!r}")
 
 
 def _frames(path: Path, columns: Sequence[str] | None, header: Header) -> Iterator[pd.DataFrame]:

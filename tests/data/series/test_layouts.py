@@ -97,6 +97,18 @@ LAYOUTS = {
         " 2001  2004\n" + by_year(MONTH_NAMES).to_csv(header=False, sep=" ") + "-99.9\nIndex 3.4",
         series(MONTHS, "value"),
     ),
+    "year by month, with no name for the years": (
+        by_year(MONTH_NAMES).to_string(index_names=False),
+        series(MONTHS, "value"),
+    ),
+    "year by month, with marks for no value and a row of means": (
+        by_year(MONTH_NAMES).to_csv() + "2005" + ",-99.99,M,-999" * 4 + "\nMean" + ",100" * 12,
+        series(MONTHS, "value"),
+    ),
+    "row names that the header leaves out": (
+        spelled(DAYS, date="%F").to_csv(index_label=False, sep="\t"),
+        series(DAYS, "v"),
+    ),
     "year by month number": (by_year(range(1, 13)).to_csv(), series(MONTHS, "value")),
     "month by year": (
         by_year(MONTH_NAMES).T.rename_axis("Month").to_csv(),
@@ -214,6 +226,8 @@ WRITERS = {
     "data.csv.gz": lambda path: PLAIN.to_csv(path, index=False, encoding="utf-16"),
     "data.json": lambda path: PLAIN.to_json(path, date_format="iso"),
     "data.jsonl": lambda path: PLAIN.to_json(path, orient="records", lines=True, date_format="iso"),
+    "split.json": lambda path: series(MONTHS, "v").to_json(path, orient="split", date_format="iso"),
+    "index.json": lambda path: PLAIN.to_json(path, orient="index", date_format="iso"),
     "arrow.parquet": PLAIN.astype({"date": pd.ArrowDtype(pa.timestamp("s"))}).to_parquet,
     "days.parquet": PLAIN.astype({"date": pd.ArrowDtype(pa.date32())}).to_parquet,
     "periods.parquet": PLAIN.assign(date=MONTHS.to_period()).to_parquet,
@@ -225,6 +239,11 @@ WRITERS = {
 def test_a_format_gives_its_series(tmp_path, name):
     WRITERS[name](tmp_path / name)
     assert_reads_as(tmp_path / name, series(MONTHS, "v"))
+
+
+def test_bars_as_lists_in_json(tmp_path):
+    bars_at(HOURS, time=HOURS.as_unit("ms").asi8).to_json(tmp_path / "a.json", orient="values")
+    assert_reads_as(tmp_path / "a.json", series(HOURS.tz_localize("UTC"), "a"))
 
 
 def test_tickers_in_parquet(tmp_path):
@@ -301,6 +320,11 @@ ADVICE = {
     "the decimal mark": (
         csv(spelled(DAYS, date="%F"), sep=";", decimal=",", float_format="%.3f"),
         {"decimal": ","},
+        series(DAYS, "v"),
+    ),
+    "codes that are mostly numbers": (
+        csv(spelled(DAYS, date="%F", holiday=["0"] * 47 + ["a"])),
+        {"targets": ("v",)},
         series(DAYS, "v"),
     ),
     "keys that are numbers": (

@@ -170,6 +170,8 @@ HOURS = pd.date_range("2024-09-01", periods=50, freq="h", tz="Etc/GMT-2")
         *((WEEKS, s) for s in ("%G%V", "%G-%V", "%G-W%V", "%GW%V")),
         *((HOURS, f"%Y-%m-%d %H:%M {s}") for s in ("GMT+2", "UTC+02:00", "+2", "GMT+0200 (CEST)")),
         (HOURS, "%m/%d/%Y %I:%M %p GMT+2"),
+        (HOURS, "%a %b %d %Y %T GMT+0200 (Central European Summer Time)"),
+        (WEEKS, "%V/%G"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
