@@ -145,8 +145,9 @@ def _describes_rows(cells: pd.Series, times: pd.Series, first: str) -> bool:
         return is_whole and not np.any(numbers > PARTS[part][0])
     if name in ("latitude", "longitude", "elevation"):
         return bool(np.mean(gaps == 0) > 0.8)
-    is_dated = times.dtype.kind == "M"
-    return is_dated and bool(np.all(abs(numbers - pd.DatetimeIndex(times.iloc[:200]).year) <= 1))
+    if times.dtype.kind != "M" or not numbers.min() > 1000:
+        return False
+    return bool(np.all(abs(numbers - times.iloc[:200].dt.year.to_numpy()) <= 1))
 
 
 def _names_series(cells: pd.Series, times: pd.Series) -> bool:

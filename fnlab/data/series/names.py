@@ -12,9 +12,9 @@ TIME_NAMES = {
 }  # fmt: skip
 # The parts of a time, each with its largest value and its other names.
 PARTS = {
-    "year": (2200, "yr yyyy jahr año année"),
+    "year": (2200, "yr yyyy fiscalyear jahr año ano année"),
     "quarter": (4, "qtr quartal trimestre"),
-    "month": (12, "mo mnth monat mes mois"),
+    "month": (12, "mo mnth monat mes mês mois"),
     "week": (53, "wk weekofyear woche"),
     "day": (31, "dy dayofmonth tag dia jour"),
     "dayofyear": (366, "doy"),

@@ -180,7 +180,7 @@ def to_panel(
     return Panel(
         names=tuple(names),
         starts=starts,
-        moments=np.unique(joined["utc"][joined["listed"]]),
+        moments=np.sort(pd.unique(joined["utc"][joined["listed"]])),
         targets=records.targets,
         clock=clock,
         layout=layout,

@@ -19,7 +19,7 @@ from fnlab.data.series.layout import (
     key_columns,
     target_columns,
 )
-from fnlab.data.series.names import DATE, find, mostly_matches, plain
+from fnlab.data.series.names import DATE, YEAR, find, mostly_matches, plain
 from fnlab.data.series.numbers import holds_labels, is_numeric, label_codes, read_numbers
 from fnlab.data.series.reshaping import split_bars, unpivot
 from fnlab.data.series.tables import tidy_table, without_totals
@@ -183,7 +183,9 @@ def _steps(table: pd.DataFrame, layout: Layout) -> pd.Series:
     names = KEY_NAMES | ID_NAMES | set(map(plain, layout.series_columns))
     labels = [name for name in table.columns if not is_numeric(table[name]) or layout.names(name)]
     keys = [name for name in table.columns if plain(name) in names and not table[name].is_unique]
-    for name in labels:
+    years = [x for x in table.columns[:3] if mostly_matches(table[x], f"{YEAR}$")]
+    years = [x for x in years if table[x].is_monotonic_increasing and not table[x].is_unique]
+    for name in labels + years:
         if name not in keys and mostly_matches(table[name], r".*\d"):
             raise ValueError(
                 f"no column has times. If {name} does, give --time_column and --time_format. If it "

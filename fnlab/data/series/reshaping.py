@@ -9,15 +9,16 @@ import pandas as pd
 from fnlab.data.series.layout import CLOSE_NAMES, ID_NAMES, Layout
 from fnlab.data.series.names import DATE, MONTH, PERIOD, YEAR, date_headers, mostly_matches, plain
 from fnlab.data.series.numbers import is_numeric
+from fnlab.data.series.tables import TOTAL, without_totals
 from fnlab.data.series.time_columns import from_parts, part_numbers
 from fnlab.data.series.times import read_times
 
 MIN_NUMBERED = 8  # This many columns such as V1, V2, ... beside a column of names are steps.
 # Names of columns that divide a year, with the fewest that a table must have.
 HEADER_PARTS = {
-    MONTH: ("month", 6),
+    MONTH: ("month", 5),
     r"m?(?:0?[1-9]|1[0-2])": ("month", 12),
-    r"q(?:tr|uarter)?\W*[1-4]": ("quarter", 4),
+    r"q(?:tr|uarter)?\W*[1-4]|[1-4](?:\w\w)?\W*q\w*|i{1,3}|iv": ("quarter", 4),
 }
 NO_VALUE = r"-99(?:9*\.9+0*|9+(?:\.0*)?)"  # Climate tables fill a year with -99.99 or -999.
 # They are tried in this order, because LOW and OPEN are tickers too.
@@ -38,7 +39,7 @@ def unpivot(table: pd.DataFrame, times: list[str], layout: Layout) -> tuple[pd.D
         steps, order = _header_times(across, layout)
         ids = table.columns.drop(across)
         if months := [name for name in ids if mostly_matches(table[name], rf"{MONTH}$")]:
-            long = _melted(table, steps)
+            long = _melted(without_totals(table, months), steps)
             long["time"] = from_parts({"year": long["time"].dt.year, "month": long.pop(months[0])})
         else:
             keys = layout.series_columns or _naming_columns(table[ids], layout)
@@ -83,17 +84,20 @@ def _unnamed_close(table: pd.DataFrame) -> dict[str, str]:
     if {"open", "high", "low"} <= spelled.keys() or {"o", "h", "l"} <= spelled.keys():
         names = [spelled[x] for x in ("last", "price", "c") if x in spelled]
         return dict.fromkeys(names[:1], "close")
-    if "column1" not in spelled:
-        return {}
-    numbers = table.iloc[:200, :8].apply(pd.to_numeric, errors="coerce").astype(float)
-    for start in range(numbers.shape[1] - 3):
-        four = numbers.iloc[:, start : start + 4]
-        high, low = four.mean().nlargest(1).index, four.mean().nsmallest(1).index
-        if four.notna().all(axis=None) and len(inner := four.columns.drop([*high, *low])) == 2:
-            highs, lows = four[high[0]], four[low[0]]
-            is_bounded = (highs.eq(four.max(axis=1)) & lows.eq(four.min(axis=1))).mean() > 0.95
-            if is_bounded and lows.max() > highs.min() and (highs / lows).median() < 1.5:
-                return {inner[1]: "close"}
+    top = [pd.to_numeric(cells, errors="coerce") for _, cells in table.iloc[:200, :8].items()]
+    numbers = np.array([cells.to_numpy(float, na_value=np.nan) for cells in top])
+    for start in range(len(numbers) - 3 if len(table) > 1 else 0):
+        four = numbers[start : start + 4]
+        low, *inner, high = four.mean(1).argsort()
+        opens, closes = four[sorted(inner)]
+        is_bounded = np.mean((four[high] == four.max(0)) & (four[low] == four.min(0))) > 0.95
+        is_narrow = (
+            four[low].max() > four[high].min() and np.mean(four[high] < 1.5 * four[low]) > 0.5
+        )
+        # Under a header, these may be a day's temperatures, unless each bar opens where one closed.
+        is_chained = abs(opens[1:] - closes[:-1]).mean() < abs(opens - closes).mean()
+        if is_bounded and is_narrow and ("column1" in spelled or is_chained):
+            return {table.columns[start + max(inner)]: "close"}
     return {}
 
 
@@ -106,20 +110,26 @@ def _parts_of_year(table: pd.DataFrame, time: str, layout: Layout) -> tuple[str,
         return "month", pd.Series(range(1, 13), unnamed.index)
     for pattern, (part, fewest) in HEADER_PARTS.items():
         if len(found := names[names.str.fullmatch(pattern, case=False)]) >= fewest:
-            numbers = part_numbers(found)
+            numbers = part_numbers(found).drop_duplicates()
             gaps = numbers.diff().iloc[1:]
             if gaps.ne(1).sum() == gaps.lt(0).sum() == 1:  # As from July to June.
                 raise ValueError(
                     f"its rows begin with {found.iloc[0]}, so they span two years: give each "
                     "calendar year a row"
                 )
+            # Where other languages' names lie between the known ones, the places give the months.
+            starts = names.index.get_indexer(numbers.index) - numbers + 1
+            if gaps.max() > 1 and starts.nunique() == 1 and starts.min() >= 0:
+                months = names.index[starts.min() :][:12]
+                return part, pd.Series(range(1, len(months) + 1), months)
             return part, numbers
     return None
 
 
 def _numbered(table: pd.DataFrame) -> list[str]:
     """Columns such as `d_1, d_2, ...` that end a table, if an earlier column names the rows."""
-    prefix = table.columns[-1].rstrip("0123456789")
+    last = next((x for x in reversed(table.columns) if not re.fullmatch(TOTAL, x)), "")
+    prefix = last.rstrip("0123456789")
     names = [name for name in table.columns if re.fullmatch(rf"{re.escape(prefix)}\d+", name)]
     names = names if names and is_numeric(table[names[0]]) else names[1:]  # M4 has names in V1.
     ids = table.columns.drop(names)

@@ -6,6 +6,7 @@ A *tick* is a number of steps since 1970 in local time, and `per_day` ticks make
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 CLOSED_SHARE = 0.1  # A weekday or time of day is closed below this share of the usual rows.
 MIN_EVIDENCE = 8  # An empty weekday counts as closed only if a usual one has this many rows.
@@ -109,7 +110,7 @@ def find_week(ticks: np.ndarray, per_day: int) -> Week:
     hours = np.roll(hours, -cut)
 
     counts = np.bincount((ticks - cut) % (7 * per_day), minlength=7 * per_day).reshape(7, -1)
-    days = np.unique((ticks - cut) // per_day)
+    days = pd.unique((ticks - cut) // per_day)
     seen = np.bincount(days % 7, minlength=7)
     weekdays = seen >= CLOSED_SHARE * seen.max()
     if seen.max() < MIN_EVIDENCE:

@@ -71,6 +71,8 @@ def _with_plain_type(cells: pd.Series) -> pd.Series:
 
 
 def _below_header(cells: pd.DataFrame) -> pd.DataFrame:
+    if cells.attrs["separator"] == " ":  # The words of a comment are no cells.
+        cells = cells[cells.iloc[:, 0] != "#"]
     top = cells.iloc[:HEADER_SEARCH_ROWS]
     header, first = _header(dict(zip(top.index, top.to_numpy().tolist(), strict=True)))
     table = cells.loc[first:]
@@ -80,7 +82,10 @@ def _below_header(cells: pd.DataFrame) -> pd.DataFrame:
     table = table.drop([line for line, row in rows.items() if row == header or _is_remark(row)])
     used = [bool(name) or table.iloc[:, i].ne("").any() for i, name in enumerate(header)]
     if not header[-1] and used[-1]:
-        if (filled := table.iloc[:, -1] != "").mean() < 0.5:
+        # Decimal commas that lack their quotes leave two whole numbers.
+        are_whole = all(mostly_matches(table.iloc[:, i], r"-?\d+$") for i in (-2, -1))
+        is_split = are_whole and table.attrs["separator"] == "," and _count(header) > 1
+        if (filled := table.iloc[:, -1] != "").mean() < 0.5 or is_split:
             raise ValueError(f"line {filled.idxmax()} has more cells than the header")
         # R, and tables of months by year, leave the first column out of the header.
         are_dates = [mostly_matches(table.iloc[:, i], DATE.pattern) for i in (0, 1)]

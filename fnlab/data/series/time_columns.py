@@ -1,5 +1,7 @@
 """Finding the columns that hold a table's times, and joining them into one."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -100,10 +102,11 @@ def from_parts(parts: dict[str, pd.Series]) -> pd.Series:
 
 
 def part_numbers(cells: pd.Series) -> pd.Series:
-    """The number in cells such as 3, Q3, M03 or March."""
+    """The number in cells such as 3, Q3, III, M03 or March."""
     codes, distinct = pd.factorize(cells, use_na_sentinel=False)
     text = pd.Series(distinct).astype("string").str.lower().str.removesuffix(".0")
     text = text.replace({f"^{name}.*": str(i) for i, name in enumerate(MONTHS, 1)}, regex=True)
+    text = text.replace({"i": "1", "ii": "2", "iii": "3", "iv": "4"})
     numbers = text.str.extract(r"^\D*(\d{1,4})\D*$")[0].astype(float).iloc[codes]
     refuse_any(cells, numbers.isna(), f"is not a {cells.name}")
     return numbers.set_axis(cells.index).astype(int)
@@ -167,8 +170,8 @@ def _unnamed_times(table: pd.DataFrame) -> list[str]:
 
 def _clock_columns(table: pd.DataFrame, date: str) -> list[str]:
     """The columns that give the time of day, if the dates have none."""
-    days = table[date].iloc[:200].astype("string").str.replace(MIDNIGHT, "", regex=True)
-    if days.str.contains(CLOCK).any():
+    days = (re.sub(MIDNIGHT, "", str(cell)) for cell in table[date].iloc[:200])
+    if any(re.search(CLOCK, day) for day in days):
         return []
     clocks = [x for x in table.columns if x != date and mostly_matches(table[x], CLOCK)]
     if len(clocks) == 1:

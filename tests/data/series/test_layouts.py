@@ -109,6 +109,30 @@ LAYOUTS = {
         spelled(DAYS, date="%F").to_csv(index_label=False, sep="\t"),
         series(DAYS, "v"),
     ),
+    "year by month in Spanish": (
+        by_year(["Ene", *MONTH_NAMES[1:3], "Abr", *MONTH_NAMES[4:11], "Dic"]).assign(X=1).to_csv(),
+        series(MONTHS, "value"),
+    ),
+    "month by year, with totals": (
+        by_year(MONTH_NAMES).assign(Total=1200).T.rename_axis("Month").to_csv(),
+        series(MONTHS, "value"),
+    ),
+    "year by Roman quarter": (
+        by_year(["I", "II", "III", "IV"]).to_csv(),
+        series(QUARTERS, "value"),
+    ),
+    "bars under other names": (
+        csv(bars_at(DAYS, Data="%F").set_axis(["Data", "Otw", "Max", "Min", "Zam", "Wol"], axis=1)),
+        series(DAYS, "data"),
+    ),
+    "numbered weeks and a total": (
+        csv(across([f"Week {i}" for i in STEPS], SKU=["A", "B"]).assign(Total=4800)),
+        series(STEPS, "A", "B"),
+    ),
+    "a comment above spaced values": (
+        "# two loads in kW\n" + csv(series(STEPS, "a", "b"), sep=" ", header=False),
+        series(STEPS, "column 1", "column 2"),
+    ),
     "year by month number": (by_year(range(1, 13)).to_csv(), series(MONTHS, "value")),
     "month by year": (
         by_year(MONTH_NAMES).T.rename_axis("Month").to_csv(),
@@ -311,6 +335,11 @@ ADVICE = {
         csv(spelled(MONTHS, year="%Y", maand="%m")),
         {"time_column": ("year", "maand"), "time_format": "%Y %m"},
         series(MONTHS, "v"),
+    ),
+    "parts that are all under other names": (
+        csv(spelled(HOURS, YY="%Y", MM="%m", DD="%d", hh="%H")),
+        {"time_column": ("YY", "MM", "DD", "hh"), "time_format": "%Y %m %d %H"},
+        series(HOURS, "v"),
     ),
     "the order of a date": (
         csv(spelled(YEARS, date="%d/%m/%Y")),

@@ -115,6 +115,7 @@ def test_a_series_may_be_called_na(read):
         (TEXT.replace("-699.5", "12 apples"), {}, "line 4: '12 apples' under a is not a number"),
         (TEXT.replace("-699.5", "inf"), {}, "line 4"),
         (TEXT.replace("-699.5", "-699,5"), {}, "line 4 has more cells"),
+        ("date,a\n2024-01-01,1,5\n2024-01-02,2,25\n", {}, "line 2 has more cells"),
         (TEXT.replace("2024-01-10 00", "soon"), {}, "line 2: 'soon"),
         (TEXT.replace("2024-01-10 12:00:00", ""), {}, "line 4 has no time"),
         (
