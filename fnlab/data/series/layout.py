@@ -84,7 +84,7 @@ def key_columns(table: pd.DataFrame, times: pd.Series, layout: Layout) -> list[s
     """The columns that tell the series apart. `table` has only the columns not yet assigned."""
     if layout.series_columns:
         return [find(name, table.columns) for name in layout.series_columns]
-    known = {plain(name) for name in layout.found_keys}
+    known = {plain(name): place for place, name in enumerate(layout.found_keys)}
     keys = [name for name in table.columns if plain(name) in known]
 
     def repeats(names: list[str]) -> int:
@@ -107,7 +107,9 @@ def key_columns(table: pd.DataFrame, times: pd.Series, layout: Layout) -> list[s
                 keys.append(name)
         elif name in named and not keys and (separates or _names_series(table[name], times)):
             keys.append(name)
-    return [name for name in table.columns if name in keys]
+    keys = [name for name in table.columns if name in keys]
+    # A series keeps its name in a later table whose columns come in another order.
+    return sorted(keys, key=lambda name: known.get(plain(name), len(known)))
 
 
 def target_columns(table: pd.DataFrame, times: pd.Series, long: bool, first: str) -> list[str]:

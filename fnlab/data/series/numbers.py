@@ -59,7 +59,7 @@ def read_numbers(table: pd.DataFrame, decimal: str | None) -> tuple[pd.DataFrame
     """
     texts = {name: cells for name, cells in table.items() if cells.dtype.kind == "O"}
     texts = {name: _strip_formatting(cells) for name, cells in texts.items()}
-    marks = {name: _shown_mark(table[str(name)], cells) for name, cells in texts.items()}
+    marks = {name: _shown_mark(table, cells) for name, cells in texts.items()}
     shown = set(marks.values()) - {None}
     decimal = shown.pop() if len(shown) == 1 else decimal
     numbers = table.copy(deep=False)
@@ -86,12 +86,13 @@ def _strip_formatting(cells: pd.Series) -> pd.Series:
     return cells.str.replace("[ '\u00a0\u202f](\\d{3})", r"\1", regex=True)
 
 
-def _shown_mark(written: pd.Series, stripped: pd.Series) -> str | None:
-    """The decimal mark that fits every cell, or None if both do."""
+def _shown_mark(table: pd.DataFrame, stripped: pd.Series) -> str | None:
+    """The decimal mark that fits every cell of a column, or None if both do."""
     wrong = {mark: ~stripped.str.fullmatch(x, na=True) for mark, x in SPELLINGS.items()}
     best, other = sorted(wrong, key=lambda mark: wrong[mark].sum())
-    advice = "correct it, or name the columns to forecast with --targets"
-    refuse_any(written, wrong[best], f"under {written.name} is not a number: {advice}")
+    advice = ": correct it, or choose the columns with --targets" if table.shape[1] > 1 else ""
+    name = str(stripped.name)
+    refuse_any(table[name], wrong[best], f"under {name} is not a number{advice}")
     return best if wrong[other].any() else None
 
 

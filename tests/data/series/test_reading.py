@@ -99,6 +99,8 @@ def test_several_keys_name_a_series_as_written(read):
     rows = [f"2024-01-{d:02},{s},{i},{d}" for d in range(1, 9) for s in ("01", "02") for i in "xy"]
     panel = read("\n".join(["Date,Store,kind,sales", *rows]))
     assert panel.names == ("01/x", "01/y", "02/x", "02/y")
+    later = read("\n".join(["Date,kind,Store,sales", *rows]), found_keys=panel.layout.found_keys)
+    assert later.names == ("x/01", "x/02", "y/01", "y/02")
 
 
 def test_a_series_may_be_called_na(read):
