@@ -1,5 +1,6 @@
 """An export: one small file with a model's weights, and the part of the config that they need."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,13 @@ IN_FOLDER = "fnlab.msgpack"  # The export's name in a folder that is written for
 def is_export(path: Path) -> bool:
     """Whether a path that names a trained model is an export, and not a run's folder."""
     return path.is_file() or (path / IN_FOLDER).is_file()
+
+
+def export_path(source: Path, out: str | os.PathLike[str] | None, name: str) -> Path:
+    """Where the model at `source` is exported to: `out`, or by default `name` in its run."""
+    if not out and is_export(source):
+        raise ValueError(f"{source} is an export already: name a copy with --out")
+    return Path(out).expanduser() if out else source / name
 
 
 def save_export(path: Path, config: Mapping[str, Any], weights: Mapping[str, Tree]) -> None:

@@ -20,6 +20,8 @@ def read_config(path: Path, system: str | None = None) -> dict[str, Any]:
         ranked = Run(path).summary()["members"] if (path / SUMMARY).exists() else []
         first = ranked[0]["name"] if ranked else next(iter(grid.members(config["sweep"])))
         raise ValueError(f"{path} is a sweep: name one of its members, such as {path / first}")
+    if "model_type" in config and "architectures" in config:
+        raise ValueError(f"{path} is a transformers model and not a run: give it to --init_from")
     if system and config.get("system") != system:
         raise ValueError(f"{path} is a run of {config.get('system', 'fit')}, not of {system}")
     return config

@@ -13,6 +13,7 @@ from fnlab.data.text.tokenizer import ByteTokenizer
 from fnlab.models import Agent, AgentConfig
 from fnlab.train.text.chat_task import chat_rows
 from fnlab.train.text.chats import ChatSet, ChatSplit
+from fnlab.train.text.in_memory import write_text
 from fnlab.train.text.options import TextOptions
 from tests.train.pretrained_models import chat, write_chats
 
@@ -53,6 +54,22 @@ def test_each_layout_gives_the_same_chat(row):
     pd.DataFrame([row]).to_parquet("shards/0.parquet")
     for path in (Path("rows.jsonl"), Path("shards")):
         assert holds_chats(path) and read_chats(path) == [chat("Add\n\n1 1", "2")]
+
+
+def test_what_pandas_leaves_in_a_table_is_read():
+    chats = [[], chat("it's", 'a "b"')]
+    pd.DataFrame({"messages": chats}).to_csv("rows.csv")
+    assert read_chats(Path("rows.csv")) == chats
+    rows = [{"instruction": "a", "output": "b"}, {"instruction": "c", "input": "d", "output": "e"}]
+    frame = pd.DataFrame(rows).assign(system=float("nan"))
+    for data in (frame, frame.to_dict("records")):
+        assert read_chats(write_text(data, Path())) == [chat("a", "b"), chat("c\n\nd", "e")]
+
+
+def test_tool_calls_are_learned_as_json():
+    messages = [*chat("a"), {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}]
+    targets = chat_rows(ChatSet.read(write([messages])), ByteTokenizer(), 64)
+    assert bytes(targets[targets >= 0].tolist()) == b'[{"name": "f"}]\xff'
 
 
 def test_a_bad_row_is_named():

@@ -134,6 +134,10 @@ def test_options_that_cannot_apply_are_refused():
         tune(width=32)
     with pytest.raises(ValueError, match="name one with --init_from"):
         tune(init_from=None, lora_rank=2)
+    with pytest.raises(ValueError, match="leave out --optimizer"):
+        tune(lora_rank=2, optimizer="muon")
+    with pytest.raises(ValueError, match="a transformers model and not a run"):
+        fnlab.load_model("base")
 
 
 @pytest.mark.compiled

@@ -1,5 +1,7 @@
 """What a pretrained model is given and scored on, against transformers on each example alone."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -16,6 +18,7 @@ from fnlab.train.text.chats import ChatSet
 from tests.train.pretrained_models import CHATML, chat, make_tokenizer, save_model
 
 CPU = torch.device("cpu")
+THINKING = "{{ '<think>' if add_generation_prompt }}"
 SHORT = [chat("a b", "c"), chat("a b", "de"), chat("a", "f")]
 LONG = [chat("a b", "c", "and then?", "nothing more"), chat("x" * 40, "y", system="Be brief.")]
 
@@ -85,6 +88,39 @@ def test_each_answer_follows_its_own_prompt_if_the_template_rewrites_earlier_tur
     examples = examples_of([chat("a", "hmm|b", "c", "so|d")], template)
     (_, first), (read, second) = (shown(x, template) for x in examples)
     assert (first, second) == ("hmm|b<end>", "so|d<end>") and "hmm" not in read
+
+
+def test_tools_and_their_calls_are_never_dropped(tmp_path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    row = {"messages": [*chat("a"), call], "tools": '[{"name": "g"}]'}
+    (path := tmp_path / "chats.jsonl").write_text(json.dumps(row))
+    calls = "{{ m.content }}{% for call in m.tool_calls or [] %}run {{ call.name }}{% endfor %}"
+    knowing = "{{ 'has ' + tools[0].name if tools }}" + CHATML.replace("{{ m.content }}", calls)
+    strict = "{{ raise_exception('no') if not (messages[-1].content or messages[-1].tool_calls) }}"
+    for source, offer, answer in (
+        (knowing, "has g", "run f<end>"),
+        (knowing + THINKING, "has g", "run f<end>"),
+        (knowing + strict, "has g", "run f<end>"),
+        (CHATML, '[{"name": "g"}]', '[{"name": "f"}]<end>'),
+    ):
+        template = Template(make_tokenizer(source))
+        read, scored = shown(examples_of(ChatSet.read(path).chats, template)[0], template)
+        assert read.count(offer) == 1 and scored == answer
+
+
+def test_an_opening_that_the_prompt_has_is_not_learned_again():
+    forgetful = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+    template = Template(make_tokenizer(forgetful + THINKING))
+    (example,) = examples_of([chat("a", "<think>hmm</think>b")], template)
+    read, scored = shown(example, template)
+    assert read.endswith("assistant\n<think>hmm</think>b<end>") and scored == "hmm</think>b<end>"
+
+
+def test_muon_gets_neither_embeddings_nor_the_head(tmp_path):
+    network = Network(Base(save_model(tmp_path, "gpt2")), None, CPU)
+    params = network.initial_params(0)
+    hidden = [name for name, x in params.items() if network.is_hidden(name, x)]
+    assert hidden == [name for name, x in params.items() if x.ndim == 2 and ".h." in name]
 
 
 def test_a_chat_that_is_cut_does_not_learn_to_end_there(capsys):

@@ -1,8 +1,12 @@
 """Table rows that hold chats: lists of messages, or an instruction with its answer."""
 
+import ast
 import json
 import logging
+import math
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +15,13 @@ from fnlab.data.tables import is_table, read_rows
 
 type Chat = list[dict[str, Any]]  # Messages, each with a `role` and a `content`.
 
+# The first message holds the tools that a chat offers. An answer holds its calls of them.
+TOOL_KEYS = ("tools", "tool_calls")
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 PROMPT_FIELDS = ("instruction", "prompt", "question", "input", "context")
 ANSWER_FIELDS = ("output", "completion", "response", "answer")
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+ROLES |= {"function_call": "assistant", "observation": "tool"}
 
 
 def holds_chats(path: Path) -> bool:
@@ -22,11 +29,12 @@ def holds_chats(path: Path) -> bool:
     try:
         files = _data_files(path)
         largest = max(files, key=lambda file: file.stat().st_size)
-        row = _fields(next(read_rows(largest))[1]) if is_table(largest) else {}
+        first = next(read_rows(largest))[1] if is_table(largest) else {}
     except ValueError, OSError, StopIteration:
         return False  # The reader of plain text says what is wrong with it.
+    row = {_name(name): value for name, value in first.items()}
     has_pair = row.keys() & PROMPT_FIELDS and row.keys() & ANSWER_FIELDS
-    return bool(has_pair) or any(str(row.get(name)).startswith("[{") for name in MESSAGE_FIELDS)
+    return bool(has_pair) or any(_lists_objects(row.get(x)) for x in MESSAGE_FIELDS)
 
 
 def read_chats(path: Path) -> list[Chat]:
@@ -44,12 +52,50 @@ def read_chats(path: Path) -> list[Chat]:
     return chats
 
 
+def as_messages(messages: Any) -> Chat:
+    """Messages in any of the known layouts, each with a standard role and a string as content."""
+    if not isinstance(messages, list) or not all(isinstance(x, dict) for x in messages):
+        raise ValueError("the messages must be a list of objects with a role and a content")
+    return [_message(message) for message in messages]
+
+
+def written_out(message: dict[str, Any], keys: tuple[str, ...] = TOOL_KEYS) -> dict[str, Any]:
+    """The message with these keys moved into its content as JSON, for a model that lacks them."""
+    lines = [message["content"], *(_json(message[key]) for key in keys if message.get(key))]
+    kept = {name: value for name, value in message.items() if name not in keys}
+    return kept | {"content": "\n".join(filter(None, lines))}
+
+
 def _data_files(path: Path) -> list[Path]:
     return [x for x in list_files(path) if x.stem.lower() != "readme"] if path.is_dir() else [path]
 
 
+def _name(field: Any) -> str:
+    return str(field).strip().lower()
+
+
 def _fields(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {str(name).strip().lower(): value for name, value in row.items()}
+    """The cells that are filled, by their names in lower case. pandas leaves NaN in the others."""
+    return {
+        _name(name): value
+        for name, value in row.items()
+        if value not in (None, "") and not (isinstance(value, float) and math.isnan(value))
+    }
+
+
+def _lists_objects(cell: Any) -> bool:
+    """Whether a cell is a list of objects or an empty list, itself or as text."""
+    return bool(re.match(r"\s*\[\s*[{\]]", str(cell)))
+
+
+def _parsed(cell: Any) -> Any:
+    """A CSV file holds a list as JSON, or as Python prints it."""
+    if not isinstance(cell, str):
+        return cell
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return parse(cell)
+    raise ValueError(f"expected a list in JSON, got {cell[:40]!r}")
 
 
 def _are_messages(value: Any) -> bool:
@@ -58,11 +104,11 @@ def _are_messages(value: Any) -> bool:
 
 def _chat(row: dict[str, Any]) -> Chat:
     def filled(names: tuple[str, ...]) -> list[Any]:
-        return [row[name] for name in names if row.get(name) not in (None, "")]
+        return [row[name] for name in names if name in row]
 
     prompts, answers = filled(PROMPT_FIELDS), filled(ANSWER_FIELDS)
     if listed := filled(MESSAGE_FIELDS):
-        messages = json.loads(listed[0]) if isinstance(listed[0], str) else listed[0]
+        messages = _parsed(listed[0])
     elif prompts and answers and _are_messages(prompts[0]) and _are_messages(answers[0]):
         messages = prompts[0] + answers[0]
     elif prompts:
@@ -70,11 +116,11 @@ def _chat(row: dict[str, Any]) -> Chat:
         messages += [{"role": "assistant", "content": answer} for answer in answers[:1]]
     else:
         raise ValueError("expected messages, or an instruction and its output")
-    if not isinstance(messages, list) or not all(isinstance(x, dict) for x in messages):
-        raise ValueError("the messages must be a list of objects with a role and a content")
-    chat = [_message(message) for message in messages]
+    chat = as_messages(messages)
     if row.get("system") and all(message["role"] != "system" for message in chat):
         chat.insert(0, {"role": "system", "content": _text(row["system"])})
+    if chat and _lists_objects(row.get("tools")) and (tools := _parsed(row["tools"])):
+        chat[0]["tools"] = tools
     return chat
 
 
@@ -97,6 +143,10 @@ def _text(value: Any) -> str:
         if any(part["type"] != "text" for part in value):
             raise ValueError("a message has a part that is not text")
         value = "".join(_text(part.get("text") or "") for part in value)
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    text = value if isinstance(value, str) else _json(value)
     text.encode()  # Refuses half of a surrogate pair.
     return text
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

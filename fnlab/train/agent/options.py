@@ -123,6 +123,8 @@ class AgentOptions(TextOptions):
         ranges.require_at_least(1, **self.flags("lora_rank"))
         if self.lora_rank and not self.pretrained:
             raise ValueError("--lora_rank is for a transformers model: name one with --init_from")
+        if self.lora_rank and self.optimizer in ("muon", "sinkhorn"):
+            raise ValueError(f"{self.optimizer} cannot train LoRA adapters: leave out --optimizer")
         for name in NOT_FOR_PRETRAINED if self.pretrained else ():
             if getattr(self, name) != getattr(AgentOptions, name):
                 raise ValueError(f"{self.pretrained} has its own network: leave out --{name}")

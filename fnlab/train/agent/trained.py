@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from fnlab.checkpoint.exports import is_export, load_export, save_export
+from fnlab.checkpoint.exports import export_path, is_export, load_export, save_export
 from fnlab.core.functional import functional
 from fnlab.core.tree import Tree
 from fnlab.models.agent import Agent, AgentConfig
@@ -38,9 +38,7 @@ class AgentModel(TextModel):
         Returns:
             The file's path.
         """
-        if not out and is_export(self.path):
-            raise ValueError(f"{self.path} is an export already: name a copy with --out")
-        path = Path(out).expanduser() if out else self.path / "export.msgpack"
+        path = export_path(self.path, out, "export.msgpack")
         if adapters or path.suffix != ".msgpack":
             raise ValueError(
                 "transformers and peft do not have the agent's own network: give --out a name "

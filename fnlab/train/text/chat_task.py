@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fnlab.core.tree import Tree
 from fnlab.data.batching import in_order, shuffled
-from fnlab.data.text.chats import Chat
+from fnlab.data.text.chats import Chat, written_out
 from fnlab.data.text.corpus import load_text
 from fnlab.data.text.tokenizer import Tokenizer
 from fnlab.data.text.windows import PADDING, unscored
@@ -63,7 +63,12 @@ class ChatTask(TextTask):
         return len(self.train) * self.context
 
     def batches(self, options: TextOptions) -> Callable[[int], Tensor]:
-        draw = shuffled(len(self.train), options.batch_size or 1, options.seed)
+        if (batch_size := options.batch_size or 1) > len(self.train):
+            raise ValueError(
+                f"--batch_size is {batch_size:,}, but the chats fill only {len(self.train):,} "
+                f"windows of {self.context:,} tokens"
+            )
+        draw = shuffled(len(self.train), batch_size, options.seed)
         return lambda step: torch.from_numpy(self.train[draw(step)[0]]).long()
 
     def quick_scores(self, losses: Losses, params: Tree) -> dict[str, float]:
@@ -95,7 +100,9 @@ def prompt_ids(messages: Chat, tokenizer: Tokenizer, role: str = "assistant") ->
             "chats need a tokenizer with an end-of-text token: train a new model, with --tokenizer "
             "bytes or bpe"
         )
-    history = "".join(f"{x['role'].capitalize()}: {x['content']}\n" for x in messages)
+    history = "".join(
+        f"{x['role'].capitalize()}: {x['content']}\n" for x in map(written_out, messages)
+    )
     return [tokenizer.separator, *tokenizer.encode(f"{history}{role.capitalize()}:\n")]
 
 
@@ -108,7 +115,7 @@ def chat_rows(chats: ChatSet, tokenizer: Tokenizer, context: int) -> np.ndarray:
     for chat in chats.chats:
         for i in chats.learned(chat):
             prompt = prompt_ids(chat[max(0, i - context) : i], tokenizer, chat[i]["role"])
-            answer = [*tokenizer.encode(chat[i]["content"]), prompt[0]]
+            answer = [*tokenizer.encode(written_out(chat[i])["content"]), prompt[0]]
             for window in _windows(np.array(prompt + answer), len(prompt), context + 1):
                 # The separator that ends one answer also opens the next document.
                 if rows and len(rows[-1]) + len(window) - 1 <= context + 1:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from fnlab.data.cache import digest
-from fnlab.data.text.chats import Chat, holds_chats, read_chats
+from fnlab.data.text.chats import Chat, as_messages, holds_chats, read_chats, written_out
 from fnlab.loop.console import warn
 from fnlab.train.configs import Config
 from fnlab.train.text.options import TextOptions
@@ -29,11 +29,12 @@ def trains_on_chats(options: TextOptions, stored: Config | None) -> bool:
 def as_chat(prompt: str | Chat, system: str | None) -> Chat:
     """The messages that a sample answers."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    for message in messages or [{}]:
-        fields = message if isinstance(message, dict) else {}
-        if not all(isinstance(fields.get(name), str) for name in ("role", "content")):
-            raise ValueError("a chat is a list of dicts, each with a role and a content")
-    return [{"role": "system", "content": system}, *messages] if system else messages
+    if not (messages := as_messages(messages)):
+        raise ValueError("the prompt has no message")
+    if not system:
+        return messages
+    tools = {"tools": messages[0].pop("tools")} if "tools" in messages[0] else {}
+    return [{"role": "system", "content": system, **tools}, *messages]
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class ChatSet:
 
     def texts(self) -> Iterator[str]:
         """The content of every message."""
-        return (message["content"] for chat in self.chats for message in chat)
+        return (written_out(message)["content"] for chat in self.chats for message in chat)
 
     def digest(self) -> str:
         """A hash of the chats."""

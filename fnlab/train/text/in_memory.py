@@ -9,13 +9,13 @@ import torch
 lazy import pandas as pd
 
 EXPECTED = (
-    "give text as one string, as a list of strings, as a list of chats, or as a flat array of "
-    "token ids"
+    "give text as one string, as a list of strings, as a list of chats, as a DataFrame, or as a "
+    "flat array of token ids"
 )
 
 
 def write_text(data: object, folder: Path) -> Path:
-    """Write a string as one document, a list as many or as chats, or an array as token ids."""
+    """Write a string as one document, a list or a table as rows, or an array as token ids."""
     if isinstance(data, str):
         (path := folder / "text.txt").write_text(data, encoding="utf-8", newline="")
         return path
@@ -24,8 +24,10 @@ def write_text(data: object, folder: Path) -> Path:
     if isinstance(data, np.ndarray) and data.dtype.kind in "iu" and data.ndim == 1:
         np.save(path := folder / "tokens.npy", data)
         return path
-    # Iterating over a table or a dict would give the names of its columns.
-    if not isinstance(data, Iterable) or isinstance(data, Mapping | pd.DataFrame):
+    if isinstance(data, pd.DataFrame):
+        data = json.loads(data.to_json(orient="records", date_format="iso", double_precision=15))
+    # Iterating over a dict would give the names of its columns.
+    if not isinstance(data, Iterable) or isinstance(data, Mapping):
         raise ValueError(f"{EXPECTED}, not a {type(data).__name__}")
     with (path := folder / "documents.jsonl").open("w", encoding="ascii") as file:
         for i, document in enumerate(data):

@@ -71,6 +71,14 @@ class Network:
             return self.lora.initial(random.key(seed))
         return {name: x.detach() for name, x in self.base.model.named_parameters()}
 
+    def is_hidden(self, name: str, param: Tensor) -> bool:
+        """Whether a parameter suits Muon: a matrix that is neither an embedding nor the head."""
+        if param.ndim != 2:
+            return False
+        layer = self.base.model.get_submodule(name.rpartition(".")[0])
+        is_head = layer is self.base.model.get_output_embeddings()
+        return not is_head and not isinstance(layer, nn.Embedding)
+
     def losses(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Tensor:
         """The loss of each target in nats, with 0 at padding. A key turns dropout on."""
         logits, targets = self.apply(self._own(params), batch, key=key), batch["targets"]

@@ -1,12 +1,13 @@
 """Chats as tokens, through a transformers tokenizer and its chat template."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date
 from typing import Any
 
 import numpy as np
 
-from fnlab.data.text.chats import Chat
+from fnlab.data.text.chats import TOOL_KEYS, Chat, written_out
 from fnlab.data.text.windows import unscored
 
 # For a model that has no template of its own. An export carries it.
@@ -78,9 +79,8 @@ class Template:
         asked, whole = self._render(messages[:-1], asks=True), self._render(messages)
         if whole.startswith(asked):
             text = whole.removeprefix(asked)
-        else:  # The template opens an answer differently when it asks for one.
-            content = messages[-1]["content"]
-            text = content + self.tokenizer.convert_ids_to_tokens(self.end_of_turn)
+        else:
+            text = self._unaligned_answer(messages[-1], self.encode(asked), self.encode(whole))
         prompt, joined = self.encode(asked), self.encode(asked + text)
         # Alone, a text may get a leading space. Joined, it may merge with the prompt's last token.
         answer = joined[len(prompt) :] if joined[: len(prompt)] == prompt else self.encode(text)
@@ -88,10 +88,41 @@ class Template:
             answer = answer[: len(answer) - answer[::-1].index(self.end_of_turn) - 1]
         return prompt, [*answer, self.end_of_turn]
 
+    def _unaligned_answer(
+        self, message: dict[str, Any], prompt: list[int], whole: list[int]
+    ) -> str:
+        """An answer's text, for a template that opens it differently when it asks for one."""
+        pairs = enumerate(zip(prompt, whole, strict=False))
+        shared = next((i for i, (a, b) in pairs if a != b), min(len(prompt), len(whole)))
+        if message.get("tool_calls"):  # Only the template knows how to write them.
+            return self.tokenizer.decode(whole[shared:])
+        # The prompt may end with the answer's own start, such as <think>.
+        content = message["content"].removeprefix(self.tokenizer.decode(prompt[shared:]))
+        return content + self.tokenizer.convert_ids_to_tokens(self.end_of_turn)
+
     def _render(self, messages: Chat, asks: bool = False) -> str:
+        """The template's text. Tools and calls that it would drop go into the messages as JSON."""
+        for key in TOOL_KEYS:
+            if any(message.get(key) for message in messages) and self._drops(key, messages):
+                messages = [written_out(message, (key,)) for message in messages]
+        return self._apply(messages, asks)
+
+    def _drops(self, key: str, messages: Chat) -> bool:
+        without = [{name: x for name, x in message.items() if name != key} for message in messages]
+        with suppress(ValueError):  # A template that refuses the chat without the key reads it.
+            return self._apply(without, False) == self._apply(messages, False)
+        return False
+
+    def _apply(self, messages: Chat, asks: bool) -> str:
+        first = dict(messages[0])
+        tools = first.pop("tools") if isinstance(first.get("tools"), list) else None
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=asks, **FIXED_DATE
+                [first, *messages[1:]],
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=asks,
+                **FIXED_DATE,
             )
         except Exception as error:  # A template can raise anything.
             start = messages[0]["content"][:40]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fnlab.checkpoint.exports import is_export, load_export
+from fnlab.checkpoint.exports import export_path, is_export, load_export
 from fnlab.core import tree
 from fnlab.core.tree import Tree
 from fnlab.data.text.chats import Chat
@@ -53,7 +53,7 @@ class TunedModel(TextModel):
         """
         if adapters and not self.config["lora_rank"]:
             raise ValueError(f"{self.path} has no adapters: leave out --adapters")
-        path = Path(out).expanduser() if out else self.path / "export"
+        path = export_path(self.path, out, "export")
         with new_folder(path) as folder:
             write = export_adapters if adapters else export_model
             write(folder, self._network, tree.to(self.params, "cpu"), self.config)

@@ -69,12 +69,9 @@ def tuning_job(options: AgentOptions) -> Job:
         best = Run(options.output_dir).load_healthy(best=True)["params"]
         return validate(tree.to(best, device))
 
-    def is_hidden(name: str, param: Tensor) -> bool:
-        return param.ndim == 2 and len(param) < base.tokenizer.vocab_size
-
     init, step = make_step(
         loss_fn,
-        optimizer(options, is_hidden),
+        optimizer(options, network.is_hidden),
         gradient=accumulate(options.accum),
         precision=options.precision,
     )
