@@ -58,7 +58,7 @@ def test_an_outlier_waits_for_later_values_to_confirm_it(rng):
     places, confirmed = find_outliers(y, [7, 14, 200], np.full(400, 8.0))
     found = dict(zip(places.tolist(), confirmed.tolist(), strict=True))
     assert [found[i] for i in (50, 100, 350, 399)] == [NEVER, 300, 352, NEVER]
-    assert 300 not in found and len(found) < 9
+    assert found.keys() <= {50, 100, 399, *range(350, 357)}
 
 
 def test_skewed_and_intermittent_values_are_kept(rng):

@@ -50,7 +50,8 @@ def baselines(
         return point_forecast
 
     def crps(forecast: StudentForecast) -> float:
-        return validation.crps([Predictive.of(forecast(*chunk)) for chunk in validation.chunks])
+        forecasts = [Predictive.of(forecast(*chunk)) for chunk in validation.chunks]
+        return float(validation.crps(forecasts).nanmean())
 
     found = {
         "naive": _with_intervals(repeating(1), fitting),

@@ -7,10 +7,14 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
-# The weights of `paths.NAMES` before any evidence. MRPT needs long series to do well.
-SHORT_PRIOR = (0.06, 0.68, 0.07, 0.09, 0.1, 0.0, 0.0)
-LONG_PRIOR = (0.78, 0.1, 0.08, 0.02, 0.0, 0.02, 0.0)
-LONG_CONTEXT = 512
+# The weights of `paths.NAMES` before any evidence, by the length of the context, which follows that
+# of the series. The combiner needs some history to beat the classical methods, and MRPT needs much.
+MEAN_PRIORS = {
+    10: (0.03, 0.45, 0.2, 0.12, 0.2, 0.0),
+    24: (0.04, 0.72, 0.07, 0.08, 0.09, 0.0),
+    128: (0.1, 0.66, 0.07, 0.08, 0.09, 0.0),
+    512: (0.78, 0.1, 0.1, 0.02, 0.0, 0.0),
+}
 SPREAD_PRIOR = (0.25, 0.5, 0.25)
 # Moving the weights by a distance of 1 must lower the error by this fraction, plus a larger
 # fraction that is divided by the number of independent windows.
@@ -25,14 +29,14 @@ def mean_weights(errors: Tensor, context: int, independent_windows: float) -> li
     """
     errors = errors.nan_to_num().double()
     products = errors @ errors.mT
-    sizes = products.diagonal(0, 1, 2).mean(1)
-    products /= (sizes + 0.3 * sizes.median() + 1e-30)[:, None, None]
+    sizes = products.diagonal(0, 1, 2).median(1).values
+    products /= (sizes + 0.3 * sizes.median() + 1e-12)[:, None, None]
 
     def loss(weights: Tensor) -> Tensor:
         return ((products @ weights @ weights).relu() + 1e-8).sqrt().mean().log()
 
-    share = min(1, context / LONG_CONTEXT) ** 2
-    prior = [a + share * (b - a) for a, b in zip(SHORT_PRIOR, LONG_PRIOR, strict=True)]
+    columns = zip(*MEAN_PRIORS.values(), strict=True)
+    prior = [float(np.interp(context, list(MEAN_PRIORS), column)) for column in columns]
     return _minimise(loss, prior, independent_windows)
 
 

@@ -43,7 +43,7 @@ class Calibration:
     ratios: Ratios | None = None
     """The histograms of noisy amounts, if they beat the Student-t."""
     steadiness: float = 0.0
-    """How far a noisy amount's mean moves towards the window's seasonal average."""
+    """How far a noisy amount's mean moves towards the window's average."""
 
     @classmethod
     def restored(cls, values: Mapping[str, Any]) -> Calibration:
@@ -77,11 +77,15 @@ class Calibration:
 
 def noisy_amounts(loc: Tensor, batch: Batch, steadiness: float) -> tuple[Tensor, Tensor, Tensor]:
     """Which steps are noisy amounts, each step's distance above 0, and its relative noise."""
-    average = batch["classical"][:, METHODS.index("average")] * batch["gain"] + batch["offset"]
-    least = MIN_AMOUNT * (average.mean(1, keepdim=True) - batch["zero"])
+    average = batch["classical"][:, METHODS.index("average")].mean(1, keepdim=True)
+    least = MIN_AMOUNT * (average - batch["zero"])
+    average = average * batch["gain"] + batch["offset"]
     amount = (loc.lerp(average, steadiness) - batch["zero"]).maximum(least)
     noise = batch["noise"] * batch["gain"] / amount
-    return batch["nonnegative"] & (amount > 1e-4) & (noise > NOISY), amount, noise
+    # A trend's uncertainty grows large in time too, but only noise is large from the first step.
+    first = batch["noise"][:, :1] * batch["gain"] / amount
+    measured = batch["nonnegative"] & (amount > 1e-4) & (noise.minimum(first) > NOISY)
+    return measured, amount, noise
 
 
 def with_histograms(t: StudentT, batch: Batch, ratios: Ratios, steadiness: float) -> Predictive:

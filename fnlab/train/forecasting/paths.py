@@ -16,7 +16,9 @@ from fnlab.methods.forecasting.classical import METHODS, Classical
 from fnlab.models.mrpt import Mrpt, MrptConfig
 from fnlab.models.mrpt_combiner import Combiner, CombinerConfig, Encoded, encode
 
-NAMES = ("mrpt", "combiner", *METHODS)
+# The average lies far from a trending series, so a blend would use it to bet on a downturn.
+BLENDED = [i for i, name in enumerate(METHODS) if name != "average"]
+NAMES = ("mrpt", "combiner", *(METHODS[i] for i in BLENDED))
 COMBINER = "combiner."  # Begins the names of the combiner's parameters.
 REFIT = "refit."  # Begins the names of the copies that are fitted to all rows.
 
@@ -86,7 +88,8 @@ class Networks:
             features, base, size, _ = encoded(self.config, batch, linear.loc)
             features = features.to(device)[:, None].expand(-1, self.config.members, -1)
             move, log_spread = tree.to(self.combiner(under(COMBINER, params), features), "cpu")
-            means = torch.cat([(base + size * move.mean(1))[:, None], batch["classical"]], 1)
+            combined = base + size * move.mean(1)
+            means = torch.cat([combined[:, None], batch["classical"][:, BLENDED]], 1)
             spreads = torch.stack([size * log_spread.mean(1).exp(), batch["noise"]], 1)
         gain, offset = batch["gain"][:, None], batch["offset"][:, None]
         linear, full = with_effects(linear, batch), with_effects(full, batch)

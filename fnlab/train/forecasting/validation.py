@@ -25,8 +25,8 @@ from fnlab.train.forecasting.paths import Paths, concatenated
 PERIODS = 4
 # With this many non-overlapping validation windows, half of the measured gain is believed.
 PRIOR_WINDOWS = 10
-MIN_RATIOS, RATIOS_PER_GROUP = 30, 500  # In windows.
-HISTOGRAM_MARGIN = 1.02  # Histograms have the right support, so they win a near tie.
+MIN_RATIOS, RATIOS_PER_GROUP = 30, 2000  # In windows.
+HISTOGRAM_MARGIN = 1.002  # Histograms have the right support, so they win a near tie.
 
 
 def targets(batch: Batch) -> Tensor:
@@ -48,11 +48,10 @@ class Validation:
         self.context = windows.framing.context
         self.independent_windows = count / windows.framing.horizon
 
-    def crps(self, forecasts: Sequence[Predictive]) -> float:
-        """The mean CRPS of a forecast for each chunk."""
+    def crps(self, forecasts: Sequence[Predictive]) -> Tensor:
+        """The CRPS of each step of each window, from a forecast for each chunk."""
         pairs = zip(forecasts, self.chunks, strict=True)
-        scores = [found.scores(targets(batch))[0] for found, (_, batch) in pairs]
-        return float(torch.cat(scores).nanmean())
+        return torch.cat([found.scores(targets(batch))[0] for found, (_, batch) in pairs])
 
     def calibration(
         self, forecast: Callable[[Batch], Paths], earlier: Chunks
@@ -64,7 +63,7 @@ class Validation:
         if paths.means.shape[1]:
             found = self._blend(found, paths)
 
-        def crps(calibration: Calibration) -> float:
+        def crps(calibration: Calibration) -> Tensor:
             pairs = zip(parts, self.chunks, strict=True)
             return self.crps([calibration(part, batch) for part, (_, batch) in pairs])
 
@@ -76,7 +75,13 @@ class Validation:
                 if ratios := _fit_ratios(means, steadiness):
                     measured = replace(found, ratios=ratios, steadiness=steadiness)
                     tried.append((measured, crps(measured)))
-        return min(tried, key=lambda pair: pair[1] * (1 if pair[0].ratios else HISTOGRAM_MARGIN))
+        # Each window counts by its usual error, so that a few wild series do not decide for all.
+        usual = tried[0][1].nanmean(1, keepdim=True)
+        usual = usual + usual.nanmedian()
+        losses = [float((scores / usual).nanmean()) for _, scores in tried]
+        losses[0] *= HISTOGRAM_MARGIN
+        found, scores = tried[int(np.argmin(losses))]
+        return found, float(scores.nanmean())
 
     def calibrated(self, forecast: Callable[[np.ndarray, Batch], StudentT]) -> Forecast:
         """A baseline whose intervals are widened in the same way as the model's."""
