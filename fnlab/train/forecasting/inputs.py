@@ -93,11 +93,13 @@ class Inputs:
         actual = np.where(inside, self.panel.values[around, 0], np.nan)
         actual = _tensor(((np.log(actual) if framing.returns else actual) - mean) / spread)
         effect, ahead = self.adjusted.effect, around[:, framing.context :]
-        gain, offset = effect[ahead].transpose(2, 0, 1) if effect is not None else (1, 0)
+        gain, offset = np.ones(ahead.shape), np.zeros(ahead.shape)
+        if effect is not None:
+            gain, offset = effect[ahead, 0], effect[ahead, 1]
         angles = 2 * torch.pi * batch["future"][:, 0, :PHASES]
         batch |= {
             "history": history,
-            "gain": _tensor(gain + np.zeros(ahead.shape)),
+            "gain": _tensor(gain),
             "offset": _tensor(((gain - 1) * mean + offset) / spread),
             "actual_past": actual[:, : framing.context],
             "actual": actual[:, framing.context :],

@@ -231,7 +231,7 @@ def _finish(task: Task, folder: Path, device: str) -> dict[str, Any]:
     prior = (
         Inputs(task.panel, task.framing, task.preparation).adjusted.prior if has_effects else None
     )
-    stored = {"backtest": calibration, "predict": final, "effects": prior}
+    stored: dict[str, Any] = {"backtest": calibration, "predict": final, "effects": prior}
     Run(folder).write(CALIBRATION, {name: x and asdict(x) for name, x in stored.items()})
     numbers = {name: getattr(calibration, name) for name in ("trust", "spread_trust", "widening")}
     weights = {f"weight_{n}": x for n, x in zip(NAMES, calibration.weights, strict=False)}
