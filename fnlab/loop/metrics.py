@@ -16,7 +16,7 @@ NOT_AVERAGED = ("lr", "loss_scale")  # The log has their latest value.
 def as_logged(name: str, value: Any) -> Any:
     """Convert a metric to a float, or to nested lists if it has more than one element."""
     try:
-        if not (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+        if not isinstance(value, list | tuple) and getattr(value, "ndim", 0) == 0:
             return float(value)
         array = torch.as_tensor(value, dtype=torch.float64)
     except (TypeError, ValueError) as error:

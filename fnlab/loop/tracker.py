@@ -272,7 +272,8 @@ class Tracker:
         cause = None
         with suppress(Exception):  # An eager step may not fit in memory.
             batch = self.source(self.step - 1) if self.source.latest is None else self.source.latest
-            cause = find_cause(self.job.step, *self.on_device(self.state), batch)
+            params, opt_state = self.on_device(self.state)
+            cause = find_cause(self.job.step, params, opt_state, batch)
         message = f"the {self.history.streak} steps up to step {self.step:,} were not finite. "
         message += cause or "Check the data, or start a new run at a lower learning rate"
         if path := self._last_checkpoint():

@@ -14,6 +14,7 @@ from fnlab.core import knobs, private, tree
 from fnlab.core.tree import Tree
 from fnlab.core.user_code import is_users_file
 from fnlab.distributed import ranks
+from fnlab.optim.transforms import global_norm
 
 _LOWER_RATE = "start a new run at a lower learning rate"
 
@@ -61,8 +62,7 @@ def find_cause(step: Callable[..., Tree], params: Tree, opt_state: Tree, batch: 
             return f"The loss and the gradient are finite, but {failed}: check the optimizer"
         if failed := _non_finite(computed.model_state, "the model's state"):
             return f"The loss and the gradient are finite, but {failed}"
-        leaves = tree.leaves((computed.grads, computed.updates))
-        if not sum(x.float().square().sum() for x in leaves).isfinite():
+        if not global_norm((computed.grads, computed.updates)).isfinite():
             return f"The loss is finite, but the gradient or the update is huge: {_LOWER_RATE}"
     return None
 
