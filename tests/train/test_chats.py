@@ -90,6 +90,15 @@ def test_no_prompt_is_on_both_sides_of_the_split():
         ChatSplit(TextOptions(data=held, val_data=held))
 
 
+def test_the_held_out_shards_of_a_folder_are_not_trained_on(tmp_path):
+    for name in ("train-0", "train-1", "validation-0", "test-0"):
+        rows = [{"prompt": f"{name} {i}", "response": name} for i in range(3)]
+        (tmp_path / f"{name}.json").write_text(json.dumps(rows))
+    split = ChatSplit(TextOptions(data=str(tmp_path)))
+    assert {messages[1]["content"] for messages in split.train.chats} == {"train-0", "train-1"}
+    assert [messages[1]["content"] for messages in split.val.chats] == ["validation-0"] * 3
+
+
 def test_packed_answers_are_scored_once_and_do_not_see_each_other():
     chats = [chat("a", "bc"), chat("d", "e", "f", "g"), chat("h" * 99, "i" * 99)]
     model = Agent(AgentConfig.preset("nano", separator=255, engram_layers=(1,))).eval()

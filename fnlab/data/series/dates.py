@@ -73,7 +73,7 @@ def _three_parts(text: pd.Series, order: str | None) -> tuple[pd.Series, str]:
     elif order in (None, "ymd") and text.str.match(r"\d+\.").all():
         order = "dmy"  # No country writes the month first with dots.
     elif order is None or order == "ymd":
-        line = (first != second).idxmax()
+        line = int((first != second).idxmax())  # type: ignore[call-overload]
         raise ValueError(
             f"line {line}: {text.loc[line]!r} may have the day or the month first: "
             "give --date_order dmy or --date_order mdy"

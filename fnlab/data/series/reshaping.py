@@ -154,12 +154,12 @@ def _header_times(names: list[str], layout: Layout) -> tuple[pd.Series, str | No
 
 def _naming_columns(ids: pd.DataFrame, layout: Layout) -> tuple[str, ...]:
     """The first column that tells all rows apart, or else each that tells more of them apart."""
-    names = [x for x in ids if plain(x) in ID_NAMES or not is_numeric(ids[x])] or list(ids)
-    names = sorted(names, key=lambda name: ids[name].eq("").any())
+    names = [x for x in ids.columns if plain(x) in ID_NAMES or not is_numeric(ids[x])]
+    names = sorted(names or ids.columns, key=lambda name: ids[name].eq("").any())
     ids = ids[[name for name in names if not layout.names(name)]]
     distinct = len(ids.drop_duplicates())
-    keys = [name for name in ids if len(set(ids[name]) - {""}) == distinct][:1]
-    for name in ids:
+    keys = [name for name in ids.columns if len(set(ids[name]) - {""}) == distinct][:1]
+    for name in ids.columns:
         if not keys or len(ids[[*keys, name]].drop_duplicates()) > len(ids[keys].drop_duplicates()):
             keys.append(name)
     return tuple(keys)

@@ -66,7 +66,7 @@ def join_times(table: pd.DataFrame, layout: Layout) -> tuple[pd.Series, str | No
     """Parse the columns of a time, as `read_times` parses one."""
     first, *others = (cells for _, cells in table.items())
     if layout.time_format and first.dtype.kind != "M":
-        texts = [cells.astype("string") for cells in others]
+        texts = table.iloc[:, 1:].astype("string")
         cells = first.astype("string").str.cat(texts, sep=" ") if others else first
         return read_times(cells, layout.date_order, layout.time_format)
     if not others:
@@ -80,7 +80,9 @@ def join_times(table: pd.DataFrame, layout: Layout) -> tuple[pd.Series, str | No
     if not mostly_matches(first, DATE.pattern + r"|\d{6}") or len(others) > 2:
         raise ValueError(f"say how {' and '.join(table.columns)} spell a time with --time_format")
     days = first.astype("string").str.replace(MIDNIGHT, "", regex=True)
-    return read_times((days + " " + _clock_text(*others)).rename(first.name), layout.date_order)
+    return read_times(
+        (days + " " + _clock_text(*others)).rename(table.columns[0]), layout.date_order
+    )
 
 
 def from_parts(parts: dict[str, pd.Series]) -> pd.Series:

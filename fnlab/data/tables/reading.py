@@ -53,7 +53,7 @@ def read_batches(
         with naming_errors(file):
             for frame in _frames(file, columns, header):
                 require_distinct(frame.columns)
-                yield frame if columns is None else frame.filter(items=columns)
+                yield frame if columns is None else frame.filter(items=list(columns))
 
 
 def read_table(
@@ -102,7 +102,8 @@ def _frames(path: Path, columns: Sequence[str] | None, header: Header) -> Iterat
 
 
 def _parquet_frames(path: Path, columns: Sequence[str] | None) -> Iterator[pd.DataFrame]:
-    pd.io.parquet.get_engine("pyarrow")  # Registers the types that pandas adds, such as periods.
+    # This registers the types that pandas adds to Arrow, such as periods.
+    pd.io.parquet.get_engine("pyarrow")  # type: ignore[attr-defined]
     with open_bytes(path) as source, pq.ParquetFile(source) as file:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         size = max(1, sum(group.total_byte_size for group in groups))

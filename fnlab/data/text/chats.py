@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fnlab.data.folders import list_files
+from fnlab.data.shards import data_files, split_shards
 from fnlab.data.tables import is_table, read_rows
 
 type Chat = list[dict[str, Any]]  # Messages, each with a `role` and a `content`.
@@ -27,7 +27,7 @@ ROLES |= {"function_call": "assistant", "observation": "tool"}
 def holds_chats(path: Path) -> bool:
     """Whether a table's first row is a chat. A folder goes by its largest file but a README."""
     try:
-        files = _data_files(path)
+        files = data_files(path)
         largest = max(files, key=lambda file: file.stat().st_size)
         first = next(read_rows(largest))[1] if is_table(largest) else {}
     except ValueError, OSError, StopIteration:
@@ -37,13 +37,22 @@ def holds_chats(path: Path) -> bool:
     return bool(has_pair) or any(_lists_objects(row.get(x)) for x in MESSAGE_FIELDS)
 
 
-def read_chats(path: Path) -> list[Chat]:
-    """Read each row of a table, or of a folder of shards, as a chat."""
-    chats, files = [], {file: holds_chats(file) for file in _data_files(path)}
+def has_held_out_chats(path: Path) -> bool:
+    """Whether a folder has shards that are named for training, and others for validation."""
+    return bool(split_shards(path, list(filter(holds_chats, data_files(path))))[1])
+
+
+def read_chats(path: Path, held_out: bool = False) -> list[Chat]:
+    """Read each row of a table, or of a folder of shards, as a chat.
+
+    Of a folder of splits, the training shards are read, or with `held_out` those to validate on.
+    """
+    chats, files = [], {file: holds_chats(file) for file in data_files(path)}
     if others := [file.name for file, has_chats in files.items() if not has_chats]:
         message = "%s: skipped %d files that hold no chats, such as %s"
         logging.getLogger(__name__).warning(message, path, len(others), others[0])
-    for file in filter(files.get, files):
+    train, val = split_shards(path, list(filter(files.get, files)))
+    for file in val if held_out and val else train:
         for line, row in read_rows(file):
             try:
                 chats.append(_chat(_fields(row)))
@@ -64,10 +73,6 @@ def written_out(message: dict[str, Any], keys: tuple[str, ...] = TOOL_KEYS) -> d
     lines = [message["content"], *(_json(message[key]) for key in keys if message.get(key))]
     kept = {name: value for name, value in message.items() if name not in keys}
     return kept | {"content": "\n".join(filter(None, lines))}
-
-
-def _data_files(path: Path) -> list[Path]:
-    return [x for x in list_files(path) if x.stem.lower() != "readme"] if path.is_dir() else [path]
 
 
 def _name(field: Any) -> str:

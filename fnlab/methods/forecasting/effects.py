@@ -63,8 +63,8 @@ def fit_prior(evidence: Sequence[Evidence], traits: np.ndarray) -> Prior:
     pairs = (traits[:, :, None] * traits[:, None]).reshape(len(traits), -1)
     for _ in range(ITERATIONS):
         gram, cross = _without_own_part(evidence, own_variance)
-        system = np.tensordot(gram, pairs, (0, 0)).reshape(count, count, width, width)
-        system = system.transpose(0, 2, 1, 3).reshape(count * width, -1)
+        blocks = np.tensordot(gram, pairs, (0, 0)).reshape(count, count, width, width)
+        system = blocks.transpose(0, 2, 1, 3).reshape(count * width, -1)
         covariance = np.linalg.inv(system + np.diag(1 / shared_variance))
         shared = (covariance @ (cross.T @ traits).ravel()).reshape(count, width)
         own = own_variance * (cross - np.matvec(gram, traits @ shared.T))

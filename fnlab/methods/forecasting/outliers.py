@@ -29,7 +29,7 @@ def placeholders(values: np.ndarray) -> np.ndarray:
     others = values[~coded & np.isfinite(values)]
     if len(others) < FIRST_SURPRISES or not others.any():
         return np.zeros(len(values), bool)
-    low, high = others.min(), others.max()
+    low, high = float(others.min()), float(others.max())
     reach = max(high - low, abs(np.median(others)) / 2)
     impossible = (values < 0) & (low >= 0)
     found = coded & ((values < low - reach) | (values > high + reach) | impossible)

@@ -93,5 +93,6 @@ def without_closed_days(
         counted = coming if are_steps else coming & ~closed
         kept[rows] = ~coming | (counted & (counted.cumsum() <= horizon))
         listed[rows] |= coming & ~closed
-    arrays = {name: getattr(panel, name)[kept] for name in ROW_ARRAYS} | {"listed": listed[kept]}
+    arrays = {name: getattr(panel, name)[kept] for name in ROW_ARRAYS}
+    arrays["listed"] = listed[kept]
     return replace(panel, starts=np.append(0, kept.cumsum())[panel.starts], **arrays)

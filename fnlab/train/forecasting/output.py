@@ -23,7 +23,7 @@ def in_convention(table: pd.DataFrame, convention: str, data: Any) -> pd.DataFra
     table = table.rename(columns=CONVENTIONS[convention])
     if isinstance(data, pd.DataFrame) and "unique_id" in data and "unique_id" in table:
         ids = data["unique_id"].drop_duplicates()
-        places = pd.Index(ids.astype(str)).get_indexer(table["unique_id"])
+        places = pd.Index(ids.astype(str)).get_indexer(pd.Index(table["unique_id"]))
         if (places >= 0).all():
             table["unique_id"] = ids.array[places]
     return table

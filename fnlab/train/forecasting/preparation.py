@@ -75,7 +75,7 @@ class Preparation:
             codes = self.categories.get(name)
             columns.append(np.where(np.isnan(column), np.nan, column == codes) if codes else column)
         past, future = (
-            tuple(name for name in names for _ in self.categories.get(name) or [None])
+            tuple(name for name in names for _ in self.categories.get(name) or [0])
             for names in (layout.past_covariates, layout.future_covariates)
         )
         return replace(

@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Literal, Self
 
 from fnlab.data.cache import digest
-from fnlab.data.text.chats import Chat, as_messages, holds_chats, read_chats, written_out
+from fnlab.data.text.chats import (
+    Chat,
+    as_messages,
+    has_held_out_chats,
+    holds_chats,
+    read_chats,
+    written_out,
+)
 from fnlab.loop.console import warn
 from fnlab.train.configs import Config
 from fnlab.train.text.options import TextOptions
@@ -45,11 +52,11 @@ class ChatSet:
     learns: Literal["answers", "messages"]
 
     @classmethod
-    def read(cls, path: str | Path) -> Self:
-        """Read a table, and leave out the chats that have nothing to learn."""
+    def read(cls, path: str | Path, held_out: bool = False) -> Self:
+        """Read as `read_chats` does, and leave out the chats that have nothing to learn."""
         if not holds_chats(Path(path)):
             raise ValueError(f"{path} {'holds no chats' if Path(path).exists() else 'is missing'}")
-        read = cls(read_chats(Path(path)), "answers")
+        read = cls(read_chats(Path(path), held_out), "answers")
         if not any(map(read.learned, read.chats)):
             warn(f"{path} has no answer by an assistant, so all of its messages are used as text.")
             read = replace(read, learns="messages")
@@ -86,14 +93,17 @@ class ChatSplit:
 
     Attributes:
         train: The chats to train on.
-        val: Those of `--val_data`, or else a tenth of `--data`. Their order is random but fixed.
+        val: Those of `--val_data`, or else the held-out shards or a tenth of `--data`. Their order
+            is random but fixed.
         described: The entries for the run's config.
     """
 
     def __init__(self, options: TextOptions) -> None:
         assert options.data
         data = ChatSet.read(options.data)
-        val = ChatSet.read(options.val_data) if options.val_data else None
+        has_splits = has_held_out_chats(Path(options.data))
+        val_path = options.val_data or (options.data if has_splits else None)
+        val = ChatSet.read(val_path, held_out=True) if val_path else None
         # If most chats open alike, as with a greeting, only all of their questions tell them apart.
         openings = {_prompt_key(chat, 1) for chat in data.chats}
         turns = 1 if len(openings) >= VAL_SHARE * len(data.chats) and len(openings) > 1 else None
@@ -111,11 +121,11 @@ class ChatSplit:
             raise ValueError(f"{options.data} needs at least 2 different prompts: 1 is held out")
         if not train:
             raise ValueError(
-                f"{options.val_data} has every prompt of {options.data}, so nothing is left to "
-                "train on: leave out --val_data, and a tenth of the chats is held out"
+                f"{val_path} has every prompt of {options.data}, so nothing is left to train on: "
+                "give one table and no --val_data, and a tenth of the chats is held out"
             )
         if val and (copies := len(data.chats) - len(train)):
-            warn(f"Left {copies:,} chats out of training, as --val_data has the same prompts.")
+            warn(f"Left {copies:,} chats out of training, as their prompts are validated on.")
         self.train = replace(data, chats=train)
         self.val = replace(val or data, chats=[chat for group in held.values() for chat in group])
         self.described = {

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -67,7 +68,7 @@ class TextTask:
             tokenizer = saved_tokenizer(earlier)
         by_content = splits_by_content(stored)
         legacy = uses_legacy_readers(stored)
-        reading = options.given("text_field", "token_dtype") | {"legacy": legacy}
+        reading = dict[str, Any](options.given("text_field", "token_dtype"), legacy=legacy)
         choice = {"tokenizer": tokenizer} if tokenizer else options.given("tokenizer", "vocab_size")
         corpus = load_text(options.data, **choice, **reading)
         self.tokenizer, self.context, self.documents = corpus.tokenizer, context, corpus.documents

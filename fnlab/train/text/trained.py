@@ -142,7 +142,7 @@ class TextModel(TrainedModel):
             assert path
             reading = {} if is_in_memory(data) else reading
             if are_chats(path, reading.get("text_field")):
-                return self._score_chats(ChatSet.read(path), settings)
+                return self._score_chats(ChatSet.read(path, held_out=True), settings)
             corpus = load_text(path, tokenizer=self.tokenizer, **reading)
             tokens = (corpus.held_out or corpus).tokens
             if len(tokens) < 2:
