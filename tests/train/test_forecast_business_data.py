@@ -7,6 +7,7 @@ import pytest
 
 import fnlab
 from fnlab.train.forecasting import training
+from fnlab.train.forecasting.options import ForecastOptions
 
 QUICK = {"num_steps": 2, "batch_size": 8, "width": 6, "heads": 1, "layers": 1, "output_dir": "run"}
 
@@ -85,3 +86,14 @@ def test_an_exchanges_holidays_are_not_predicted(rng):
     assert model.predict()["time"].tolist() == days[-5:].tolist()
     with pytest.raises(ValueError, match="no holidays for Narnia"):
         fnlab.train_model("forecast", frame, holidays="Narnia")
+
+
+@pytest.mark.parametrize(
+    ("rows", "members", "combines"), [(99, None, True), (100, None, False), (100, 2, True)]
+)
+def test_long_series_get_a_combiner_only_on_request(rng, monkeypatch, rows, members, combines):
+    monkeypatch.setattr(training, "LONG_SERIES", 100)
+    days = pd.date_range("2023-01-01", periods=rows + 20, name="ds")
+    pd.DataFrame({"y": rng.normal(size=len(days))}, days).to_csv("y.csv")
+    options = ForecastOptions(data="y.csv", split=f"{rows},10,10", horizon=2, members=members)
+    assert bool(training._combining(options, training.load_task(options))) == combines

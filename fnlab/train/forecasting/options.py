@@ -108,7 +108,7 @@ class ForecastOptions(ReadingOptions, TrainOptions):
     patches: int = SHAPES["small"]["patches"]
     """The number of patches at each resolution."""
     members: int | None = None
-    """The number of networks in the combiner, by default 6. With 0, MRPT forecasts alone."""
+    """The networks in the combiner: by default 6, or 0 for long series. With 0, MRPT is alone."""
     dropout: float = 0.0
     """Dropout on the patch embeddings, and after each attention and MLP."""
     lr: float = 0.01

@@ -16,6 +16,7 @@ from fnlab.core.devices import find_device
 from fnlab.core.functional import functional
 from fnlab.core.tree import Tree
 from fnlab.data.series import Layout, Panel, fit_framing, load_framed
+from fnlab.data.series.framing import rows_until
 from fnlab.data.series.names import find
 from fnlab.loop.console import say
 from fnlab.loop.jobs import Job
@@ -58,6 +59,7 @@ LENGTHS = {
     "base": Length(batch_size=256, max_steps=20_000, epochs=3),
 }
 MIN_STEPS = 300
+LONG_SERIES = 5000  # With this many training values in a series, MRPT does as well alone.
 FUTURE_WIDENING = 1.03  # A blend errs a little more on new rows than on those that chose it.
 COMBINER_LR_GAIN, COMBINER_DECAY_GAIN = 0.3, 1.5  # Factors on --lr and on --weight_decay.
 COLUMN_ROLES = (
@@ -180,8 +182,15 @@ def _check_roles(panel: Panel, categorical: Sequence[str], static: Sequence[str]
 
 
 def _combining(options: ForecastOptions, task: Task) -> Combining | None:
-    """Prices have no level, trend or season for the classical methods to find."""
-    members = CombinerConfig.members if options.members is None else options.members
+    """The combiner's training, or None if MRPT forecasts alone.
+
+    Long series need no combiner. Prices have no level, trend or season for it to find.
+    """
+    panel = task.panel
+    training = rows_until(panel, task.windows.cuts[:, 0])
+    length = np.median([np.isfinite(panel.values[rows, 0]).sum() for rows in training])
+    default = CombinerConfig.members if length < LONG_SERIES else 0
+    members = default if options.members is None else options.members
     if task.framing.returns or not (members and task.preparation.adjusts):
         return None
     return Combining(task, members, options.batch_size or 1, options.seed)
