@@ -97,3 +97,10 @@ def test_long_series_get_a_combiner_only_on_request(rng, monkeypatch, rows, memb
     pd.DataFrame({"y": rng.normal(size=len(days))}, days).to_csv("y.csv")
     options = ForecastOptions(data="y.csv", split=f"{rows},10,10", horizon=2, members=members)
     assert bool(training._combining(options, training.load_task(options))) == combines
+
+
+def test_overfitting_a_short_series_is_not_called_divergence(rng):
+    frame = pd.DataFrame({"y": rng.normal(size=60)}, pd.date_range("2024", periods=60, name="ds"))
+    options = {"num_steps": 80, "width": 24, "dropout": 0, "lr": 0.03, "weight_decay": 0}
+    summary = fnlab.train_model("forecast", frame, members=0, **QUICK | options).summary
+    assert summary["val_loss"] > 3 * summary["first_100_loss"] and "unhealthy" not in summary

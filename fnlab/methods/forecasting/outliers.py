@@ -29,13 +29,13 @@ def placeholders(values: np.ndarray) -> np.ndarray:
     others = values[~coded & np.isfinite(values)]
     if len(others) < FIRST_SURPRISES or not others.any():
         return np.zeros(len(values), bool)
-    low, high = float(others.min()), float(others.max())
+    low, high = others.min(), others.max()
     reach = max(high - low, abs(np.median(others)) / 2)
     impossible = (values < 0) & (low >= 0)
     found = coded & ((values < low - reach) | (values > high + reach) | impossible)
     active = np.flatnonzero(~found & (abs(values) > 0))
     later = values[active[0] :]
-    longest_pause = np.diff(np.flatnonzero(later), append=len(later)).max() - 1
+    longest_pause = int(np.diff(np.flatnonzero(later), append=len(later)).max()) - 1
     if active[0] >= max(MIN_ZEROS_BEFORE_LAUNCH, 4 * longest_pause) and len(active) > 1:
         found[: active[0]] = True
     return found

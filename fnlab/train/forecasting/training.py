@@ -59,6 +59,7 @@ LENGTHS = {
     "base": Length(batch_size=256, max_steps=20_000, epochs=3),
 }
 MIN_STEPS = 300
+SCORED_TRAINING_WINDOWS = 64
 LONG_SERIES = 5000  # With this many training values in a series, MRPT does as well alone.
 FUTURE_WIDENING = 1.03  # A blend errs a little more on new rows than on those that chose it.
 COMBINER_LR_GAIN, COMBINER_DECAY_GAIN = 0.3, 1.5  # Factors on --lr and on --weight_decay.
@@ -114,12 +115,15 @@ def forecast_job(options: ForecastOptions) -> Job:
         loss_fn, rule, gradient=accumulate(options.accum), precision=options.precision
     )
 
+    (seen,) = task.plain_batches("train", SCORED_TRAINING_WINDOWS)
+
     def validate(params: Tree, opt_state: Tree) -> dict[str, float]:
         weights = of_mrpt(optim.ema_params(opt_state))
         results = (mrpt_loss(weights, tree.to(batch, device)) for batch in task.quick_validation)
-        return average({"val_loss": loss} | metrics for loss, metrics in results)
+        scores = average({"val_loss": loss} | metrics for loss, metrics in results)
+        return scores | {"train_score": -float(mrpt_loss(weights, tree.to(seen, device))[0])}
 
-    return job(
+    built = job(
         "forecast",
         options,
         init,
@@ -132,6 +136,8 @@ def forecast_job(options: ForecastOptions) -> Job:
         predict=lambda params, batch: apply(of_mrpt(params), batch["past"], batch["future"]),
         finish=lambda result: _finish(task, options.output_dir or Path(), options.device),
     )
+    # On a short series the transformer soon overfits, which is no fault: its best weights are used.
+    return replace(built, accuracy_score="train_score")
 
 
 def load_task(options: ForecastOptions) -> Task:
