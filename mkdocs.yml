@@ -60,6 +60,7 @@ nav:
       - forecast.md
       - agent.md
       - fine-tuning.md
+      - exports.md
       - adding-a-system.md
   - Data:
       - text-data.md

@@ -11,7 +11,7 @@ from fnlab.cli.parsing import parse, parse_given
 from fnlab.core.contention import sharing_the_cores
 from fnlab.core.extras import is_out_of_memory
 from fnlab.train.lookup import find_system, system_names
-from fnlab.train.system import System
+from fnlab.train.system import Export, System
 lazy from fnlab.train.configs import read_config
 lazy from fnlab.train.running import train
 
@@ -68,8 +68,10 @@ def run(system: str | System, argv: Sequence[str] | None = None) -> None:
 def _run_system(system: System, args: list[str]) -> None:
     verb = args.pop(0) if args and not args[0].startswith("-") else ""
     program = f"fnlab {system.name}"
-    if verb in system.commands:
-        command = parse(system.commands[verb], f"{program} {verb}", args)
+    commands = dict(system.commands)
+    commands.setdefault("export", Export)
+    if verb in commands:
+        command = parse(commands[verb], f"{program} {verb}", args)
         with _lasting_imports():
             read_config(command.run, system.name)  # Refuses a run of another system.
         command.execute(system.load(command.run, command.device))
@@ -80,7 +82,7 @@ def _run_system(system: System, args: list[str]) -> None:
         elif not {"-h", "--help", "--resume"} & {*args}:
             raise ValueError(f"{verb} takes a run's folder or an export first, and then options")
     elif verb:
-        verbs = ", ".join([*system.commands, *system.training_verbs])
+        verbs = ", ".join([*commands, *system.training_verbs])
         raise ValueError(
             f"{system.name} has no verb {verb}: its verbs are {verbs}. To train, give options "
             f"alone, as in {program} --data PATH"

@@ -14,9 +14,9 @@ MAX_LOGITS = 2**23  # The most logits that are held in memory at once on a CPU.
 GPU_BYTES_PER_LOGIT = 128  # A GPU holds one logit at once for this many bytes of its memory.
 
 
-def soft_cap(logits: Tensor, cap: float) -> Tensor:
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
     """`cap * tanh(logits / cap)`, written with the sigmoid, which is faster on a CPU."""
-    return cap * (2 * (2 / cap * logits).sigmoid() - 1)
+    return logits if cap is None else cap * (2 * (2 / cap * logits).sigmoid() - 1)
 
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
     return (logits.logsumexp(-1) - logits.where(chosen, 0).sum(-1)) * (targets >= 0)
 
 
-def head_losses(hidden: Tensor, head: Tensor, targets: Tensor, cap: float) -> Tensor:
+def head_losses(hidden: Tensor, head: Tensor, targets: Tensor, cap: float | None) -> Tensor:
     """Compute `token_losses` of a linear head, without holding all of its logits in memory.
 
     The logits are computed a chunk of positions at a time, and again in the backward pass.
@@ -46,7 +46,7 @@ def head_losses(hidden: Tensor, head: Tensor, targets: Tensor, cap: float) -> Te
         hidden: The last hidden states, `[..., width]`.
         head: The head's weight, `[vocab, width]`.
         targets: Token ids, `[...]`. A negative id is padding.
-        cap: The logits are `cap * tanh(hidden @ head.T / cap)`.
+        cap: The logits are `cap * tanh(hidden @ head.T / cap)`. None leaves them uncapped.
 
     Returns:
         The losses in nats, `[...]`, with 0 at padding.

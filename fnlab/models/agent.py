@@ -40,6 +40,8 @@ class AgentConfig(TransformerConfig):
         object.__setattr__(self, "engram_layers", tuple(sorted(set(self.engram_layers))))
         if not set(self.engram_layers) <= set(range(self.layers)):
             raise ValueError(f"engram_layers must be from 0 to {self.layers - 1}")
+        if self.arch and self.engram_layers:
+            raise ValueError("a Llama has no Engram: leave out engram and engram_layers")
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> Self:
@@ -85,7 +87,7 @@ class Agent(LanguageModel):
     """
 
     def __init__(self, config: AgentConfig) -> None:
-        super().__init__(config.width, config.vocab_size, config.separator)
+        super().__init__(config.width, config.vocab_size, config.separator, config.arch)
         self.config, width = config, config.width
         self.embed = embedding(config.vocab_size, width)
         self.body = Transformer(config)

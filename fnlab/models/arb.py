@@ -30,6 +30,7 @@ class ArbConfig:
         context: The number of tokens that attention sees.
         parts: Any of `"vq"` (a vector-quantised codebook), `"graph"` (a learned graph over its
             codes), `"moe"` (a mixture of experts) and `"attention"`.
+        arch: `"llama"` gives the network a Llama's shape, in which attention is the only part.
     """
 
     vocab_size: int = 256
@@ -38,6 +39,7 @@ class ArbConfig:
     layers: int = 2
     context: int = 128
     parts: tuple[str, ...] = ("attention",)
+    arch: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "parts", tuple(self.parts))  # JSON gives a list.
@@ -45,13 +47,30 @@ class ArbConfig:
             raise ValueError(f"there is no part {min(unknown)}: there are {', '.join(PARTS)}")
         if "graph" in self.parts and "vq" not in self.parts:
             raise ValueError("the part graph is a graph over vq's codes, so it needs vq")
+        if self.arch and self.parts != ("attention",):
+            raise ValueError("attention is a Llama's only part: leave out parts")
+
+    @property
+    def body(self) -> TransformerConfig:
+        """The shape of the transformer, if attention is among the parts."""
+        heads = max(1, self.width // 64)
+        return TransformerConfig(
+            width=self.width,
+            layers=self.layers,
+            heads=heads,
+            kv_heads=heads,
+            context=self.context,
+            swa_window=self.context,
+            arch=self.arch,
+        )
 
 
 class Arb(LanguageModel):
     """A language model whose every parameter is a matrix, so that all of them can be ternary.
 
-    A position's input is the sum of the embeddings of its last three tokens. With no optional part,
-    a stack of residual MLPs follows. `loss`, `losses` and `decode` come from `LanguageModel`.
+    A position's input is the sum of the embeddings of its last three tokens, or in a Llama that
+    of its own token. With no optional part, a stack of residual MLPs follows. `loss`, `losses` and
+    `decode` come from `LanguageModel`.
 
     Args:
         config: The model's size and parts.
@@ -74,29 +93,24 @@ class Arb(LanguageModel):
     PARTS = PARTS
 
     def __init__(self, config: ArbConfig) -> None:
-        super().__init__(config.width, config.vocab_size, config.separator)
+        super().__init__(config.width, config.vocab_size, config.separator, config.arch)
         self.config, width, parts = config, config.width, config.parts
-        self.embed = embedding(3 * (config.vocab_size + 1), width)
+        rows = config.vocab_size if config.arch else 3 * (config.vocab_size + 1)
+        self.embed = embedding(rows, width)
         self.codes = VectorQuantizer(width, "graph" in parts) if "vq" in parts else None
         self.experts = MixtureOfExperts(width) if "moe" in parts else None
         if "attention" in parts:
-            heads = max(1, width // 64)
-            body = TransformerConfig(
-                width=width,
-                layers=config.layers,
-                heads=heads,
-                kv_heads=heads,
-                context=config.context,
-                swa_window=config.context,
-            )
-            self.body = Transformer(body)
+            self.body = Transformer(config.body)
         else:
             self.stack = nn.ModuleList(MLP(width, 4 * width) for _ in range(config.layers))
 
     def hidden(self, grams: Tensor, starts: Tensor, cache: Tree) -> Hidden:
         """Compute the hidden states from the two results of `read`, and from a cache or None."""
-        tables = (self.config.vocab_size + 1) * torch.arange(3, device=grams.device)
-        h, kv_cache, metrics = rms_norm(self.embed(grams + tables).sum(-2)), (), {}
+        if self.config.arch:
+            rows = (grams[..., :1] - 1).clamp_min(0)
+        else:
+            rows = grams + (self.config.vocab_size + 1) * torch.arange(3, device=grams.device)
+        h, kv_cache, metrics = rms_norm(self.embed(rows).sum(-2)), (), {}
         if self.codes:
             h, metrics = self.codes(h, starts)
         if "attention" in self.config.parts:

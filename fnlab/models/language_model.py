@@ -27,10 +27,14 @@ class LanguageModel(nn.Module):
         width: The size of a hidden state.
         vocab_size: The number of token ids.
         separator: The token between documents, or None.
+        arch: With `"llama"`, the logits are not soft-capped.
     """
 
-    def __init__(self, width: int, vocab_size: int, separator: int | None) -> None:
+    def __init__(
+        self, width: int, vocab_size: int, separator: int | None, arch: str | None = None
+    ) -> None:
         super().__init__()
+        self.logit_cap = None if arch else LOGIT_CAP
         self.head, self.separator = linear(width, vocab_size, gain=0), separator
 
     def hidden(self, grams: Tensor, starts: Tensor, cache: Tree) -> Hidden:
@@ -90,7 +94,7 @@ class LanguageModel(nn.Module):
 
     def _losses(self, rows: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         hidden, _, extra = self.hidden(*self.read(rows[:, :-1]), None)
-        return head_losses(hidden, self.head.weight, rows[:, 1:], LOGIT_CAP), extra
+        return head_losses(hidden, self.head.weight, rows[:, 1:], self.logit_cap), extra
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return soft_cap(F.linear(hidden, self.head.weight), LOGIT_CAP)
+        return soft_cap(F.linear(hidden, self.head.weight), self.logit_cap)

@@ -6,8 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+NORM_EPSILON = 1e-6
 
 
 def rms_norm(x: Tensor) -> Tensor:
@@ -16,7 +19,7 @@ def rms_norm(x: Tensor) -> Tensor:
     References:
         Zhang and Sennrich, "Root Mean Square Layer Normalization", 2019.
     """
-    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+    return x * (x.square().mean(-1, keepdim=True) + NORM_EPSILON).rsqrt()
 
 
 def one_hot(ids: Tensor, count: int) -> Tensor:
@@ -74,6 +77,22 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.up(x).relu().square())
+
+
+class GatedMLP(nn.Module):
+    """SwiGLU: `down(silu(gate(x)) * up(x))`. Its output starts at zero, for a residual branch.
+
+    References:
+        Shazeer, "GLU Variants Improve Transformer", 2020.
+    """
+
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.gate, self.up = linear(width, hidden), linear(width, hidden)
+        self.down = linear(hidden, width, gain=0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
 def sinusoids(x: Tensor, size: int, highest: float) -> Tensor:

@@ -20,12 +20,13 @@ from fnlab.core.attention import concatenate
 from fnlab.core.ranges import require_at_least
 from fnlab.core.remat import remat
 from fnlab.nn.attention import attention
-from fnlab.nn.layers import MLP, linear, rms_norm, rope_tables, rotate
+from fnlab.nn.layers import MLP, GatedMLP, linear, rms_norm, rope_tables, rotate
 from fnlab.nn.windowed import Span, spans, visible, windowed_attention
 
 KeyValue = tuple[Tensor, Tensor]  # Keys and values, each [batch, heads, length, size].
 
 LAYERS_PER_GROUP = 4  # Layers that share their far keys and values.
+ROPE_BASE = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,8 @@ class TransformerConfig:
     dropout: float = 0.0
     """The dropout rate on the output of each attention and MLP."""
     remat: bool = False
+    arch: str | None = None
+    """With `"llama"`, the MLPs are SwiGLU, and queries and keys are not normalised."""
 
     def __post_init__(self) -> None:
         require_at_least(1, width=self.width, heads=self.heads, kv_heads=self.kv_heads)
@@ -58,6 +61,10 @@ class TransformerConfig:
             raise ValueError(f"the width, {self.width}, must be a multiple of twice the heads")
         if self.heads % self.kv_heads:
             raise ValueError(f"the heads, {self.heads}, must be a multiple of kv_heads")
+        if self.arch not in (None, "llama"):
+            raise ValueError(f"the arch must be llama or None, got {self.arch!r}")
+        if self.arch and self.groups:
+            raise ValueError("a Llama has no sliding window: swa_window must cover the context")
 
     @property
     def head_size(self) -> int:
@@ -155,7 +162,7 @@ class Transformer(nn.Module):
         else:
             index, rings = cache["position"][None], list(cache["rings"])
             access = self._ring_access(index, starts)
-        rope = rope_tables(index[:, None, None], config.head_size, 10_000)
+        rope = rope_tables(index[:, None, None], config.head_size, ROPE_BASE)
         for i, block in enumerate(self.blocks):
             if before and i in before:
                 h = h + before[i](h)
@@ -203,11 +210,12 @@ class KeysAndValues(nn.Module):
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.heads = config.kv_heads
+        self.config = config
         self.kv = linear(config.width, 2 * config.kv_heads * config.head_size)
 
     def forward(self, x: Tensor, rope: KeyValue) -> KeyValue:
-        return _keys_and_values(self.kv(x).unflatten(-1, (2 * self.heads, -1)), rope)
+        projected = self.kv(x).unflatten(-1, (-1, self.config.head_size))
+        return _keys_and_values(projected, rope, self.config)
 
 
 class Block(nn.Module):
@@ -218,7 +226,9 @@ class Block(nn.Module):
         self.config, width = config, config.width
         self.qkv = linear(width, (config.heads + 2 * config.kv_heads) * config.head_size)
         self.out = linear(width, width, gain=0)
-        self.mlp, self.drop = MLP(width, 4 * width), nn.Dropout(config.dropout)
+        # Three times the width keeps a multiple of 256, which GGUF's ternary types need.
+        self.mlp = GatedMLP(width, 3 * width) if config.arch else MLP(width, 4 * width)
+        self.drop = nn.Dropout(config.dropout)
 
     def forward(
         self,
@@ -233,12 +243,13 @@ class Block(nn.Module):
         projected = self.qkv(rms_norm(h)).unflatten(-1, (-1, config.head_size))
         if ring is None or access is None:
             q, kv = projected.split([config.heads, 2 * config.kv_heads], 2)
-            q, near = rotate(rms_norm(q), rope).transpose(1, 2), _keys_and_values(kv, rope)
+            q = _positioned(q, rope, config).transpose(1, 2)
+            near = _keys_and_values(kv, rope, config)
             mixed = windowed_attention(q, [near, *far], starts, config.swa_window, config.context)
         else:
             # At one position, the number of operators sets the time, so q and k share theirs.
             qk, v = projected.transpose(1, 2).tensor_split([-config.kv_heads], 1)
-            q, k = rotate(rms_norm(qk), rope).tensor_split([config.heads], 1)
+            q, k = _positioned(qk, rope, config).tensor_split([config.heads], 1)
             near = access.written(ring, (k, v), min(config.swa_window, config.context))
             keys, values = zip(near, *far, strict=True)
             mixed = attention(q, keys, values, access.mask)
@@ -250,9 +261,14 @@ def _is_eager() -> bool:
     return not (private.is_tracing() or private.transforms())
 
 
-def _keys_and_values(projected: Tensor, rope: KeyValue) -> KeyValue:
+def _positioned(x: Tensor, rope: KeyValue, config: TransformerConfig) -> Tensor:
+    """Queries or keys with their rotary embedding. Outside a Llama, they are normalised first."""
+    return rotate(x if config.arch else rms_norm(x), rope)
+
+
+def _keys_and_values(projected: Tensor, rope: KeyValue, config: TransformerConfig) -> KeyValue:
     k, v = projected.chunk(2, 2)
-    return rotate(rms_norm(k), rope).transpose(1, 2), v.transpose(1, 2)
+    return _positioned(k, rope, config).transpose(1, 2), v.transpose(1, 2)
 
 
 def _ring_positions(latest: Tensor | int, length: int, device: torch.device) -> Tensor:

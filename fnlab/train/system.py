@@ -65,6 +65,18 @@ class Evaluate(Command):
         print(to_json(model.evaluate(**self.arguments()), indent=2), end="")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Export(Command):
+    """Write a trained model's weights, without the optimizer's state."""
+
+    out: Path | None = None
+    """A new .safetensors file. By default, export.safetensors in the run's folder."""
+
+    def execute(self, model: Any) -> None:
+        """Call `model.export`, which gets this command's options."""
+        print(f"Wrote {model.export(**self.arguments())}.")
+
+
 class System[O: TrainOptions](Protocol):
     """A model with its data, training recipe and scores.
 
@@ -76,7 +88,7 @@ class System[O: TrainOptions](Protocol):
     Attributes:
         name: The word after `fnlab` on the command line. Each run records it.
         options: The dataclass of the training options.
-        commands: The commands that use a trained model, by verb.
+        commands: The commands that use a trained model, by verb. Every system also has `export`.
         training_verbs: Other spellings of the training command. `{"finetune": "base"}` makes
             `NAME finetune PATH` mean `NAME --base PATH`.
     """

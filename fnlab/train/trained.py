@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from fnlab.checkpoint.exports import export_path, save_safetensors, suffix_of
 from fnlab.core import tree
 from fnlab.core.devices import find_device
 from fnlab.core.tree import Tree
@@ -56,6 +57,21 @@ class TrainedModel:
         """
         tree.check_like(self.params, fresh, f"the model of {self.path}")
         return tree.map(lambda new, old: old, fresh, self.params)
+
+    def export(self, out: str | os.PathLike[str] | None = None) -> Path:
+        """Write `params` as safetensors, for other programs to read.
+
+        Args:
+            out: A new `.safetensors` file. By default, `export.safetensors` in the run's folder.
+
+        Returns:
+            The file's path.
+        """
+        path = export_path(self.path, out, "export.safetensors")
+        if suffix_of(path) != ".safetensors":
+            raise ValueError(f"cannot write {path}: give --out a name that ends in .safetensors")
+        save_safetensors(path, self.config, self.params)
+        return path
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:
         """Score the model.

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from fnlab.core.extras import require
 from fnlab.data.text.files import Pieces
-from fnlab.data.text.tokenizer import SubwordTokenizer, Tokenizer
+from fnlab.data.text.tokenizer import END_OF_TEXT, SubwordTokenizer, Tokenizer
 
 BPE_VOCAB_SIZE = 4096
 BPE_SAMPLE_BYTES = 1 << 24  # The trainer holds every distinct word, so it sees at most this much.
-END_OF_TEXT = "<|endoftext|>"
 SEPARATOR_NAMES = re.compile(r"end.?of.?(text|sentence)|\beos\b|</s>|\[sep\]", re.IGNORECASE)
 
 

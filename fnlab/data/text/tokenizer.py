@@ -1,6 +1,7 @@
 """Text to token ids and back, for bytes, subwords and bare ids."""
 
 import codecs
+import copy
 import json
 import re
 from abc import ABC, abstractmethod
@@ -15,6 +16,7 @@ from fnlab.core.extras import require
 from fnlab.data.text.special_tokens import plain_text_backend
 
 DOCUMENT_BREAK = "\n\n"  # A separator's text. It joins documents if there is no separator.
+END_OF_TEXT = "<|endoftext|>"
 
 
 class Tokenizer(ABC):
@@ -64,6 +66,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def to_json(self) -> str:
         """Serialise the whole tokenizer, with no reference to a file or a hub."""
+
+    def to_spec(self) -> dict[str, Any] | None:
+        """The contents of a `tokenizer.json` that gives the same ids, or None for bare ids."""
+        return None
 
     @staticmethod
     def from_json(text: str) -> Tokenizer:
@@ -118,6 +124,17 @@ class ByteTokenizer(Tokenizer):
 
     def to_json(self) -> str:
         return json.dumps({"kind": "bytes"})
+
+    def to_spec(self) -> dict[str, Any]:
+        tokenizers = require("tokenizers")
+        spelling = {value: chr(character) for character, value in _BYTE_LEVEL.items()}
+        names = [*(spelling.get(value, chr(value)) for value in range(0xFF)), END_OF_TEXT]
+        vocab = {name: token for token, name in enumerate(names)}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges=[]))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        backend.add_special_tokens([END_OF_TEXT])
+        return json.loads(backend.to_str())
 
     @cached_property
     def _pieces(self) -> list[bytes]:
@@ -204,6 +221,13 @@ class SubwordTokenizer(Tokenizer):
     def to_json(self) -> str:
         fields = {"kind": "subwords", "separator": self.separator, "spec": self._spec}
         return json.dumps(fields | {"plain_text": True} if self._plain_text else fields)
+
+    def to_spec(self) -> dict[str, Any]:
+        spec = copy.deepcopy(self._spec)
+        spec |= {"truncation": None, "padding": None, "post_processor": None}
+        if "dropout" in spec["model"]:
+            spec["model"]["dropout"] = None
+        return spec
 
     @cached_property
     def _pieces(self) -> list[bytes]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fnlab.train.agent.options import AgentOptions, Export
+from fnlab.train.agent.options import AgentOptions, ExportAgent
 from fnlab.train.system import System
 from fnlab.train.text.options import EvaluateText, SampleText
 lazy from fnlab.loop.jobs import Job
@@ -22,7 +22,7 @@ class AgentSystem(System[AgentOptions]):
 
     name = "agent"
     options = AgentOptions
-    commands = frozendict(evaluate=EvaluateText, sample=SampleText, export=Export)
+    commands = frozendict(evaluate=EvaluateText, sample=SampleText, export=ExportAgent)
 
     def interpret(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         return with_pretrained(given)

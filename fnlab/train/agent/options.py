@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from fnlab.core import ranges
 from fnlab.models.agent_presets import SHAPES
-from fnlab.train.system import Command
+from fnlab.train.system import Export
 from fnlab.train.text.options import TextOptions
 
 GPU_RECIPE = {"lr": 4e-3, "muon_gain": 2.5, "muon_momentum": 0.95, "warmup_steps": 100}
@@ -33,6 +33,7 @@ NOT_FOR_PRETRAINED = (
     "config",
     "tokenizer",
     "vocab_size",
+    "arch",
     "width",
     "layers",
     "heads",
@@ -54,6 +55,7 @@ class AgentOptions(TextOptions):
     PRESETS = frozendict({name: SHAPES[name] | RECIPES[name] for name in SHAPES})
     SHAPE_OPTIONS = (
         *TextOptions.SHAPE_OPTIONS,
+        "arch",
         "width",
         "layers",
         "heads",
@@ -75,6 +77,8 @@ class AgentOptions(TextOptions):
     """Freeze the transformers model, and train LoRA adapters of this rank in its place."""
     config: str = "micro"
     """The preset: nano, micro, mini or XS for a CPU; S, M, L or XL for a GPU."""
+    arch: Literal["llama"] | None = None
+    """llama gives the network a shape that transformers and llama.cpp can run, once exported."""
     lr: float = 0.01
     """The output head's peak learning rate. The other rates are multiples of it."""
     muon_gain: float = 2.0
@@ -125,6 +129,8 @@ class AgentOptions(TextOptions):
             raise ValueError("--lora_rank is for a transformers model: name one with --init_from")
         if self.lora_rank and self.optimizer in ("muon", "sinkhorn"):
             raise ValueError(f"{self.optimizer} cannot train LoRA adapters: leave out --optimizer")
+        if self.arch and self.swa_window != AgentOptions.swa_window:
+            raise ValueError("a Llama has no sliding window: leave out --swa_window")
         for name in NOT_FOR_PRETRAINED if self.pretrained else ():
             if getattr(self, name) != getattr(AgentOptions, name):
                 raise ValueError(f"{self.pretrained} has its own network: leave out --{name}")
@@ -136,17 +142,15 @@ class AgentOptions(TextOptions):
         values = super().defaults(given)
         if given.get("tokenizer") != "bpe" or values["vocab_size"] == 256:
             del values["vocab_size"]  # The tokenizer decides it.
-        return values
+        return values | {"engram": False} if given.get("arch") else values
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export(Command):
-    """Write a run's best weights: a fine-tuned model as a folder that transformers loads."""
+class ExportAgent(Export):
+    """Write a run's best weights, in the format that the suffix of --out names."""
 
     out: Path | None = None
-    """A new folder, or for the agent's own network a new .msgpack file. By default, in the run."""
+    """A new .msgpack or .safetensors file. A Llama may be a .gguf file. A Llama or a fine-tuned
+    model may be a folder for transformers. By default, it goes into the run's folder."""
     adapters: bool = False
     """Write only the LoRA adapters, in peft's format. By default they are merged into the model."""
-
-    def execute(self, model: Any) -> None:
-        print(f"Wrote {model.export(**self.arguments())}.")

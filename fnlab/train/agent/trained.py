@@ -6,10 +6,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from fnlab.checkpoint.exports import export_path, is_export, load_export, save_export
+from fnlab.checkpoint.exports import export_path, is_export, load_export
 from fnlab.core.functional import functional
 from fnlab.core.tree import Tree
 from fnlab.models.agent import Agent, AgentConfig
+from fnlab.train.text.exporting import export_language_model
 from fnlab.train.text.trained import TextFunctions, TextModel
 
 
@@ -29,20 +30,21 @@ class AgentModel(TextModel):
         return TextFunctions(losses, decode, self.params)
 
     def export(self, out: str | os.PathLike[str] | None = None, adapters: bool = False) -> Path:
-        """Write the weights without the optimizer's state to one file, which `load_model` opens.
+        """Write the weights without the optimizer's state, in the format that `out`'s suffix names.
 
         Args:
-            out: A new `.msgpack` file. By default, `export.msgpack` in the run's folder.
+            out: A new `.msgpack` file, which `load_model` opens, or a `.safetensors` file. After
+                `arch="llama"`, it may also be a `.gguf` file, or a folder for transformers. By
+                default, `export.msgpack` in the run's folder.
             adapters: It must be false, since the agent's own network has none.
 
         Returns:
-            The file's path.
+            The path that was written.
         """
+        if adapters:
+            raise ValueError(f"{self.path} has no adapters: leave out --adapters")
         path = export_path(self.path, out, "export.msgpack")
-        if adapters or path.suffix != ".msgpack":
-            raise ValueError(
-                "transformers and peft do not have the agent's own network: give --out a name "
-                "that ends in .msgpack, and leave out --adapters"
-            )
-        save_export(path, self.config, {"params": self.params})
+        shape = AgentConfig(**self.config["model"])
+        llama = shape if shape.arch else None
+        export_language_model(path, self.config, {"params": self.params}, self.params, llama)
         return path

@@ -77,8 +77,9 @@ def model_config(options: AgentOptions, vocab_size: int, separator: int | None) 
         separator=separator,
         engram_layers=engram_layers,
         engram_rows=options.engram_rows or 16 * vocab_size,
-        **options.given("width", "layers", "heads", "kv_heads", "context", "swa_window"),
-        **options.given("dropout", "remat"),
+        swa_window=options.context if options.arch else options.swa_window,
+        **options.given("width", "layers", "heads", "kv_heads", "context"),
+        **options.given("dropout", "remat", "arch"),
     )
 
 

@@ -4,7 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from fnlab.train.system import System
-from fnlab.train.ternary.options import EvaluateTernary, Export, SampleTernary, TernaryOptions
+from fnlab.train.ternary.options import (
+    EvaluateTernary,
+    ExportTernary,
+    SampleTernary,
+    TernaryOptions,
+)
 lazy from fnlab.loop.jobs import Job
 lazy from fnlab.train.ternary.trained import TernaryModel
 lazy from fnlab.train.ternary.training import ternary_job
@@ -16,7 +21,7 @@ class TernarySystem(System[TernaryOptions]):
 
     name = "ternary"
     options = TernaryOptions
-    commands = frozendict(evaluate=EvaluateTernary, sample=SampleTernary, export=Export)
+    commands = frozendict(evaluate=EvaluateTernary, sample=SampleTernary, export=ExportTernary)
     training_verbs = frozendict(finetune="base")
 
     def job(self, options: TernaryOptions) -> Job:

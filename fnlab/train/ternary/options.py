@@ -8,12 +8,13 @@ from typing import Annotated, Any, Literal
 from tyro.conf import Suppress, arg
 
 from fnlab.core.ranges import require_at_least
-from fnlab.train.system import Command
+from fnlab.train.system import Export
 from fnlab.train.text.options import EvaluateText, SampleText, TextOptions
 lazy from fnlab.models.arb import Arb
 lazy from fnlab.train.ternary.trained import TernaryModel
 
 FINETUNING_RECIPE = {"lr": 3e-3, "min_lr": 0.0, "decay_share": 0.7, "warmup_steps": 20}
+GGUF_BLOCK = 256  # GGUF's ternary types hold rows whose length is a multiple of this.
 
 Backend = Literal["auto", "torch", "triton"]
 
@@ -38,15 +39,17 @@ class TernaryOptions(TextOptions):
             "arb-100m": {"width": 1024, "layers": 8, "num_steps": 50_000},
         }
     )
-    SHAPE_OPTIONS = (*TextOptions.SHAPE_OPTIONS, "width", "layers")
+    SHAPE_OPTIONS = (*TextOptions.SHAPE_OPTIONS, "arch", "width", "layers")
     MAY_CHANGE = (*TextOptions.MAY_CHANGE, "base")
 
     config: str = "arb-tiny"
     """The preset: arb-tiny, arb-small or arb-100m."""
+    arch: Literal["llama"] | None = None
+    """llama gives the network a shape that transformers and llama.cpp can run, once exported."""
     parts: tuple[str, ...] = ("attention",)
     """The parts of the network: any of vq, graph, moe and attention; or all, or none."""
     width: int = 128
-    """The hidden size."""
+    """The hidden size. With --arch llama, it is at least 256 by default."""
     layers: int = 2
     """The number of blocks."""
     ctx: Annotated[int, arg(aliases=["--context"])] = 128
@@ -96,7 +99,8 @@ class TernaryOptions(TextOptions):
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         rates = FINETUNING_RECIPE if given.get("base") else {"min_lr": given.get("lr", cls.lr) / 10}
-        return super().defaults(given) | rates
+        values = super().defaults(given) | rates
+        return {"width": GGUF_BLOCK} | values if given.get("arch") else values
 
     @classmethod
     def inherited(cls, config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -127,13 +131,16 @@ class SampleTernary(SampleText):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export(Command):
-    """Write a run's best packed weights, with any adapters, to one small file."""
+class ExportTernary(Export):
+    """Write a run's best weights, in the format that the suffix of --out names."""
 
     out: Path | None = None
-    """A new file. By default, export.msgpack in the run's folder."""
+    """A new .msgpack or .safetensors file. A Llama may be a .gguf file, or a folder for
+    transformers. By default, export.msgpack in the run's folder."""
+    gguf_type: Literal["TQ2_0", "TQ1_0"] | None = None
+    """How a .gguf file holds trits: TQ2_0, the default, in 2.06 bits, or TQ1_0 in 1.69."""
 
     def execute(self, model: TernaryModel) -> None:
-        path = model.export(self.out)
-        size = path.stat().st_size
+        path = model.export(**self.arguments())
+        size = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
         print(f"Wrote {path}: {size:,} bytes, {8 * size / model.num_weights:.2f} bits per weight.")

@@ -4,17 +4,21 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from fnlab.checkpoint.exports import save_export
+from fnlab.checkpoint.exports import export_path, suffix_of
 from fnlab.core import tree
 from fnlab.core.tree import Tree
 from fnlab.methods import ternary
+from fnlab.models.arb import ArbConfig
 from fnlab.train.ternary.weights import as_floats, decoder, load_weights, network, packed_method
+from fnlab.train.text.exporting import export_language_model
+from fnlab.train.text.exporting.gguf_file import TERNARY_TYPES
 from fnlab.train.text.trained import TextFunctions, TextModel
 
 # What an export keeps of the config: the network, the tokenizer and the validation split.
 EXPORTED = (
     "system",
     "config",
+    "arch",
     "model",
     "tokenizer",
     "vocab_size",
@@ -50,20 +54,29 @@ class TernaryModel(TextModel):
         losses, decode = packed_method(apply, "losses", backend), decoder(apply, backend)
         return TextFunctions(losses, decode, self._floats)
 
-    def export(self, out: str | os.PathLike[str] | None = None) -> Path:
-        """Write the packed weights and any adapters to one small file, which `load_model` opens.
+    def export(
+        self, out: str | os.PathLike[str] | None = None, gguf_type: str | None = None
+    ) -> Path:
+        """Write the weights, in the format that the suffix of `out` names.
 
         Args:
-            out: A new file. By default, `export.msgpack` in the run's folder.
+            out: A new `.msgpack` file, which holds the packed weights and which `load_model` opens,
+                or a `.safetensors` file of floats. After `arch="llama"`, it may also be a `.gguf`
+                file, or a folder for transformers. By default, `export.msgpack` in the run.
+            gguf_type: How a `.gguf` file holds trits: `"TQ2_0"`, the default, or `"TQ1_0"`.
 
         Returns:
-            The file's path.
+            The path that was written.
         """
-        if not out and self.path.is_file():
-            raise ValueError(f"{self.path} is an export already: name a copy with --out")
-        path = Path(out).expanduser() if out else self.path / "export.msgpack"
+        path = export_path(self.path, out, "export.msgpack")
+        if gguf_type and (gguf_type not in TERNARY_TYPES or suffix_of(path) != ".gguf"):
+            raise ValueError("--gguf_type is TQ2_0 or TQ1_0, for an --out that ends in .gguf")
         config = {name: self.config[name] for name in EXPORTED if name in self.config}
-        save_export(path, config, self.params)
+        shape = ArbConfig(**config["model"])
+        # The packed file needs no floats, which take twenty times the memory.
+        floats = {} if suffix_of(path) == ".msgpack" else as_floats(self.params)
+        llama = shape.body if shape.arch else None
+        export_language_model(path, config, self.params, floats, llama, gguf_type or "TQ2_0")
         return path
 
     def initial_params(self, fresh: Tree) -> Tree:

@@ -54,7 +54,8 @@ def ternary_job(options: TernaryOptions) -> Job:
     options = replace(options, parts=chosen_parts(options.parts))
     options = task.with_length(options, batch_size=12, num_steps=1200, max_epochs=4)
     shape = {"vocab_size": task.tokenizer.vocab_size, "separator": task.tokenizer.separator}
-    apply = network(shape | {"context": options.ctx} | options.given("width", "layers", "parts"))
+    shape |= {"context": options.ctx} | options.given("width", "layers", "parts", "arch")
+    apply = network(shape)
     params = apply.module.ternary_params()
     updater = ternary.updater(
         schedule(options),
@@ -83,6 +84,7 @@ def _finetuning_job(options: TernaryOptions, base: Path) -> Job:
             raise ValueError(f"{base} has adapters already: finetune the ternary run it came from")
     model, frozen = config["model"], weights["params"]
     shape = {name: model[name] for name in ("width", "layers", "parts")} | {"ctx": model["context"]}
+    shape["arch"] = model.get("arch")
     for name, value in options.given(*shape, *NOT_FOR_FINETUNING).items():
         if value != getattr(TernaryOptions, name) and to_json(value) != to_json(shape.get(name)):
             raise ValueError(f"finetune keeps the base as it is, so it takes no --{name}")

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fnlab.checkpoint.exports import load_export
+from fnlab.checkpoint.exports import is_export, load_export
 from fnlab.core import private
 from fnlab.core.functional import functional
 from fnlab.core.tree import Tree
@@ -28,7 +28,7 @@ def stored_weights(saved: Mapping[str, Any]) -> StoredWeights:
 def load_weights(path: Path) -> StoredWeights:
     """The weights of an export, or of a run's best healthy checkpoint."""
     return stored_weights(
-        load_export(path) if path.is_file() else Run(path).load_healthy(best=True)
+        load_export(path) if is_export(path) else Run(path).load_healthy(best=True)
     )
 
 

@@ -33,6 +33,13 @@ from fnlab.train.text.task import (
     score_windows,
 )
 
+# The prompt of `prompt_ids` in Jinja, for the programs that run an export.
+CHAT_TEMPLATE = (
+    "{{ eos_token }}"
+    "{% for x in messages %}{{ x['role'] | capitalize }}: {{ x['content'] + '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+
 
 def text_task(options: TextOptions, context: int, tokenizer: Tokenizer | None = None) -> TextTask:
     """The task for the data that the options name, whether it is plain text or chats."""

@@ -1,9 +1,6 @@
 """Writing a fine-tuned model as a folder for transformers, or its adapters as one for peft."""
 
 import copy
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -16,22 +13,6 @@ from fnlab.train.agent.pretrained.network import Network
 from fnlab.train.configs import Config
 
 PEFT_NAMES = {"lora_down": "lora_A.weight", "lora_up": "lora_B.weight"}
-
-
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A temporary folder that becomes `path` once it is complete. Nothing is ever replaced."""
-    is_empty = path.is_dir() and not path.is_symlink() and not any(path.iterdir())
-    if path.exists(follow_symlinks=False) and not is_empty:
-        raise ValueError(f"{path} exists: choose another name")
-    if path.suffix in (".msgpack", ".safetensors", ".gguf", ".onnx", ".pt", ".bin"):
-        raise ValueError(f"a fine-tuned model is exported as a folder: leave out {path.suffix}")
-    parent = path.absolute().parent
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=parent) as temporary:
-        (folder := Path(temporary, "model")).mkdir()
-        yield folder
-        folder.rename(path.absolute())
 
 
 def export_model(folder: Path, network: Network, params: Tree, config: Config) -> None:

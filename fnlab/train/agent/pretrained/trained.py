@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fnlab.checkpoint.exports import export_path, is_export, load_export
+from fnlab.checkpoint.exports import export_path, is_export, load_export, new_path, suffix_of
 from fnlab.core import tree
 from fnlab.core.tree import Tree
 from fnlab.data.text.chats import Chat
@@ -16,7 +16,7 @@ from fnlab.data.text.tokenizer import Tokenizer
 from fnlab.methods.generation import Generator
 from fnlab.train.agent.pretrained.base import Base
 from fnlab.train.agent.pretrained.examples import Examples, chat_examples, text_examples
-from fnlab.train.agent.pretrained.exporting import export_adapters, export_model, new_folder
+from fnlab.train.agent.pretrained.exporting import export_adapters, export_model
 from fnlab.train.agent.pretrained.network import Network
 from fnlab.train.agent.pretrained.training import text_split
 from fnlab.train.configs import require_same_data
@@ -54,7 +54,10 @@ class TunedModel(TextModel):
         if adapters and not self.config["lora_rank"]:
             raise ValueError(f"{self.path} has no adapters: leave out --adapters")
         path = export_path(self.path, out, "export")
-        with new_folder(path) as folder:
+        with new_path(path) as folder:
+            if suffix := suffix_of(path):
+                raise ValueError(f"a fine-tuned model is exported as a folder: leave out {suffix}")
+            folder.mkdir()
             write = export_adapters if adapters else export_model
             write(folder, self._network, tree.to(self.params, "cpu"), self.config)
         return path
