@@ -101,6 +101,44 @@ def test_the_state_is_integers_and_a_float_leaf_is_refused_by_name():
         init(packed | {"2.bias": params["2.bias"]}, KEY)
 
 
+@pytest.mark.parametrize("transform", [lambda step: step, fnlab.jit], ids=["eager", "jit"])
+def test_float_leaves_follow_their_optimizer_and_are_audited(transform):
+    params, init, step, batch = problem(float_optimizer=optim.adamw(0.01, weight_decay=0.1))
+    mixed = ternary.pack(params, keep_float=lambda name: name.endswith("bias"))
+    opt_state = init(mixed, KEY)
+    biases = {name: nn.Parameter(mixed[name].clone()) for name in ("0.bias", "2.bias")}
+    oracle = torch.optim.AdamW(biases.values(), 0.01, weight_decay=0.1)
+    step = transform(step)
+    for _ in range(3):
+        w = ternary.unpack(mixed) | biases
+        hidden = F.linear(batch[0], w["0.weight"], w["0.bias"]).tanh()
+        oracle.zero_grad()
+        F.cross_entropy(F.linear(hidden, w["2.weight"], w["2.bias"]), batch[1]).backward()
+        oracle.step()
+        mixed, opt_state, metrics = step(mixed, opt_state, batch)
+    assert_close({name: mixed[name] for name in biases}, biases)
+    assert metrics["flip_rate"] > 0
+    assert metrics["lr"] == 0.22
+    audit = ternary.audit(mixed, opt_state)
+    assert (audit.ternary_weights, audit.float_weights) == (6 * 17 + 17 * 3, 20)
+    assert "153 ternary weights and 20 float ones" in str(audit)
+    assert audit.state_bytes == sum(x.nbytes for x in tree.leaves((mixed, opt_state)))
+    for unmixed, message in (ternary.pack(params), "no leaves"), (params, "no parameter is packed"):
+        with pytest.raises(ValueError, match=message):
+            init(unmixed, KEY)
+
+
+def test_a_run_with_float_leaves_resumes_exactly(tmp_path):
+    params, init, step, batch = problem(float_optimizer=optim.adamw(0.01))
+    mixed = ternary.pack(params, keep_float=lambda name: name.startswith("2."))
+
+    def fit(steps, **options):
+        return fnlab.fit(init, step, mixed, lambda i: batch, num_steps=steps, **options).params
+
+    fit(2, output_dir=tmp_path)
+    assert_close(fit(4, output_dir=tmp_path, resume=True), fit(4), atol=0, rtol=0)
+
+
 def test_vmapped_members_equal_their_solo_runs():
     members = [problem(lr=lr, loss_steering=power) for lr, power in ((0.1, 0), (0.3, 2))]
     states = [(packed := ternary.pack(p), init(packed, KEY)) for p, init, _, _ in members]

@@ -7,13 +7,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import gguf
 import pytest
 import safetensors.torch
 import tokenizers
 import torch
 import transformers
 from torch.testing import assert_close
+lazy import gguf
 
 import fnlab
 from fnlab import tree

@@ -36,6 +36,12 @@ class Audit:
         return sum(entry.count for entry in self.entries if entry.kind == "trits")
 
     @property
+    def float_weights(self) -> int:
+        """The number of parameters that are not packed."""
+        params = [entry for entry in self.entries if entry.name.partition("/")[0] == "params"]
+        return sum(entry.count for entry in params if entry.kind != "trits")
+
+    @property
     def state_bytes(self) -> int:
         return sum(entry.bytes for entry in self.entries)
 
@@ -52,9 +58,10 @@ class Audit:
             }
             for entry in arrays
         ]
-        bytes_per_weight = self.state_bytes / max(1, self.ternary_weights)
+        bytes_per_weight = self.state_bytes / max(1, self.ternary_weights + self.float_weights)
+        floats = f" and {self.float_weights:,} float ones" if self.float_weights else ""
         return (
-            f"{format_table(rows)}\n{self.ternary_weights:,} ternary weights in "
+            f"{format_table(rows)}\n{self.ternary_weights:,} ternary weights{floats} in "
             f"{self.state_bytes:,} bytes, {bytes_per_weight:.3f} a weight, with "
             f"{len(self.entries) - len(arrays)} scalar counts and hyperparameters."
         )
@@ -68,7 +75,8 @@ def audit(params: Tree, opt_state: Tree = None) -> Audit:
         opt_state: The step's state, to list as well.
 
     Returns:
-        An object with `entries`, `ternary_weights` and `state_bytes`, which prints as a table.
+        An object with `entries`, `ternary_weights`, `float_weights` and `state_bytes`, which prints
+            as a table.
 
     Example:
         >>> import torch

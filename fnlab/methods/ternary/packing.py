@@ -58,7 +58,13 @@ def count(params: Tree) -> int:
     )
 
 
-def pack(params: Tree, *, cutoff: float = 0.7, scales: Mapping[str, float] | None = None) -> Tree:
+def pack(
+    params: Tree,
+    *,
+    cutoff: float = 0.7,
+    scales: Mapping[str, float] | None = None,
+    keep_float: Callable[[str], bool] = lambda name: False,
+) -> Tree:
     """Round each float leaf to -1, 0 or 1 times one scale for each row, and pack it.
 
     A row's scale is the mean magnitude of its weights that do not become 0. A row of zeros gets a
@@ -69,9 +75,11 @@ def pack(params: Tree, *, cutoff: float = 0.7, scales: Mapping[str, float] | Non
         cutoff: A weight below this many times its row's mean magnitude becomes 0. The default
             changes trained weights least, and 1.3 is a better start for random ones.
         scales: Scales to give the leaves of these names, in place of their own.
+        keep_float: Picks, by name, the leaves to leave as they are, such as norms and biases. The
+            `float_optimizer` of `updater` trains them.
 
     Returns:
-        The same tree, with each leaf replaced by a dict of `"trits"`, uint8
+        The same tree, with each other leaf replaced by a dict of `"trits"`, uint8
         `[ceil(rows / 5), ...]`, and `"log_scale"`, int16 `[rows]`.
 
     Raises:
@@ -86,7 +94,9 @@ def pack(params: Tree, *, cutoff: float = 0.7, scales: Mapping[str, float] | Non
         Li et al., "Ternary Weight Networks", 2016.
     """
 
-    def nearest(name: str, weight: Tensor) -> Packed:
+    def nearest(name: str, weight: Tensor) -> Packed | Tensor:
+        if keep_float(name):
+            return weight
         if not weight.is_floating_point():
             raise ValueError(f"only floats can be packed, and {name} is {weight.dtype}")
         if weight.numel() >= LARGE:

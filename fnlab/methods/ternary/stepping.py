@@ -53,13 +53,16 @@ def make_step(
         Conditional Computation", 2013.
     """
 
+    def attached(stored: Tree, weight: Tensor) -> Tensor:
+        return packing.attach_packed(weight, stored) if packing.is_packed(stored) else weight
+
     def straight_through(
         objective: Objective, params: Tree, batch: Tree, key: Tensor, state: Tree
     ) -> tuple[Tree, Metrics, Tree]:
         def of_floats(
             weights: Tree, batch: Tree, key: Tensor, state: Tree
         ) -> tuple[Tensor, tuple[Metrics, Tree]]:
-            weights = packing.map_packed(lambda p, w: packing.attach_packed(w, p), params, weights)
+            weights = packing.map_packed(attached, params, weights)
             return objective(weights, batch, key, state)
 
         return gradient(of_floats, packing.unpack(params), batch, key, state)

@@ -13,6 +13,7 @@ from fnlab.core.devices import device_of
 from fnlab.core.ranges import require_at_least, require_that
 from fnlab.core.tree import Tree
 from fnlab.methods.ternary import packing
+from fnlab.methods.ternary.float_leaves import with_float_leaves
 from fnlab.methods.ternary.packing import LARGE, Packed
 from fnlab.optim.base import Transform
 from fnlab.optim.orthogonal import orthogonalize_quickly
@@ -38,6 +39,7 @@ def updater(
     weight_decay: float = 0.0,
     loss_steering: float = 0.0,
     seed: int = 0,
+    float_optimizer: Transform | None = None,
 ) -> Transform:
     """An optimizer for packed parameters, whose state is one int8 counter for each weight.
 
@@ -63,6 +65,8 @@ def updater(
         loss_steering: The rate is multiplied by `(previous loss / first loss) ** loss_steering`,
             with the ratio clamped to between 0.1 and 1.
         seed: Seeds the initial counters and the stochastic rounding.
+        float_optimizer: An ordinary optimizer, such as `optim.adamw(1e-3)`, for the leaves that
+            `pack` left as floats. Without one, every parameter must be packed.
 
     Returns:
         A transformation for `ternary.make_step`.
@@ -97,8 +101,11 @@ def updater(
         for name, leaf in tree.named_leaves(params, packing.is_packed).items():
             if not packing.is_packed(leaf):
                 raise ValueError(
-                    f"pure ternary training refuses {name}, a {leaf.dtype} leaf: pack it"
+                    f"pure ternary training refuses {name}, a {leaf.dtype} leaf: pack it, or give "
+                    "the updater a float_optimizer"
                 )
+        if not tree.leaves(params):
+            raise ValueError("no parameter is packed: train floats alone with fnlab.make_step")
         votes_key, rounding_key = random.split(random.key(seed, device_of(params)))
         weights, spec = tree.flatten(params, is_leaf=packing.is_packed)
         # Counters start anywhere between the thresholds, so that trits flip from the first step.
@@ -168,7 +175,8 @@ def updater(
             state |= {"first_loss": first.where(first != 0, last), "last_loss": last}
         return tree.unflatten(spec, updates), state
 
-    return Transform(init, update)
+    pure = Transform(init, update)
+    return with_float_leaves(pure, float_optimizer) if float_optimizer else pure
 
 
 def last_flips(state: Tree) -> Tensor:
