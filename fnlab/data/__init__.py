@@ -4,11 +4,11 @@ lazy from fnlab.data import series as series, sudoku as sudoku
 lazy from fnlab.data.batching import batches as batches, shuffled as shuffled
 lazy from fnlab.data.images.caption_embeddings import embed_captions as embed_captions
 lazy from fnlab.data.images.captioned import (
-    Encoders as Encoders,
     load_captioned as load_captioned,
     load_examples as load_examples,
 )
 lazy from fnlab.data.images.codecs import load_codec as load_codec
+lazy from fnlab.data.images.encoders import Encoders as Encoders
 lazy from fnlab.data.images.image_set import load_images as load_images
 lazy from fnlab.data.images.latents import (
     load_latents as load_latents,

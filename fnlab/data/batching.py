@@ -1,6 +1,7 @@
 """Batches as pure functions of (data, seed, step), so that resuming needs no loader state."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -112,6 +113,30 @@ def shuffled(
         block, row = divmod(int(step), steps)
         rows, keys = plan(block)
         return rows[row], keys[row]
+
+    return draw
+
+
+def shuffled_groups(
+    groups: Sequence[np.ndarray], batch_size: int, seed: int
+) -> Callable[[int], np.ndarray]:
+    """Make a function from the step to a random batch of the members of one group.
+
+    The groups take turns, each as often as its size deserves, so all members are seen equally
+    often. A group that is smaller than a batch fills it with repeats.
+    """
+    require_batch(batch_size, sum(map(len, groups)))
+    # In a cycle, a group has one turn for each of its members, and its turns are evenly spaced.
+    numbers = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+    turns = np.concatenate([np.arange(len(group)) for group in groups])
+    order = np.argsort((turns + 0.5) / np.bincount(numbers)[numbers], stable=True)
+    draws = [shuffled(len(x) * math.ceil(batch_size / len(x)), batch_size, seed) for x in groups]
+
+    def draw(step: int) -> np.ndarray:
+        cycle, place = divmod(step, len(order))
+        number, turn = numbers[order[place]], turns[order[place]]
+        group = groups[number]
+        return group[draws[number](cycle * len(group) + turn)[0] % len(group)]
 
     return draw
 

@@ -49,7 +49,8 @@ class Job:
     """The arguments of `fit`, held for later use by `sweep`, the profiler or a command.
 
     Each field has the meaning and the default of the argument of `fit` with the same name.
-    `num_epochs` is turned into `num_steps` at once.
+    `num_epochs` is turned into `num_steps` at once. `estimate_validation()` returns the seconds
+    that one validation will take, which the printed estimate of the run's time then includes.
 
     Example:
         >>> import fnlab
@@ -79,6 +80,7 @@ class Job:
     rehearse: bool = True
     finish: Callable[[Result], Mapping[str, Any]] | None = None
     predict: Callable[[Tree, Tree], object] | None = None
+    estimate_validation: Callable[[], float] | None = None
     num_params: int | None = None
     log_every: int = 100
     eval_every: int | None = None

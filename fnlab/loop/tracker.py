@@ -1,6 +1,7 @@
 """Logging, validation, checkpointing and the summary of one run in progress."""
 
 import copy
+import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -100,6 +101,13 @@ class Tracker:
         """Call `evaluate` before training, so that a mistake in it shows at once."""
         if self.job.rehearse and self.is_rank_0:
             self.validation.evaluate(self.state)
+
+    def validation_seconds_left(self) -> float:
+        """Estimate how long the remaining validations will take, if the job can tell."""
+        if not (self.job.estimate_validation and self.is_rank_0):
+            return 0.0
+        count = math.ceil(self.job.num_steps / self.eval_every) - self.step // self.eval_every
+        return count * self.job.estimate_validation()
 
     def steps_to_next_event(self) -> int:
         """Return how many steps may run before `log_and_checkpoint` must be called."""

@@ -91,6 +91,7 @@ class _Loop:
                 step, elapsed = self.active[0].step, time.perf_counter() - start_time
                 if not has_estimated and elapsed > 1:
                     left = elapsed / max(1, step - first_step) * (total - step)
+                    left += sum(tracker.validation_seconds_left() for tracker in self.active)
                     say(f"{total:,} steps, with about {duration(left)} to go.")
                     has_estimated = True
                 # Ranks must stop at the same step, so they check with each other once a second.

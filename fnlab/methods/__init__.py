@@ -5,6 +5,10 @@ lazy from fnlab.methods import (
     forecasting as forecasting,
     ternary as ternary,
 )
+lazy from fnlab.methods.distances import (
+    kernel_distance as kernel_distance,
+    sliced_wasserstein as sliced_wasserstein,
+)
 lazy from fnlab.methods.flow import (
     flow_matching_loss as flow_matching_loss,
     flow_sample as flow_sample,

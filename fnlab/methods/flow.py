@@ -110,6 +110,10 @@ def flow_sample(
     guidance: float = 1.0,
     guide_below: float = 1.0,
     shift: float = 1.0,
+    negative: Tree = None,
+    start: Tensor | None = None,
+    strength: float = 1.0,
+    mask: Tensor | None = None,
     state: Tree = None,
 ) -> Tensor:
     """Generate data by integrating the velocity from noise at t = 1 to t = 0.
@@ -129,6 +133,11 @@ def flow_sample(
         guide_below: Guidance is used only at times up to this. At the noisiest times it costs more
             variety than it gains in quality.
         shift: A value above 1 spends more of the steps at noisy times.
+        negative: A condition to guide away from. It takes the place of the unconditional one.
+        start: Data to edit, with the shape of `noise`.
+        strength: The share of the way from `start` to pure noise at which sampling begins, before
+            the shift. 0 gives `start` back, and at 1 only the part outside `mask` counts.
+        mask: Booleans that broadcast to `noise`. Where they are false, `start` is kept.
         state: The model state that training ended with, if there is one.
 
     Returns:
@@ -146,12 +155,28 @@ def flow_sample(
 
         Kynkäänniemi et al., "Applying Guidance in a Limited Interval Improves Sample and
         Distribution Quality in Diffusion Models", 2024, arXiv:2404.07724.
+
+        Meng et al., "SDEdit: Guided Image Synthesis and Editing with Stochastic Differential
+        Equations", 2021, arXiv:2108.01073, for `start` and `strength`.
     """
     if sampler not in SAMPLERS:
         raise ValueError(f"the sampler must be one of {', '.join(SAMPLERS)}, got {sampler!r}")
     require_at_least(1, steps=steps)
     require_positive(shift=shift)
-    with_and_without = tree.map(lambda c: torch.cat([c, torch.zeros_like(c)]), condition)
+    require_probability(strength=strength)
+    if start is None and (strength != 1 or mask is not None):
+        raise ValueError("a strength or a mask needs something to start from")
+    if start is not None and start.shape != noise.shape:
+        raise ValueError(f"start must have the shape {[*noise.shape]}, got {[*start.shape]}")
+    grid = shift_times(torch.linspace(strength, 0, steps + 1, dtype=torch.float64), shift).tolist()
+    if negative is None:
+        negative = tree.map(torch.zeros_like, condition)
+    elif guidance == 1 or condition is None or grid[-2] > guide_below:
+        raise ValueError(
+            "a negative prompt acts through guidance, and no step is guided: raise guidance above "
+            "1, and guide_below or steps if they are low"
+        )
+    with_and_without = tree.map(lambda *both: torch.cat(both), condition, negative)
 
     def predict(x: Tensor, t: float, condition: Tree) -> Tensor:
         times = x.new_full((len(x),), t)
@@ -165,16 +190,20 @@ def flow_sample(
         conditional, unconditional = predict(torch.cat([x, x]), t, with_and_without).chunk(2)
         return unconditional + guidance * (conditional - unconditional)
 
-    x = noise
-    grid = shift_times(torch.linspace(1, 0, steps + 1, dtype=torch.float64), shift)
-    for t, end in pairwise(grid.tolist()):
-        v, h = guided(x, t), end - t
+    def field(x: Tensor, t: float) -> Tensor:
+        """What is kept moves along its own straight path, and so is always as noisy as the rest."""
+        v = guided(x, t)
+        return v if start is None or mask is None else torch.where(mask, v, noise - start)
+
+    x = noise if start is None else start.lerp(noise, grid[0])
+    for t, end in pairwise(grid if strength else []):
+        v, h = field(x, t), end - t
         if sampler == "midpoint" and end > 0:
-            v = guided(x + h / 2 * v, t + h / 2)
+            v = field(x + h / 2 * v, t + h / 2)
         elif sampler == "heun" and end > 0:
-            v = (v + guided(x + h * v, end)) / 2
+            v = (v + field(x + h * v, end)) / 2
         x = x + h * v
-    return x
+    return x if start is None or mask is None else torch.where(mask, x, start)
 
 
 def _broadcastable(values: Tensor, like: Tensor) -> Tensor:

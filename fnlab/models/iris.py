@@ -19,7 +19,8 @@ class IrisConfig:
     """The size of an `Iris`, and the shapes of its inputs. Give `vocab_size` or `text_dim`.
 
     Attributes:
-        shape: The channels, height and width of what is generated.
+        shape: The channels, height and width of what is generated. Pictures with other sides
+            work too, and then the learned positions are stretched to cover them.
         text_length: The number of tokens in a caption, with its padding.
         vocab_size: The number of word ids, if the model learns its own text encoder.
         text_dim: The size of a token's embedding, if the embeddings come from elsewhere.
@@ -100,7 +101,7 @@ class Iris(nn.Module):
         """Predict the velocity.
 
         Args:
-            x: Noisy pictures or latents, `[batch, *config.shape]`.
+            x: Noisy pictures or latents, `[batch, channels, height, width]`.
             t: Their times, `[batch]`, from 0 for data to 1 for noise.
             condition: `"text"` is `[batch, *config.text_shape]`. `"mask"` is bool `[batch,
                 text_length]`, and true at real tokens.
@@ -120,15 +121,17 @@ class Iris(nn.Module):
 
         padded = F.pad(x, (0, -x.shape[-1] % p, 0, -x.shape[-2] % p))
         patches = rearrange(padded, "b c (h p) (w q) -> b (h w) (c p q)", p=p, q=p)
+        rows, columns = padded.shape[-2] // p, padded.shape[-1] // p
         index = torch.arange(patches.shape[1], device=x.device)
-        coordinates = torch.stack([index // self.columns, index % self.columns], -1)
+        coordinates = torch.stack([index // columns, index % columns], -1)
         rope = rope_tables(coordinates[:, None], config.width // config.heads, 2 * self.rows)
         mask = F.pad(condition["mask"], (len(index), 0), value=True)[:, None, None]
         # What does not depend on the picture is computed once for all iterations.
         prepared = [block.prepare(iteration_embeddings, text) for block in self.blocks]  # type: ignore[operator]
         # The sketch is a linear map from the whole caption to a few features for each patch.
         sketch = self.sketch(pooled).unflatten(1, (-1, SKETCH_FEATURES))
-        h = self.patches(torch.cat([patches, sketch], -1)) + self.positions
+        sketch, positions = (self._stretch(y, rows, columns) for y in (sketch, self.positions))
+        h = self.patches(torch.cat([patches, sketch], -1)) + positions
         for i in range(count):
             for block, (modulations, text_kv) in zip(self.blocks, prepared, strict=True):
                 run = remat(block) if config.remat else block
@@ -137,8 +140,17 @@ class Iris(nn.Module):
         # A patch may have more values than the width, so a gated skip passes its noise through.
         scale, shift, skip = self.final(F.silu(summary))[:, None].split(config.width, -1)
         v = self.output(rms_norm(h) * (1 + scale) + shift) + skip * patches
-        v = rearrange(v, "b (h w) (c p q) -> b c (h p) (w q)", h=self.rows, p=p, q=p)
+        v = rearrange(v, "b (h w) (c p q) -> b c (h p) (w q)", h=rows, p=p, q=p)
         return v[..., : x.shape[-2], : x.shape[-1]]
+
+    def _stretch(self, features: Tensor, rows: int, columns: int) -> Tensor:
+        """Interpolate `[..., patches, size]` from the config's grid of patches to another."""
+        if (rows, columns) == (self.rows, self.columns):
+            return features
+        # As a matmul, it has a deterministic gradient on every device.
+        basis = torch.eye(self.rows * self.columns, dtype=features.dtype, device=features.device)
+        grids = basis.view(1, -1, self.rows, self.columns)
+        return F.interpolate(grids, (rows, columns), mode="bilinear")[0].flatten(1).T @ features
 
     @staticmethod
     def is_hidden(name: str, leaf: Tensor) -> bool:

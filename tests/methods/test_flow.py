@@ -92,3 +92,24 @@ def test_a_velocity_of_another_shape_is_refused():
     loss_fn = flow_matching_loss(lambda params, x, t, condition: x[:, :1])
     with pytest.raises(ValueError, match=r"shape \[4, 3\], got \[4, 1\]"):
         loss_fn(None, {"x": torch.zeros(4, 3)}, random.key(0))
+
+
+@pytest.mark.parametrize("strength", [0.0, 0.25, 1.0])
+def test_editing_matches_the_loop_of_diffusers_inpainting(strength):
+    noise, start, condition, negative = torch.randn(4, 4, 3)
+    mask = torch.tensor([True, False, True])
+    steps = round(8 * strength)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=2.0)
+    scheduler.set_timesteps(sigmas=np.linspace(1, 1 / 8, 8).tolist())
+    x = start.lerp(noise, scheduler.sigmas[8 - steps])
+    for i in range(8 - steps, 8):
+        t = scheduler.sigmas[i].expand(4)
+        v = field(None, x, t, negative).lerp(field(None, x, t, condition), 2.5)
+        x = scheduler.step(v, scheduler.timesteps[i], x).prev_sample
+        x = torch.where(mask, x, start.lerp(noise, scheduler.sigmas[i + 1]))
+    options = {"negative": negative, "start": start, "strength": strength, "mask": mask}
+    ours = flow_sample(
+        field, None, noise, condition, steps=steps or 1, guidance=2.5, shift=2.0, **options
+    )
+    assert_close(ours, x, atol=1e-4, rtol=1e-4)
+    assert torch.equal(ours[:, 1], start[:, 1])

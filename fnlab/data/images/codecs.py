@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fnlab.core.extras import require
 from fnlab.data.cache import prepared, save_rows
+from fnlab.data.images.buckets import Buckets
 from fnlab.data.images.image_set import ImageSet
 from fnlab.data.images.pretrained import full_name, loading, model_files, require_weights
 
@@ -121,22 +122,28 @@ def load_codec(name: Path | str, device: torch.device | str = "cpu", legacy: boo
     return Codec(name, factor, vae.to(device).eval().requires_grad_(False), legacy)
 
 
-def encode_images(images: ImageSet, codec: Codec) -> np.ndarray:
-    """Cached, memory-mapped float32 latents.
+def encode_images(images: ImageSet, codec: Codec) -> np.ndarray | Buckets:
+    """Cached, memory-mapped float32 latents, which are in buckets if the images are.
 
-    The pixel codec gives `images.pixels` itself, still uint8, for `codec.encode` to scale a batch
+    The pixel codec gives the images themselves, still uint8, for `codec.encode` to scale a batch
     at a time.
     """
     if codec.vae is None:
-        return images.pixels
+        return images.buckets or images.pixels
+    if images.buckets is None:
+        return _encode(images.pixels, images.digest, codec)
+    arrays = [_encode(x, f"{images.digest} {x.shape}", codec) for x in images.buckets.arrays]
+    return Buckets(arrays, images.buckets.ids)
 
+
+def _encode(pixels: np.ndarray, digest: str, codec: Codec) -> np.ndarray:
     def build(entry: Path) -> None:
-        rows = max(1, PIXELS_PER_BATCH // images.pixels[0, 0].size)
-        parts = (torch.tensor(images.pixels[i : i + rows]) for i in range(0, len(images), rows))
+        rows = max(1, PIXELS_PER_BATCH // pixels[0, 0].size)
+        parts = (torch.tensor(pixels[i : i + rows]) for i in range(0, len(pixels), rows))
         latents = (codec.encode(part).cpu().numpy() for part in parts)
-        save_rows(entry / "latents.npy", len(images), latents)
+        save_rows(entry / "latents.npy", len(pixels), latents)
 
-    settings = {"name": codec.name, "images": images.digest, "legacy": codec.legacy}
+    settings = {"name": codec.name, "images": digest, "legacy": codec.legacy}
     entry = prepared("encoded", model_files(codec.name), build, **settings)
     return np.load(entry / "latents.npy", mmap_mode="r")
 

@@ -1,6 +1,7 @@
 """Splitting images or latents by content, so that no held-out picture is also trained on."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,12 @@ from fnlab.data.batching import in_order
 from fnlab.data.cache import CHUNK_BYTES, prepared
 from fnlab.data.images.image_set import ImageSet
 from fnlab.data.images.latents import LatentSet
+from fnlab.data.images.vocabulary import split_words
 
 FORMAT = 3  # Part of the cache key.
+SPLIT_VERSION = 2  # Version 1 held out only 1% of a set of unique captions, or a single image.
 MAX_HELD_OUT = 1024
+ENOUGH_HELD_OUT = 64  # A set of unique captions holds out this many, if that is at most a tenth.
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # The brightness that JPEG keeps best.
 # Two pictures can be copies only if their thumbnails are within this distance everywhere.
 PIXEL_THUMBNAIL_TOLERANCE = 7.0  # In levels of 255.
@@ -27,10 +31,11 @@ TURNED_TOLERANCE = 0.125
 CANDIDATES = 8  # The nearest thumbnails that are compared in full.
 
 type Source = ImageSet | LatentSet
+type Groups = list[list[int]]  # Lists of rows that are held out together or not at all.
 
 
 def split_rows(
-    source: Source, val: Source | None = None, *, lossy: bool = True
+    source: Source, val: Source | None = None, *, lossy: bool = True, version: int = SPLIT_VERSION
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows of `source` to train on, and those to validate on.
 
@@ -41,11 +46,12 @@ def split_rows(
         source: The images or latents to split.
         val: Separate validation data, or None.
         lossy: Also look for copies that were mirrored, rotated, resized or compressed, as by JPEG.
+        version: The version of the split that a stored run was started with.
     """
 
     def build(entry: Path) -> None:
         pictures = _pictures(source)
-        held = _choose_held_out(source) if val is None else np.arange(0)
+        held = _choose_held_out(source, version) if val is None else np.arange(0)
         others = pictures[held] if val is None else _pictures(val)
         rows = np.setdiff1d(np.arange(len(source)), held)
         if (pictures.shape[1:], pictures.dtype) == (others.shape[1:], others.dtype):
@@ -57,7 +63,12 @@ def split_rows(
         np.save(entry / "train.npy", rows)
         np.save(entry / "held.npy", held)
 
-    settings = {"source": source.digest, "val": val and val.digest, "lossy": lossy}
+    settings: dict[str, object] = {
+        "source": source.digest,
+        "val": val and val.digest,
+        "lossy": lossy,
+    }
+    settings["version"] = version
     entry = prepared("image_splits", [], build, format=FORMAT, **settings)
     return np.load(entry / "train.npy"), np.load(entry / "held.npy")
 
@@ -68,7 +79,7 @@ def split_rows_by_position(source: Source) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(source, LatentSet):
         held = order[: _held_out_count(source)]
     else:
-        ranked, count = _rare_captions_last(source, [[row] for row in order.tolist()])
+        ranked, count = _rare_captions_last(source, [[row] for row in order.tolist()], 1)
         found: dict[int, None] = {}
         for (row,) in ranked[:count]:
             for rows in (range(row, len(source)), range(row, -1, -1)):
@@ -94,14 +105,14 @@ def _held_out_count(source: Source) -> int:
     return min(MAX_HELD_OUT, max(1, len(source) // 20))
 
 
-def _choose_held_out(source: Source) -> np.ndarray:
+def _choose_held_out(source: Source, version: int) -> np.ndarray:
     """Rows to hold out, in the order of their pictures' hashes. Equal pictures go together."""
     by_hash = defaultdict[int, list[int]](list)
     for row, picture in enumerate(_pictures(source)):
         by_hash[_hash(picture)].append(row)
     groups, room = [by_hash[key] for key in sorted(by_hash)], _held_out_count(source)
     if isinstance(source, ImageSet):
-        groups, room = _rare_captions_last(source, groups)
+        groups, room = _rare_captions_last(source, groups, version)
     held: list[int] = []
     for group in groups:
         if len(held) + len(group) <= room:
@@ -109,21 +120,34 @@ def _choose_held_out(source: Source) -> np.ndarray:
     return np.array(held or min(groups, key=len))
 
 
-def _rare_captions_last(images: ImageSet, groups: list[list[int]]) -> tuple[list[list[int]], int]:
+def _rare_captions_last(images: ImageSet, groups: Groups, version: int) -> tuple[Groups, int]:
     """Order groups of rows for holding out, and return them with the number of rows to hold out.
 
-    A caption whose last image is held out cannot be learned. So such groups come last, and they
-    make up at most 1% of the set.
+    A caption whose last image is held out cannot be learned, so such groups come last. If they are
+    needed, few are taken, and first those whose words are all in other captions too.
     """
-    captions = images.caption_ids.tolist()
-    left, spare, last = Counter(captions), list[list[int]](), list[list[int]]()
-    for group in groups:
-        for row in group:
-            left[captions[row]] -= 1
-        (spare if all(left[captions[row]] for row in group) else last).append(group)
-    return spare + last, min(
-        _held_out_count(images), max(1, sum(map(len, spare)), len(images) // 100)
-    )
+    ids, count = images.caption_ids.tolist(), _held_out_count(images)
+    spare, last = _spare_groups(groups, lambda row: [ids[row]])
+    num_spare = sum(map(len, spare))
+    least = min(count, max(1, num_spare, len(images) // 100))
+    if version == 1 or num_spare >= count:
+        return spare + last, least
+    words = [split_words(caption) for caption in images.captions]
+    common, rare = _spare_groups(last, lambda row: words[ids[row]])
+    return spare + common + rare, max(least, min(ENOUGH_HELD_OUT, len(images) // 10))
+
+
+def _spare_groups(
+    groups: Groups, keys_of: Callable[[int], Iterable[Hashable]]
+) -> tuple[Groups, Groups]:
+    """The groups whose rows' keys all occur in a later group too, and the other groups."""
+    keys = [{key for row in group for key in keys_of(row)} for group in groups]
+    left = Counter(key for own in keys for key in own)
+    spare, last = list[list[int]](), list[list[int]]()
+    for group, own in zip(groups, keys, strict=True):
+        left.subtract(own)
+        (spare if all(left[key] for key in own) else last).append(group)
+    return spare, last
 
 
 def _orientations(pictures: np.ndarray) -> list[np.ndarray]:

@@ -40,7 +40,7 @@ def write_images(data: Any, folder: Path) -> Path:
         for i, pair in enumerate(pairs):
             if not (isinstance(pair, tuple | list) and len(pair) == 2):
                 raise ValueError(f"{EXPECTED}: item {i} is a {type(pair).__name__}")
-            _picture(pair[0], i).save(path / f"{i:08}.png", compress_level=1)
+            as_picture(pair[0], f"image {i}").save(path / f"{i:08}.png", compress_level=1)
             caption = _caption(pair[1], classes)
             print(json.dumps({"file_name": f"{i:08}.png", "text": caption}), file=metadata)
     return path
@@ -58,15 +58,15 @@ def _caption(label: Any, classes: Any) -> Any:
     return classes[label] if classes is not None and isinstance(label, Integral) else label
 
 
-def _picture(image: Any, index: int) -> Image.Image:
+def as_picture(image: Any, name: str) -> Image.Image:
     """A PIL image or a file as it is. An array has channels last or first, as bytes or 0 to 1."""
     if isinstance(image, str | os.PathLike):
         with Image.open(Path(image).expanduser()) as opened:
-            return _picture(opened, index)
+            return as_picture(opened, name)
     if isinstance(image, Image.Image):
         upright = ImageOps.exif_transpose(image)
         if image.mode == "F":  # PNG has no floats, so these are checked as an array's are.
-            return _picture(np.asarray(upright), index)
+            return as_picture(np.asarray(upright), name)
         return upright.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else upright
     if isinstance(image, torch.Tensor):
         pixels = (image.float() if image.is_floating_point() else image).numpy(force=True)
@@ -77,11 +77,11 @@ def _picture(image: Any, index: int) -> Image.Image:
     pixels = np.moveaxis(pixels, 0, -1) if channels_first else pixels
     is_picture = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[-1] in (1, 3, 4))
     if not (is_picture and pixels.size and pixels.dtype.kind in "biuf"):
-        raise ValueError(f"image {index} is not a PIL image, or an array with 1, 3 or 4 channels")
+        raise ValueError(f"{name} is not a PIL image, or an array with 1, 3 or 4 channels")
     white = 255 if pixels.dtype.kind in "iu" else 1
     if not 0 <= pixels.min() <= pixels.max() <= white:
         raise ValueError(
-            f"image {index} has values from {pixels.min():.3g} to {pixels.max():.3g}: give "
+            f"{name} has values from {pixels.min():.3g} to {pixels.max():.3g}: give "
             "integers from 0 to 255, or floats from 0 to 1"
         )
     pixels = np.rint(pixels * (255 / white)).astype(np.uint8)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from fnlab.core import ranges
 from fnlab.train.options import TrainOptions
 from fnlab.train.system import Command, Evaluate
+lazy from fnlab.train.iris.inputs import list_prompts
 lazy from fnlab.train.iris.trained import IrisModel
 
 SYNTHETIC_RECIPE = {
@@ -38,8 +39,8 @@ class IrisOptions(TrainOptions):
     )
     SHAPE_OPTIONS = ("width", "depth", "heads", "patch_size", "image_size", "vae", "text_encoder")
     INHERITED_OPTIONS = ("num_iterations", "times", "time_shift")
-    MAY_CHANGE = (*TrainOptions.MAY_CHANGE, "num_workers")
-    VAL_LOSS_OPTIONS = ("vae", "image_size", "num_samples")
+    MAY_CHANGE = (*TrainOptions.MAY_CHANGE, "num_workers", "preview_prompts", "preview_count")
+    VAL_LOSS_OPTIONS = ("vae", "image_size", "max_aspect", "num_samples")
 
     data: str | None = None
     """Images in a folder, Parquet or tars, latents, or synthetic. By default, drawn shapes."""
@@ -68,7 +69,9 @@ class IrisOptions(TrainOptions):
     remat: bool = False
     """Recompute each block in the backward pass, to save memory."""
     image_size: int | None = None
-    """The side that images are scaled to. By default their own, up to 32, or 128 with --vae."""
+    """The short side that images get. By default their own, up to 32, or 128 with --vae."""
+    max_aspect: float | None = None
+    """Images keep their shape up to this ratio of sides, by default 3. 1 crops them to squares."""
     vae: str = "pixels"
     """The name or folder of a diffusers autoencoder. pixels means none, and needs no download."""
     text_encoder: str | None = None
@@ -81,6 +84,10 @@ class IrisOptions(TrainOptions):
     """The fraction of captions that are hidden in training. Guidance needs some."""
     ema_decay: float = 0.995
     """The decay of the moving average of the weights, which validates and samples."""
+    preview_prompts: tuple[str, ...] = ()
+    """The prompts that each validation draws. By default 12 of the captions, or 4 with --vae."""
+    preview_count: int | None = None
+    """Pictures for each of those prompts, by default 4, or 1 with --vae. 0 draws no grid."""
     num_samples: int = 50_000
     """The number of examples in --data synthetic."""
     num_workers: int | None = None
@@ -89,8 +96,8 @@ class IrisOptions(TrainOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         ranges.require_at_least(1, **self.flags("width", "depth", "heads", "num_iterations"))
-        ranges.require_at_least(1, **self.flags("patch_size", "image_size"))
-        ranges.require_at_least(0, **self.flags("num_workers"))
+        ranges.require_at_least(1, **self.flags("patch_size", "image_size", "max_aspect"))
+        ranges.require_at_least(0, **self.flags("num_workers", "preview_count"))
         ranges.require_positive(**self.flags("time_shift"))
         ranges.require_fraction(**self.flags("caption_dropout", "ema_decay"))
 
@@ -112,10 +119,14 @@ class IrisOptions(TrainOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateImages(Evaluate):
-    """Score a run's averaged weights, with fixed noise."""
+    """Score a run's averaged weights with fixed noise, and compare its samples with the data."""
 
     data: Path | None = None
     """Images or latents to score, all of them. By default, the run's validation set."""
+    num: int | None = None
+    """Samples to compare with the data, by default up to 256, or 32 with a VAE. 0 draws none."""
+    judge: str | None = None
+    """A transformers image model that also judges the samples, such as microsoft/resnet-50."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,8 +135,20 @@ class SampleImages(Command):
 
     prompt: str = ""
     """What to draw. By default, anything."""
+    prompts: Path | None = None
+    """A text file with one prompt on each line, in place of --prompt."""
+    negative_prompt: str = ""
+    """What the pictures should not show."""
     num: int = 4
-    """The number of pictures."""
+    """The number of pictures for each prompt."""
+    image: Path | None = None
+    """A picture to start from."""
+    strength: float | None = None
+    """How much of --image is replaced by noise, from 0 to 1. By default 0.6, or 1 with --mask."""
+    mask: Path | None = None
+    """A picture that is white where --image is to be redrawn, and black where it is kept."""
+    size: str | None = None
+    """WIDTHxHEIGHT, one of the sizes in training. By default the commonest, or that of --image."""
     out: Path | None = None
     """The folder for them, where nothing is overwritten. By default, samples/ in the run."""
     seed: int = 0
@@ -156,6 +179,11 @@ class SampleImages(Command):
                         f"--out {folder} would add the samples to the run's data in {data}: "
                         "choose a folder outside it"
                     )
-        encoders, batches = model.draw(**self.arguments("out"))
-        encoders.save(batches, folder)
-        print(f"Wrote {self.num} to {folder}.")
+        prompts = list_prompts(self.prompt, self.prompts)
+        options = self.arguments("out", "prompt") | {"prompts": prompts}
+        encoders, batches = model.draw(**options)
+        paths = encoders.save(batches, folder, (x for x in prompts for _ in range(self.num)))
+        if self.prompts:
+            for path, prompt in zip(paths[:: self.num], prompts, strict=True):
+                print(f"{path.name}  {prompt}")
+        print(f"Wrote {len(paths)} to {folder}.")

@@ -1,5 +1,6 @@
 """IRIS with its encoders: from prompts to pictures, and from examples to a score."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,9 @@ from fnlab.core.devices import device_of
 from fnlab.core.functional import Params, functional
 from fnlab.data import shapes
 from fnlab.data.batching import in_order
-from fnlab.data.images.captioned import Encoders, Examples
+from fnlab.data.images.buckets import Shape
+from fnlab.data.images.encoders import Encoders
+from fnlab.data.images.examples import Examples
 from fnlab.data.images.latents import load_latents
 from fnlab.loop.metrics import average
 from fnlab.methods.flow import flow_matching_loss, flow_sample
@@ -51,7 +54,8 @@ class IrisPipeline:
         """The `val_loss` of the first `limit` examples, with fixed noise and every caption kept."""
         loss_fn, device = flow_matching_loss(self.apply, condition_dropout=0), device_of(params)
         rows = []
-        for i, places in enumerate(in_order(min(len(examples), limit or len(examples)), 32)):
+        parts = (x[part] for x in examples.groups(limit) for part in in_order(len(x), 32))
+        for i, places in enumerate(parts):
             batch = tree.to(examples.batch(places), device)
             loss, _ = loss_fn(params, batch, random.key(i, device))
             rows.append({"val_loss": loss, "weight": len(places)})
@@ -76,31 +80,48 @@ class IrisPipeline:
         _require_shape("the text", text, self.config.text_shape)
         return {"text": torch.tensor(text[rows]), "mask": torch.tensor(mask[rows])}
 
+    def sample_shape(self, size: Shape | None = None) -> tuple[int, ...]:
+        """The shape of a sample for a picture of this size, by default the commonest one."""
+        if not self.encoders.buckets:
+            return self.config.shape
+        height, width = size or self.encoders.shapes[0]
+        factor = min(height, width) // self.config.shape[1]
+        return self.config.shape[0], height // factor, width // factor
+
     def latents(
         self,
         params: Params,
         condition: dict[str, Tensor],
         *,
+        shape: Sequence[int] | None = None,
+        negative: dict[str, Tensor] | None = None,
+        start: Tensor | None = None,
+        mask: Tensor | None = None,
         seed: int = 0,
         num_iterations: int | None = None,
         **sampling: Any,
     ) -> Iterator[Tensor]:
         """A sample for each condition, in batches. Its noise depends on `seed` and its place alone.
 
-        `sampling` takes the options of `flow_sample`.
+        `shape` is that of one sample, and by default the commonest in training. `negative`, `start`
+        and `mask` have one row, which serves all samples. They and `sampling` are as for
+        `flow_sample`.
         """
         sampling = SAMPLING | {"shift": self.time_shift} | sampling
         config, device, count = self.config, device_of(params), len(condition["mask"])
-        tokens = self.model.rows * self.model.columns
+        shape = tuple(shape or self.sample_shape())
+        tokens = math.prod(math.ceil(side / config.patch_size) for side in shape[1:])
         size = max(1, TOKENS_PER_BATCH * (1 if device.type == "cpu" else 16) // (2 * tokens))
         velocity: Any = partial(self.apply, num_iterations=num_iterations)
         weights = 11 * config.width**2 * config.depth * config.num_iterations
         if is_worth_compiling(6 * weights * tokens * sampling["steps"] * count, device):
             velocity = jit(velocity)
         keys, size = random.split(random.key(seed, device), count), min(size, count)
+        edits = {"negative": negative, "start": start, "mask": mask}
+        sampling |= tree.map(lambda x: x.to(device).expand(size, *x.shape[1:]), edits)
         for rows in in_order(count, size):
             full = np.resize(rows, size)  # The last batch is padded, so one compile serves all.
-            noise = torch.func.vmap(lambda key: random.normal(key, config.shape))(keys[full])
+            noise = torch.func.vmap(lambda key: random.normal(key, shape))(keys[full])
             part = {name: x[full].to(device) for name, x in condition.items()}
             yield flow_sample(velocity, params, noise, part, **sampling)[: len(rows)]
 
@@ -118,6 +139,6 @@ class IrisPipeline:
         return scores
 
 
-def _require_shape(what: str, array: np.ndarray, shape: tuple[int, ...]) -> None:
+def _require_shape(what: str, array: Any, shape: tuple[int, ...]) -> None:
     if array.shape[1:] != shape:
         raise ValueError(f"{what} has the shape {array.shape[1:]}, and the model takes {shape}")

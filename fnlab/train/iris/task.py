@@ -5,7 +5,11 @@ from dataclasses import asdict, replace
 import numpy as np
 import torch
 
-from fnlab.data.images.captioned import Encoders, Examples, load_captioned
+from fnlab.data.images.buckets import Buckets
+from fnlab.data.images.captioned import load_captioned
+from fnlab.data.images.encoders import Encoders
+from fnlab.data.images.examples import Examples
+from fnlab.data.images.splits import SPLIT_VERSION
 from fnlab.data.images.vocabulary import Vocabulary
 from fnlab.train.configs import (
     Config,
@@ -19,6 +23,7 @@ from fnlab.train.configs import (
 from fnlab.train.iris.options import IrisOptions
 
 SHOWN_CAPTIONS = 3
+DEFAULT_MAX_ASPECT = 3.0
 
 
 class ImageTask:
@@ -34,10 +39,14 @@ class ImageTask:
         self, options: IrisOptions, device: torch.device | str, stored: Config | None = None
     ) -> None:
         resumed, base = resumed_config(options), None if stored else base_config(options)
-        by_content = splits_by_content(stored or resumed)
-        legacy = uses_legacy_readers(stored or resumed)
+        own = stored or resumed
+        by_content, legacy = splits_by_content(own), uses_legacy_readers(own)
+        split_version = own.get("split_version", 1) if own else SPLIT_VERSION
+        # A run that has no buckets goes on with squares, even if it cropped its images to them.
+        is_square = own and not own["encoders"].get("buckets")
+        max_aspect = options.max_aspect or (1.0 if is_square else DEFAULT_MAX_ASPECT)
         if earlier := stored or base or (resumed if options.init_from else None):
-            encoders = Encoders.from_config(earlier)
+            encoders = Encoders.from_config(earlier, buckets=None)  # Those follow from the data.
         else:
             encoders = Encoders(**options.given("vae", "text_encoder", "image_size"))
             if resumed:
@@ -47,7 +56,9 @@ class ImageTask:
             options.val_data,
             encoders,
             device=device,
+            max_aspect=max_aspect,
             by_content=by_content,
+            split_version=split_version,
             legacy=legacy,
             **options.given("num_samples", "num_workers"),
         )
@@ -56,6 +67,7 @@ class ImageTask:
         self.described = {
             "encoders": asdict(self.encoders),
             **describe_split(by_content),
+            **({"split_version": split_version} if split_version > 1 else {}),
             **describe_readers(legacy),
             "data_digest": self.train.digest,
             "val_digest": self.val.digest,
@@ -64,10 +76,13 @@ class ImageTask:
     def __str__(self) -> str:
         """What was read, for the start of a run."""
         channels, height, width = self.train.x.shape[1:]
+        sizes = f"{height} by {width}"
+        if isinstance(self.train.x, Buckets):
+            sizes = ", ".join(f"{x.shape[3]} by {x.shape[2]}" for x in self.train.x.arrays)
         if self.train.x.dtype == np.uint8:
-            kind = f"{'Grey' if channels == 1 else 'Colour'} images of {height} by {width} pixels"
+            kind = f"{'Grey' if channels == 1 else 'Colour'} images of {sizes} pixels"
         else:
-            kind = f"Latents of {height} by {width} with {channels} channels"
+            kind = f"Latents of {sizes} with {channels} channels"
         counts = f"{kind}: {len(self.train):,} to train on, and {len(self.val):,} to validate on."
         if not self.train.captions:
             return f"{counts}\nTheir text is given as embeddings."

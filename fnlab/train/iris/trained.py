@@ -1,7 +1,7 @@
 """A trained IRIS."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,17 @@ from fnlab import optim
 from fnlab.core import tree
 from fnlab.core.ranges import require_at_least
 from fnlab.core.tree import Tree
-from fnlab.data.images.captioned import Encoders, load_examples
+from fnlab.data.images.captioned import load_examples
+from fnlab.data.images.encoders import Encoders
 from fnlab.data.images.files import to_image
 from fnlab.loop.run import Run
 from fnlab.train.configs import require_same_data, stored_options
 from fnlab.train.in_memory import as_path
 from fnlab.train.iris.in_memory import write_images
+from fnlab.train.iris.inputs import Edit, list_prompts, parse_size
 from fnlab.train.iris.options import IrisOptions
 from fnlab.train.iris.pipeline import SAMPLING, IrisPipeline
+from fnlab.train.iris.scores import compare_samples
 from fnlab.train.iris.task import ImageTask
 from fnlab.train.trained import TrainedModel
 
@@ -53,11 +56,11 @@ class IrisModel(TrainedModel):
 
         Args:
             prompt: What to draw. An empty prompt asks for anything.
-            num: The number of pictures.
-            **options: Those of `draw`, such as `seed`, `guidance` and `steps`.
+            num: The number of pictures for each prompt.
+            **options: Those of `draw`, such as `prompts`, `negative_prompt`, `image` and `seed`.
 
         Returns:
-            `num` PIL images. They are the pictures that `fnlab iris sample` writes.
+            `num` PIL images for each prompt in turn. `fnlab iris sample` writes the same ones.
         """
         encoders, batches = self.draw(prompt, num, **options)
         return [to_image(pixels) for batch in batches for pixels in encoders.pictures(batch)]
@@ -67,6 +70,12 @@ class IrisModel(TrainedModel):
         prompt: str = "",
         num: int = 4,
         *,
+        prompts: Sequence[str] | str | os.PathLike[str] | None = None,
+        negative_prompt: str = "",
+        image: Any = None,
+        strength: float | None = None,
+        mask: Any = None,
+        size: str | tuple[int, int] | None = None,
         seed: int = 0,
         guidance: float = SAMPLING["guidance"],
         guide_below: float = SAMPLING["guide_below"],
@@ -81,7 +90,15 @@ class IrisModel(TrainedModel):
 
         Args:
             prompt: What to draw. An empty prompt asks for anything.
-            num: The number of samples.
+            num: The number of samples for each prompt.
+            prompts: In place of `prompt`, a list of them, or a text file with one on each line.
+            negative_prompt: What the pictures should not show.
+            image: A picture to start from: a path, a PIL image or an array.
+            strength: How much of `image` is replaced by noise, from 0 to 1. By default it is 0.6,
+                or 1 with a mask.
+            mask: A picture that is white where `image` is to be redrawn, and black elsewhere.
+            size: `(width, height)` or `"WIDTHxHEIGHT"`, which is one of the sizes in training. By
+                default it is the commonest one, or the nearest to that of `image`.
             seed: The seed of the noise.
             guidance: Classifier-free guidance. 1 is none, and more follows the prompt more closely.
             guide_below: Guidance acts at times up to this. Pure noise is at time 1.
@@ -96,8 +113,13 @@ class IrisModel(TrainedModel):
             The encoders, whose `pictures(batch)` decodes, and the samples in batches of
             `[batch, channels, height, width]`.
         """
-        if not isinstance(prompt, str):
-            raise ValueError(f"the prompt must be one string, got a {type(prompt).__name__}")
+        prompts = list_prompts(prompt, prompts)
+        if not isinstance(negative_prompt, str):
+            raise ValueError("the negative prompt must be one string")
+        if embeddings and any(prompts):
+            raise ValueError("embeddings take the place of a prompt: give only one of them")
+        if image is None and (strength is not None or mask is not None):
+            raise ValueError("a strength or a mask needs an image to start from")
         require_at_least(1, num=num, steps=steps, num_iterations=num_iterations)
         require_at_least(0, guidance=guidance, guide_below=guide_below, seed=seed)
         moved = {name: x for name, x in {"vae": vae, "text_encoder": text_encoder}.items() if x}
@@ -105,7 +127,14 @@ class IrisModel(TrainedModel):
         if embeddings:
             condition = pipeline.embedded(Path(embeddings).expanduser(), num)
         else:
-            condition = pipeline.condition([prompt] * num)
+            condition = pipeline.condition([x for x in prompts for _ in range(num)])
+        encoders, shape = pipeline.encoders, parse_size(size, pipeline.encoders)
+        options: dict[str, Any] = {"shape": pipeline.sample_shape(shape)}
+        if image is not None:
+            edit = Edit.read(image, mask, strength, encoders, shape)
+            encoders, options = edit.encoders, edit.options
+        if negative_prompt.strip():
+            options["negative"] = pipeline.condition([negative_prompt])
         batches = pipeline.latents(
             self.params,
             condition,
@@ -115,20 +144,33 @@ class IrisModel(TrainedModel):
             guide_below=guide_below,
             steps=steps,
             sampler=sampler,
+            **options,
         )
-        return pipeline.encoders, batches
+        return encoders, batches
 
-    def evaluate(self, data: Any = None) -> dict[str, Any]:
-        """Measure the flow-matching loss, with fixed noise and times.
+    def evaluate(
+        self,
+        data: Any = None,
+        *,
+        num: int | None = None,
+        judge: str | os.PathLike[str] | None = None,
+    ) -> dict[str, Any]:
+        """Measure the flow-matching loss with fixed noise, and compare samples with the data.
 
         Args:
             data: A path, or images in memory as for `train_model`. By default, the run's
                 validation set.
+            num: How many examples get a sample with their caption. By default it is up to 256, or
+                32 with an autoencoder. 0 draws none.
+            judge: The name or folder of a transformers image model, such as `microsoft/resnet-50`.
 
         Returns:
-            `val_loss` and the number of `examples`. A run on the built-in shapes also gets the
-            fraction of its samples that show what was asked for.
+            `val_loss`, the number of `examples`, the number of `samples`, and their
+            `sliced_wasserstein` distance from the data. A judge adds `kernel_distance`, and for
+            captions that are classes `prompt_accuracy` and `real_accuracy`. A run on the built-in
+            shapes also gets the fraction of its samples that show what was asked for.
         """
+        require_at_least(0, num=num)
         if data is None:
             val = ImageTask(stored_options(IrisOptions, self.config), "cpu", self.config).val
             require_same_data(self.config, {"val_digest": val.digest})
@@ -136,9 +178,13 @@ class IrisModel(TrainedModel):
             with as_path(data, write_images) as path:
                 val = load_examples(path or "", self.pipeline.encoders)
         self.pipeline.require_fit(val, "the data to score")
+        distances = compare_samples(
+            self.pipeline, self.params, val, num, judge and os.fspath(judge)
+        )
         on_shapes = data is None and not self.config["data"]
         accuracies = self.pipeline.score_shapes(self.params) if on_shapes else {}
-        return self.pipeline.score(self.params, val) | accuracies | {"examples": len(val)}
+        scores = self.pipeline.score(self.params, val) | accuracies
+        return scores | {"examples": len(val)} | distances
 
     def initial_params(self, fresh: Tree) -> Tree:
         """The trained weights. The rows for new words and positions stay freshly initialised."""

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from fnlab import optim
 from fnlab.core.devices import find_device
 from fnlab.core.tree import Tree
-from fnlab.data.batching import shuffled
+from fnlab.data.batching import shuffled_groups
 from fnlab.loop.console import say
 from fnlab.loop.jobs import Job, Result
 from fnlab.methods.flow import flow_matching_loss
@@ -14,15 +14,13 @@ from fnlab.models.iris import IrisConfig
 from fnlab.step.gradients import accumulate
 from fnlab.step.make_step import make_step
 from fnlab.train.iris.options import IrisOptions
-from fnlab.train.iris.pictures import plot_samples
 from fnlab.train.iris.pipeline import IrisPipeline
+from fnlab.train.iris.previews import Previews
 from fnlab.train.iris.task import ImageTask
 from fnlab.train.jobs import job
 from fnlab.train.optimizers import optimizer
 
 QUICK_VALIDATION_EXAMPLES = 512
-# The grid that each validation draws.
-GRID_CAPTIONS, GRID_SAMPLES, GRID_SAMPLER_STEPS = 12, 4, 6
 
 
 def iris_job(options: IrisOptions) -> Job:
@@ -49,16 +47,12 @@ def iris_job(options: IrisOptions) -> Job:
     init, step = make_step(
         loss_fn, rule, gradient=accumulate(options.accum), precision=options.precision
     )
-    order = shuffled(len(task.train), batch_size, options.seed)
-    captions = task.train.some_captions(GRID_CAPTIONS)
+    order = shuffled_groups(task.train.groups(), batch_size, options.seed)
+    previews = Previews(options, pipeline, task.train)
 
     def validate(params: Tree, opt_state: Tree) -> dict[str, float]:
         weights = optim.ema_params(opt_state)
-        if captions and options.output_dir:
-            prompts = [caption for caption in captions for _ in range(GRID_SAMPLES)]
-            pixels = pipeline.sample(weights, prompts, steps=GRID_SAMPLER_STEPS)
-            path = options.output_dir / f"samples_{int(opt_state['step']):06}.png"
-            plot_samples(path, pixels.reshape(-1, GRID_SAMPLES, *pixels.shape[1:]), captions)
+        previews.write(weights, int(opt_state["step"]))
         return pipeline.score(weights, task.val, QUICK_VALIDATION_EXAMPLES)
 
     def finish(result: Result) -> dict[str, float]:
@@ -66,18 +60,19 @@ def iris_job(options: IrisOptions) -> Job:
         accuracies = pipeline.score_shapes(weights) if options.data is None else {}
         return pipeline.score(weights, task.val) | accuracies
 
-    return job(
+    described = job(
         "iris",
         options,
         init,
         step,
         pipeline.initial_params,
-        lambda i: task.train.batch(order(i)[0]),
+        lambda i: task.train.batch(order(i)),
         {"model": asdict(config)} | task.described,
         evaluate=validate,
         finish=finish,
         predict=lambda params, batch: list(pipeline.latents(params, batch["condition"])),
     )
+    return replace(described, estimate_validation=previews.estimate_seconds)
 
 
 def _model_config(options: IrisOptions, task: ImageTask) -> IrisConfig:

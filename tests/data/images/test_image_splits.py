@@ -80,3 +80,12 @@ def test_latents_are_split_by_content(tmp_path):
     np.savez(tmp_path / "half.npz", latents=latents[:5].astype(np.float16), embeddings=text[5:10])
     train, _, _ = load_captioned(str(tmp_path / "all.npz"), str(tmp_path / "half.npz"), Encoders())
     assert set(train.rows % 40) == set(range(5, 40))
+
+
+def test_unique_captions_hold_out_a_useful_number_and_lose_no_word():
+    captions = [f"{i // 10} {i % 10}" for i in range(100)] + [f"rare{i}" for i in range(50)]
+    images = image_set(pixels(range(150)), captions)
+    train, held = split_rows(images)
+    assert len(held) == 15
+    assert {*" ".join(captions[i] for i in train).split()} == {*" ".join(captions).split()}
+    assert len(split_rows(images, version=1)[1]) == 1
