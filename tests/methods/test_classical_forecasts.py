@@ -73,6 +73,13 @@ def test_codes_and_zeros_before_a_launch_are_placeholders(rng):
     assert np.flatnonzero(placeholders(y)).tolist() == [*range(30), *range(40, 50)]
 
 
+def test_a_held_out_code_is_judged_by_the_values_before_it(rng):
+    y = rng.normal(20, 1, 60)
+    y[[3, 40]], y[50:] = 99, 98
+    assert np.flatnonzero(placeholders(y, 8)).tolist() == [3, 40]
+    assert not placeholders(y).any()
+
+
 def test_a_series_with_no_promotion_borrows_the_effect_of_its_kind(rng):
     kinds, offers = np.arange(12) % 2, (rng.random((12, 300, 1)) < 0.1) * 1.0
     offers[:2] = 0

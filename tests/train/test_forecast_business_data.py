@@ -4,16 +4,20 @@ import holidays
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import fnlab
 from fnlab.train.forecasting import training
+from fnlab.train.forecasting.calibration import Calibration
+from fnlab.train.forecasting.forecaster import REFITTED
 from fnlab.train.forecasting.options import ForecastOptions
 
 QUICK = {"num_steps": 2, "batch_size": 8, "width": 6, "heads": 1, "layers": 1, "output_dir": "run"}
 
 
 @pytest.fixture(autouse=True)
-def without_pictures(tmp_path, monkeypatch):
+def eager_and_without_pictures(tmp_path, monkeypatch):
+    monkeypatch.setenv("FNLAB_JIT", "off")
     monkeypatch.chdir(tmp_path)
     for name in ("plot_fans", "plot_calibration"):
         monkeypatch.setattr(training, name, lambda *args: None)
@@ -31,6 +35,8 @@ def test_counts_get_whole_quantiles_that_cover(rng):
     found = model.predict()
     assert (found.filter(like="q0") % 1 == 0).all(axis=None) and (found["q0.5"] == 0).all()
     assert found["q0.95"].median() == pytest.approx(np.quantile(counts, 0.95), abs=1)
+    busy = model.predict(frame * 20)  # Pooling does not pull an unlike series to the others.
+    assert busy["mean"].mean() > 12 * found["mean"].mean()
     assert model.summary["coverage_50"] == pytest.approx(0.5, abs=0.06)
     assert model.summary["test_crps"] < 0.85 * model.summary["linear_crps"]
 
@@ -104,3 +110,39 @@ def test_overfitting_a_short_series_is_not_called_divergence(rng):
     options = {"num_steps": 80, "width": 24, "dropout": 0, "lr": 0.03, "weight_decay": 0}
     summary = fnlab.train_model("forecast", frame, members=0, **QUICK | options).summary
     assert summary["val_loss"] > 3 * summary["first_100_loss"] and "unhealthy" not in summary
+
+
+def test_held_out_rows_decide_nothing_about_the_training_rows(rng):
+    days = pd.date_range("2023-01-01", periods=200, name="ds")
+    frame = pd.DataFrame(
+        {"y": rng.normal(20, 1, 200), "sky": rng.choice(["sun", "rain"], 200)}, days
+    )
+    frame["level"] = 1.0
+    frame.iloc[:10, 0], frame.iloc[50, 0] = 0, 99  # A launch and a code.
+    other = frame.copy()
+    other.iloc[150:160, 0], other.iloc[170, 0] = 0, 100  # These would make both look real.
+    other.iloc[150:, 1], other.iloc[150:, 2] = "snow", 2.0
+    tasks = []
+    for name, table in {"a.csv": frame, "b.csv": other}.items():
+        table.to_csv(name)
+        tasks.append(
+            training.load_task(ForecastOptions(data=name, past_covariates=("sky", "level")))
+        )
+    assert tasks[0].preparation == tasks[1].preparation
+    assert np.isnan(tasks[0].panel.values[[0, 50], 0]).all()
+    first, second = (task.inputs.batch(task.origins["train"]) for task in tasks)
+    torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_transformer_that_predicts_has_trained_on_the_latest_rows(rng, monkeypatch):
+    monkeypatch.setattr(training, "MIN_SHARE_TO_REFIT", 0)
+    y = np.where(np.arange(300) < 200, 1, 5) * rng.normal(size=300)
+    frame = pd.DataFrame({"y": y}, pd.date_range("2023-01-01", periods=300, name="ds"))
+    options = QUICK | {"num_steps": 20, "warmup_steps": 0, "horizon": 2, "context": 8}
+    model = fnlab.train_model("forecast", frame, members=0, **options)
+    model.final_calibration = Calibration()  # It trusts the transformer fully.
+    found, scores = model.predict(), model.evaluate()
+    (model.path / REFITTED).unlink()
+    without = model.predict()
+    assert model.evaluate() == scores and not np.allclose(found["mean"], without["mean"])
+    np.testing.assert_allclose(*(x["q0.9"] - x["mean"] for x in (found, without)), rtol=1e-5)

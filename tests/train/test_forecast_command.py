@@ -15,6 +15,12 @@ from fnlab.data.series import demand
 QUICK = ("--num_steps", 4, "--batch_size", 8, "--width", 12, "--layers", 1, "--context", 48)
 
 
+@pytest.fixture(autouse=True)
+def eager(monkeypatch):
+    """Tracing takes longer than these few steps."""
+    monkeypatch.setenv("FNLAB_JIT", "off")
+
+
 @pytest.fixture
 def train(command):
     def run(table, *args, folder="run"):
@@ -86,7 +92,8 @@ def test_the_test_rows_change_predictions_and_no_backtest(train, predict):
     assert all(name.startswith("refit.") for name in changed)
 
 
-def test_a_resumed_run_is_the_uninterrupted_one(train, command):
+def test_a_resumed_run_is_the_uninterrupted_one(train, command, monkeypatch):
+    monkeypatch.setenv("FNLAB_JIT", "trace")
     summary = train(demand(300), "--save_every", 2, "--loss", "quantile")
     command(
         "forecast", "--resume", "run/checkpoints/step_000000002.msgpack", "--output_dir", "again"
@@ -96,6 +103,8 @@ def test_a_resumed_run_is_the_uninterrupted_one(train, command):
         again.load()["params"], fnlab.Run("run").load()["params"], rtol=0, atol=0
     )
     assert again.summary()["test_crps"] == summary["test_crps"]
+    forecasts = (fnlab.load_model(folder).predict() for folder in ("run", "again"))
+    pd.testing.assert_frame_equal(*forecasts, check_exact=True)
 
 
 def test_known_covariates_move_the_forecast(train, predict):

@@ -15,34 +15,55 @@ NEIGHBOURS = 7  # A value is compared with the median of this many before it.
 SURPRISES = 49  # The usual surprise is the 80th percentile of this many earlier ones.
 FIRST_SURPRISES = 12  # These stand in for the surprises before the series began.
 SHIFT_STEPS = 3  # This many outliers in a row, on the same side, are a new level.
-MIN_ZEROS_BEFORE_LAUNCH = 6
+MIN_ZEROS_BEFORE_LAUNCH, MIN_VALUES_BESIDE_CODE = 6, 3
 NEVER = np.iinfo(np.int64).max
 
 
-def placeholders(values: np.ndarray) -> np.ndarray:
+def placeholders(values: np.ndarray, trained: int | None = None) -> np.ndarray:
     """Which values stand for no measurement at all.
 
     These are codes such as -9999 far outside the range of the other values, and the zeros before a
     launch. Leading zeros count as such if they last far longer than any later run of zeros.
+
+    Args:
+        values: One series, with NaN for a missing value.
+        trained: The number of training values, by default all. They are judged together. Each later
+            value is judged by those before it, so nothing depends on a later held-out value.
     """
-    coded = np.isin(values, CODES)
-    others = values[~coded & np.isfinite(values)]
-    if len(others) < FIRST_SURPRISES or not others.any():
-        return np.zeros(len(values), bool)
-    low, high = others.min(), others.max()
-    reach = max(high - low, abs(np.median(others)) / 2)
-    impossible = (values < 0) & (low >= 0)
-    found = coded & ((values < low - reach) | (values > high + reach) | impossible)
-    active = np.flatnonzero(~found & (abs(values) > 0))
-    later = values[active[0] :]
-    longest_pause = int(np.diff(np.flatnonzero(later), append=len(later)).max()) - 1
-    if active[0] >= max(MIN_ZEROS_BEFORE_LAUNCH, 4 * longest_pause) and len(active) > 1:
-        found[: active[0]] = True
+    trained = len(values) if trained is None else trained
+    found = _codes(values, trained)
+    active = np.flatnonzero((~found & (abs(values) > 0))[:trained])
+    if len(active) > 1:
+        later = values[active[0] : trained]
+        longest_pause = int(np.diff(np.flatnonzero(later), append=len(later)).max()) - 1
+        if active[0] >= max(MIN_ZEROS_BEFORE_LAUNCH, 4 * longest_pause):
+            found[: active[0]] = True
     return found
 
 
+def measured_span(values: np.ndarray) -> tuple[int, int]:
+    """The positions of a series' first and last values, without what may be placeholders."""
+    kept = np.flatnonzero(np.isfinite(values) & ~_codes(values, 0))
+    start = int(((abs(values) > 0) & ~np.isin(values, CODES)).argmax())
+    return start if start >= MIN_ZEROS_BEFORE_LAUNCH else int(kept[0]), int(kept[-1])
+
+
+def _codes(values: np.ndarray, trained: int) -> np.ndarray:
+    """Which values are among `CODES`, and far from the training values and all earlier ones."""
+    if not (coded := np.isin(values, CODES)).any():
+        return coded
+    others = np.where(coded, np.nan, values)
+    known = np.arange(len(values)).clip(trained - 1)  # The last position that each value may read.
+    low, high = np.fmin.accumulate(others)[known], np.fmax.accumulate(others)[known]
+    count = np.isfinite(others).cumsum()[known]
+    reach = np.maximum(high - low, abs(high + low) / 4)
+    reach *= np.maximum(1, FIRST_SURPRISES / count.clip(1))  # A few values understate the range.
+    is_far = (values < low - reach) | (values > high + reach) | ((values < 0) & (low >= 0))
+    return coded & is_far & (count >= MIN_VALUES_BESIDE_CODE) & (reach > 0)
+
+
 def find_outliers(
-    values: np.ndarray, lags: Sequence[int], tolerance: np.ndarray
+    values: np.ndarray, lags: Sequence[int], tolerance: np.ndarray, trained: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Find the values that are far from all that the earlier values suggest.
 
@@ -54,18 +75,20 @@ def find_outliers(
         values: One series, with NaN for a missing value.
         lags: The numbers of steps after which a peak may recur. The first is the season.
         tolerance: For each step, how many times the usual surprise an outlier exceeds.
+        trained: As for `placeholders`.
 
     Returns:
         The positions of the outliers, and for each the position of the value that confirms it, or
         `NEVER`.
     """
-    jumps, surprises = _surprises(values, lags[0])
+    jumps, surprises = _surprises(values, lags[0], trained)
     suspect = surprises > tolerance
     # Amounts are often skewed, so a high one must be surprising as a logarithm too.
     high_amount = suspect & (jumps > 0) & (np.fmin.accumulate(values) >= 0)
     if high_amount.any():
-        logs = np.log(values.clip(0) + values[values > 0][:FIRST_SURPRISES].min())
-        suspect &= ~high_amount | (_surprises(logs, lags[0])[1] > tolerance)
+        count = np.clip((values[:trained] > 0).sum(), 1, FIRST_SURPRISES)
+        logs = np.log(values.clip(0) + values[values > 0][:count].min())
+        suspect &= ~high_amount | (_surprises(logs, lags[0], trained)[1] > tolerance)
     places = np.flatnonzero(suspect)
 
     def recurs(lag: int) -> np.ndarray:
@@ -87,7 +110,9 @@ def find_outliers(
     return places, confirmed
 
 
-def _surprises(values: np.ndarray, season: int) -> tuple[np.ndarray, np.ndarray]:
+def _surprises(
+    values: np.ndarray, season: int, trained: int | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Each value less the median before it, and how unusual that is as a multiple of the usual.
 
     A value that is near the one a season earlier is not unusual.
@@ -100,6 +125,8 @@ def _surprises(values: np.ndarray, season: int) -> tuple[np.ndarray, np.ndarray]
     if (moved := sizes > 1e-9 * abs(values)).sum() >= FIRST_SURPRISES:
         usual = _earlier_percentile(sizes[moved], 80, SURPRISES, FIRST_SURPRISES)
         surprises[moved] = sizes[moved] / usual
+    if moved[:trained].sum() < FIRST_SURPRISES:  # Later held-out values would judge the first ones.
+        surprises[np.flatnonzero(moved)[:FIRST_SURPRISES]] = 0
     return jumps, surprises
 
 

@@ -71,9 +71,10 @@ class Predictive(NamedTuple):
     def quantiles(self, levels: list[float]) -> Tensor:
         """The quantiles, as float64 `[batch, horizon, len(levels)]`."""
         found = self.t.quantiles(levels)
-        places = (torch.tensor(levels) * POINTS - 0.5).clamp(0, POINTS - 1)
-        below, above = (self.points[:, x.long()] for x in (places.floor(), places.ceil()))
-        found[self.measured] = below.lerp(above, places.frac()).double()
+        # Between two points, take the outer one, so that an interval holds at least its share.
+        positions = np.round(np.array(levels) * POINTS, 6)
+        places = np.where(positions > POINTS / 2, np.floor(positions), np.ceil(positions) - 1)
+        found[self.measured] = self.points[:, places.astype(int).clip(0, POINTS - 1)].double()
         return found
 
     def scores(self, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fnlab.data.series import Framing, Panel
 from fnlab.data.series.clock import DAY, MONTH
@@ -49,7 +50,8 @@ class Adjusted(NamedTuple):
 def traits(panel: Panel, framing: Framing, preparation: Preparation) -> np.ndarray:
     """The standardised static covariates of each series, `[series, count]`."""
     static = np.array(preparation.static, int)
-    values = np.fmax.reduceat(panel.values[:, 1 + static], panel.starts[:-1])
+    series = np.repeat(np.arange(len(panel.names)), np.diff(panel.starts))
+    values = pd.DataFrame(panel.values[:, 1 + static]).groupby(series).first().to_numpy(float)
     means, spreads = (np.array(x)[static] for x in (framing.means, framing.spreads))
     return np.nan_to_num((values - means) / spreads)
 
@@ -101,10 +103,12 @@ def _without_outliers(
     usual = PRICE_TOLERANCE if framing.returns else TOLERANCE
     values, doubtful = panel.values[:, 0].copy(), []
     for i, rows in enumerate(map(panel.rows, range(len(panel.names)))):
-        events = (abs(known[rows] - known[rows].mean(0)) > 2 * known[rows].std(0) + 1e-9).any(1)
+        ends = [period[i].stop - rows.start for period in periods]
+        seen = known[rows][: max(1, ends[0])]
+        events = (abs(known[rows] - seen.mean(0)) > 2 * seen.std(0) + 1e-9).any(1)
         tolerance = usual * np.where(events, EVENT_LENIENCE, 1)
-        places, confirmed = find_outliers(values[rows], lags, tolerance)
-        for end in (period[i].stop - rows.start for period in periods):
+        places, confirmed = find_outliers(values[rows], lags, tolerance, ends[0])
+        for end in ends:
             confirmed[(places < end) & (confirmed >= end)] = NEVER
         values[rows][places[confirmed == NEVER]] = np.nan
         doubtful.append(rows.start + np.stack([places, confirmed], 1)[confirmed != NEVER])

@@ -76,5 +76,6 @@ def _minimise(
         constraints={"type": "eq", "fun": lambda weights: weights.sum() - 1},
     )
     # If one path is exact, the loss has a cusp there, which a gradient only comes near.
-    candidates = [np.array(prior), found.x.clip(0) / found.x.clip(0).sum(), *np.eye(len(prior))]
+    best = np.where(found.x > 1e-6, found.x, 0)
+    candidates = [np.array(prior), best / best.sum(), *np.eye(len(prior))]
     return min(candidates, key=lambda weights: objective(weights)[0]).tolist()

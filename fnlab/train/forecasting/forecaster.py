@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fnlab import optim
+from fnlab import checkpoint, optim
 from fnlab.core import ranges
 from fnlab.core.tree import Tree
 from fnlab.data import series
@@ -43,14 +43,15 @@ from fnlab.train.trained import TrainedModel
 from fnlab.train.values import converted
 
 CALIBRATION = "calibration.json"
+REFITTED = "checkpoints/refitted.msgpack"  # MRPT, after it has trained on all rows.
 SPARE_DAYS = 10  # More than any run of holidays.
 
 
 class Forecaster(TrainedModel):
     """A trained forecaster: a calibrated blend of MRPT, the combiner and classical methods.
 
-    Backtests use the parts that were fitted to the training rows. `predict` uses the copies of the
-    linear path and of the combiner that were fitted to all rows.
+    Backtests use the parts that were fitted to the training rows. `predict` takes its mean from
+    copies that were fitted to all rows.
 
     If the network diverged before any checkpoint, the linear path forecasts alone. That path is
     fitted before training, and training does not change it.
@@ -59,6 +60,9 @@ class Forecaster(TrainedModel):
         folder: The run's folder. Nothing else is needed.
         device: A device's name. `"auto"` is the accelerator if there is one.
         calibration: By default, those that the run chose when it finished.
+
+    Attributes:
+        step: The step of the checkpoint that the transformer's weights come from.
 
     Example:
         ```python
@@ -98,6 +102,7 @@ class Forecaster(TrainedModel):
         except DivergedError as error:
             warn(f"{error}. Until then, the linear path forecasts alone.")
             best, self.network_diverged = run.load(best=True), True
+        self.step = int(best["step"])
         last = best if recorded_fault(last := run.load()) else last
         return optim.ema_params(last["opt_state"]) | of_mrpt(optim.ema_params(best["opt_state"]))
 
@@ -139,9 +144,13 @@ class Forecaster(TrainedModel):
         panel, spreads = self.preparation.apply(panel), self.config["spreads"]
         inputs = Inputs(panel, self.framing, self.preparation, spreads=spreads, prior=self.prior)
         refitted = self.params | under(REFIT, self.params)
+        if self.summary and (self.path / REFITTED).exists():
+            refitted |= checkpoint.load(self.path / REFITTED, device=self.device)
 
         def forecast(origins: np.ndarray, batch: Batch) -> Predictive:
-            return self.final_calibration(self.paths(refitted, batch), batch)
+            # The calibration has measured the spreads of the backtest's copies, and of no others.
+            paths = self.paths(self.params, batch).with_means_of(self.paths(refitted, batch))
+            return self.final_calibration(paths, batch)
 
         return in_convention(predict(inputs, forecast, checked_levels(quantiles)), convention, data)
 
@@ -222,7 +231,9 @@ class Forecaster(TrainedModel):
         found = self.networks(params, batch)
         if not self.network_diverged:
             return found
-        return Paths(found.linear, found.linear, found.means[:, :0], found.spreads[:, :0])
+        return found._replace(
+            full=found.linear, means=found.means[:, :0], spreads=found.spreads[:, :0]
+        )
 
     def _task(self, data: Any, split: Any, reading: dict[str, Any]) -> Task:
         with as_path(self.config["data"] if data is None else data, write_table) as source:

@@ -32,12 +32,22 @@ class Paths(NamedTuple):
         means: `[batch, paths, horizon]`, the combiner's and then the classical forecasts.
         spreads: `[batch, paths, horizon]`, the combiner's and then that of ETS's latest errors.
             Without a combiner, both have no paths.
+        lengths: `[batch, 1]`, the number of values in each window's history.
     """
 
     linear: StudentT
     full: StudentT
     means: Tensor
     spreads: Tensor
+    lengths: Tensor
+
+    def with_means_of(self, other: Paths) -> Paths:
+        """These spreads and tails around the means of other forecasts of the same windows."""
+        linear, full = (
+            self.linear._replace(loc=other.linear.loc),
+            self.full._replace(loc=other.full.loc),
+        )
+        return self._replace(linear=linear, full=full, means=other.means)
 
 
 def concatenated[T](parts: Iterable[T]) -> T:
@@ -93,4 +103,5 @@ class Networks:
             spreads = torch.stack([size * log_spread.mean(1).exp(), batch["noise"]], 1)
         gain, offset = batch["gain"][:, None], batch["offset"][:, None]
         linear, full = with_effects(linear, batch), with_effects(full, batch)
-        return Paths(linear, full, means * gain + offset, spreads * gain)
+        lengths = batch["history"].isfinite().sum(1, keepdim=True)
+        return Paths(linear, full, means * gain + offset, spreads * gain, lengths)

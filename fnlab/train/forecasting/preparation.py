@@ -8,7 +8,8 @@ import numpy as np
 
 from fnlab.data.cache import digest
 from fnlab.data.series import Panel
-from fnlab.data.series.framing import Cuts
+from fnlab.data.series.framing import Cuts, rows_until
+from fnlab.data.series.windows import END
 from fnlab.methods.forecasting.outliers import placeholders
 from fnlab.train.forecasting.calendars import holiday_names
 from fnlab.train.forecasting.splits import own_cuts
@@ -37,14 +38,20 @@ class Preparation:
     holidays: Sequence[str] = ()
 
     @classmethod
-    def fit(cls, panel: Panel, calendars: Sequence[str] = ()) -> Preparation:
-        """The preparation that suits some series. It reads their covariates and times alone."""
-        categories = {}
-        for name, column in zip(panel.layout.covariates, panel.values.T[1:], strict=True):
+    def fit(cls, panel: Panel, cuts: Cuts, calendars: Sequence[str] = ()) -> Preparation:
+        """The preparation that suits some series.
+
+        It reads held-out values only of the covariates that are known in advance. A label that is
+        new there gets a column if one is left, so that `predict` can learn its effect.
+        """
+        ends = np.repeat(own_cuts(panel, cuts)[:, 0], np.diff(panel.starts))
+        is_training, categories = panel.utc <= ends, {}
+        for name, column in zip(panel.layout.covariates, _known(panel, is_training).T, strict=True):
             if name in (panel.layout.categorical or ()):
-                codes, counts = np.unique(column[np.isfinite(column)], return_counts=True)
+                codes, places = np.unique(column[np.isfinite(column)], return_inverse=True)
+                counts = np.bincount(places, is_training[np.isfinite(column)])
                 categories[name] = codes[np.argsort(-counts, stable=True)[:MAX_CATEGORIES]].tolist()
-        covariates = cls(categories=categories).expanded(panel).values[:, 1:]
+        covariates = _known(cls(categories=categories).expanded(panel), is_training)
         low, high = (f.reduceat(covariates, panel.starts[:-1]) for f in (np.fmin, np.fmax))
         return cls(
             categories=categories,
@@ -57,11 +64,16 @@ class Preparation:
     def of_run(cls, config: dict[str, Any]) -> Preparation:
         return cls(**config.get("preparation") or {"adjusts": False})
 
-    def apply(self, panel: Panel) -> Panel:
-        """The panel with numbers for its categories, and with placeholders as missing values."""
+    def apply(self, panel: Panel, ends: np.ndarray | None = None) -> Panel:
+        """The panel with numbers for its categories, and with placeholders as missing values.
+
+        `ends` is the result of `cuts`. Without it, every row counts as a training row.
+        """
         panel = self.expanded(panel)
-        spans = map(panel.rows, range(len(panel.names)))
-        missing = np.concatenate([placeholders(panel.values[rows, 0]) for rows in spans])
+        training = enumerate(rows_until(panel, END if ends is None else ends[:, 0]))
+        missing = np.concatenate(
+            [placeholders(panel.values[panel.rows(i), 0], x.stop - x.start) for i, x in training]
+        )
         if not (self.adjusts and missing.any()):
             return panel
         return with_targets(panel, np.where(missing, np.nan, panel.values[:, 0]))
@@ -88,6 +100,12 @@ class Preparation:
     def cuts(self, panel: Panel, cuts: Cuts) -> np.ndarray:
         """The last time of each period for each series, `[series, 3]`."""
         return own_cuts(panel, cuts) if self.adjusts else np.tile(cuts, (len(panel.names), 1))
+
+
+def _known(panel: Panel, is_training: np.ndarray) -> np.ndarray:
+    """The covariates, with NaN for what is not known when the training rows end."""
+    is_future = np.arange(len(panel.layout.covariates)) >= len(panel.layout.past_covariates)
+    return np.where(is_training[:, None] | is_future, panel.values[:, 1:], np.nan)
 
 
 def with_targets(panel: Panel, targets: np.ndarray) -> Panel:

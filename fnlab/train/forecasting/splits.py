@@ -4,6 +4,7 @@ import numpy as np
 
 from fnlab.data.series import Panel
 from fnlab.data.series.framing import Cuts
+from fnlab.methods.forecasting.outliers import measured_span
 
 MIN_TRAINING_SHARE = 0.5
 
@@ -19,8 +20,9 @@ def own_cuts(panel: Panel, cuts: Cuts) -> np.ndarray:
     share = min(MIN_TRAINING_SHARE, shared[0] / shared[2])
     found = []
     for rows in map(panel.rows, range(len(panel.names))):
-        times = panel.utc[rows][np.isfinite(panel.values[rows, 0])]
-        first, last = np.searchsorted(moments, times[[0, -1]])
+        first, last = np.searchsorted(
+            moments, panel.utc[rows][[*measured_span(panel.values[rows, 0])]]
+        )
         ends = shared - max(0, shared[2] - last - 1)
         if (span := ends[2] - first) > 0 and ends[0] - first < int(share * span):
             held_out = (shared[2] - shared) / (shared[2] - shared[0]) * (1 - share) * span

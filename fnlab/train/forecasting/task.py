@@ -58,9 +58,10 @@ class Task:
         **thinning: Any,
     ) -> None:
         self.source, self.framing, self.cuts = panel, framing, cuts
-        self.preparation = preparation or Preparation.fit(panel)
-        self.panel = panel = self.preparation.apply(panel)
-        self.inputs = Inputs(panel, framing, self.preparation, self.preparation.cuts(panel, cuts))
+        self.preparation = preparation or Preparation.fit(panel, cuts)
+        ends = self.preparation.cuts(panel, cuts)
+        self.panel = panel = self.preparation.apply(panel, ends)
+        self.inputs = Inputs(panel, framing, self.preparation, ends)
         self.windows = self.inputs.windows
         self.unadjusted = Windows(panel, framing, self.windows.cuts)  # It sets the scores' units.
         self.origins = {

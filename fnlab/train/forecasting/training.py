@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from fnlab import optim
+from fnlab import checkpoint, optim
 from fnlab.core import tree
 from fnlab.core.devices import find_device
 from fnlab.core.functional import functional
@@ -26,22 +26,21 @@ from fnlab.loop.run import Run
 from fnlab.methods.forecasting import forecast_loss
 from fnlab.models.mrpt import Mrpt, MrptConfig
 from fnlab.models.mrpt_combiner import CombinerConfig
-from fnlab.step.gradients import accumulate
-from fnlab.step.make_step import make_step
 from fnlab.train.configs import base_config, resumed_config
 from fnlab.train.forecasting.backtest import by_series, show
 from fnlab.train.forecasting.calibration import Calibration
 from fnlab.train.forecasting.combining import Combining
-from fnlab.train.forecasting.forecaster import CALIBRATION, Forecaster
+from fnlab.train.forecasting.forecaster import CALIBRATION, REFITTED, Forecaster
 from fnlab.train.forecasting.inputs import Inputs
 from fnlab.train.forecasting.options import READING_OPTIONS, ForecastOptions
 from fnlab.train.forecasting.output import to_csv
-from fnlab.train.forecasting.paths import COMBINER, NAMES, REFIT, of_mrpt, prefixed
+from fnlab.train.forecasting.paths import NAMES, REFIT, of_mrpt, prefixed, under
 from fnlab.train.forecasting.pictures import plot_calibration, plot_fans
 from fnlab.train.forecasting.preparation import Preparation
+from fnlab.train.forecasting.refitting import refitted_mrpt
+from fnlab.train.forecasting.steps import training_step
 from fnlab.train.forecasting.task import Task, parse_time
 from fnlab.train.jobs import job
-from fnlab.train.optimizers import optimizer, schedule
 from fnlab.train.options import listed
 
 
@@ -61,8 +60,7 @@ LENGTHS = {
 MIN_STEPS = 300
 SCORED_TRAINING_WINDOWS = 64
 LONG_SERIES = 5000  # With this many training values in a series, MRPT does as well alone.
-FUTURE_WIDENING = 1.03  # A blend errs a little more on new rows than on those that chose it.
-COMBINER_LR_GAIN, COMBINER_DECAY_GAIN = 0.3, 1.5  # Factors on --lr and on --weight_decay.
+MIN_SHARE_TO_REFIT = 0.01  # Of the transformer in the mean. Below it, training more changes little.
 COLUMN_ROLES = (
     "targets",
     "past_covariates",
@@ -89,14 +87,8 @@ def forecast_job(options: ForecastOptions) -> Job:
     mrpt_loss, combining = forecast_loss(apply, options.loss), _combining(options, task)
     if task.preparation.adjusts:
         params |= prefixed(f"{REFIT}linear.", task.refitted_linear.state_dict())
-    rules = {"learned": optimizer(options, model.is_hidden), "fitted": optim.freeze()}
     if combining:
         params, batches = params | combining.params, combining.batches(batches)
-        rate, decay = (
-            schedule(options, COMBINER_LR_GAIN),
-            COMBINER_DECAY_GAIN * options.weight_decay,
-        )
-        rules["stacked"] = optim.adamw(rate, *options.betas, weight_decay=decay)
 
     def loss_fn(params: Tree, batch: Tree, key: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         loss, metrics = mrpt_loss(of_mrpt(params), batch, key)
@@ -106,15 +98,7 @@ def forecast_job(options: ForecastOptions) -> Job:
         other = combining.loss(params, batch, key)
         return loss + (other - other.detach()), metrics | {"combiner_loss": other.detach()}
 
-    def group(name: str, param: Tensor) -> str:
-        name = name.removeprefix(REFIT)
-        return "fitted" if model.is_fitted(name) else "stacked" if COMBINER in name else "learned"
-
-    rule = optim.chain(optim.partition(rules, group), optim.track_ema(options.ema_decay))
-    init, step = make_step(
-        loss_fn, rule, gradient=accumulate(options.accum), precision=options.precision
-    )
-
+    init, step = training_step(options, loss_fn, combining is not None)
     (seen,) = task.plain_batches("train", SCORED_TRAINING_WINDOWS)
 
     def validate(params: Tree, opt_state: Tree) -> dict[str, float]:
@@ -134,7 +118,7 @@ def forecast_job(options: ForecastOptions) -> Job:
         | task.described,
         evaluate=validate,
         predict=lambda params, batch: apply(of_mrpt(params), batch["past"], batch["future"]),
-        finish=lambda result: _finish(task, options.output_dir or Path(), options.device),
+        finish=lambda result: _finish(task, options, model),
     )
     # On a short series the transformer soon overfits, which is no fault: its best weights are used.
     return replace(built, accuracy_score="train_score")
@@ -153,9 +137,11 @@ def load_task(options: ForecastOptions) -> Task:
     )
     _check_roles(panel, reading.get("categorical", ()), static)
     resumed, calendars = resumed_config(options), listed(options.holidays)
-    preparation = Preparation.of_run(resumed) if resumed else Preparation.fit(panel, calendars)
-    prepared = preparation.apply(panel)
-    ends = preparation.cuts(prepared, cuts)
+    preparation = (
+        Preparation.of_run(resumed) if resumed else Preparation.fit(panel, cuts, calendars)
+    )
+    ends = preparation.cuts(panel, cuts)
+    prepared = preparation.apply(panel, ends)
     framing = fit_framing(prepared, ends, returns=framing.returns or returns, **lengths)
     if base := base_config(options):
         # With the earlier run's window, all of its weights fit. This data may be too short for it.
@@ -227,9 +213,10 @@ def _with_length(options: ForecastOptions, windows: int) -> ForecastOptions:
     return replace(options, batch_size=batch_size, num_steps=steps)
 
 
-def _finish(task: Task, folder: Path, device: str) -> dict[str, Any]:
-    """Calibrate and backtest a run, write its table and pictures, and calibrate it to predict."""
-    forecaster = Forecaster(folder, device, Calibration())
+def _finish(task: Task, options: ForecastOptions, model: Mrpt) -> dict[str, Any]:
+    """Calibrate and backtest a run, write its table and pictures, and prepare it to predict."""
+    folder = options.output_dir or Path()
+    forecaster = Forecaster(folder, options.device, Calibration())
     paths = partial(forecaster.paths, forecaster.params)
     calibration, val_crps = task.validation.calibration(paths, task.training_sample)
     forecaster.calibration = calibration
@@ -240,8 +227,12 @@ def _finish(task: Task, folder: Path, device: str) -> dict[str, Any]:
     plot_calibration(folder / "calibration.png", errors)
 
     final = task.held_out("held_out").calibration(paths, task.training_sample)[0]
-    if forecaster.networks.config:
-        final = replace(final, widening=FUTURE_WIDENING * final.widening)
+    (folder / REFITTED).unlink(missing_ok=True)  # A resumed run may have one from its earlier end.
+    if task.preparation.adjusts and final.trust * final.weights[0] >= MIN_SHARE_TO_REFIT:
+        start = of_mrpt(forecaster.params | under(REFIT, forecaster.params))
+        checkpoint.save(
+            folder / REFITTED, refitted_mrpt(task, options, model, start, forecaster.step)
+        )
     has_effects = task.inputs.adjusted.prior is not None
     prior = (
         Inputs(task.panel, task.framing, task.preparation).adjusted.prior if has_effects else None

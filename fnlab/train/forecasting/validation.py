@@ -17,7 +17,7 @@ from fnlab.train.forecasting.calibration import (
     Calibration,
     Chunks,
     Forecast,
-    noisy_amounts,
+    usual_count,
 )
 from fnlab.train.forecasting.paths import Paths, concatenated
 
@@ -25,6 +25,8 @@ from fnlab.train.forecasting.paths import Paths, concatenated
 PERIODS = 4
 # With this many non-overlapping validation windows, half of the measured gain is believed.
 PRIOR_WINDOWS = 10
+# Held-out windows have shorter histories than a forecast from the data's end, and so err more.
+SHORT_HISTORY = 10.0
 MIN_RATIOS, RATIOS_PER_GROUP = 30, 2000  # In windows.
 HISTOGRAM_MARGIN = 1.002  # Histograms have the right support, so they win a near tie.
 
@@ -71,9 +73,12 @@ class Validation:
         if "noise" in batches[0] and any(batch["nonnegative"].any() for batch in batches):
             pairs = [*zip(parts, batches, strict=True), *((forecast(b), b) for _, b in earlier)]
             means = [(found.student_t(part).loc, batch) for part, batch in pairs]
-            for steadiness in (0.0, 0.5, 1.0):
-                if ratios := _fit_ratios(means, steadiness):
-                    measured = replace(found, ratios=ratios, steadiness=steadiness)
+            variants = [replace(found, steadiness=share) for share in (0.0, 0.5, 1.0)]
+            if (count := usual_count(batch for _, batch in pairs)) is not None:
+                variants.append(replace(found, steadiness=1.0, pooled_count=count))
+            for variant in variants:
+                if ratios := _fit_ratios(means, variant):
+                    measured = replace(variant, ratios=ratios)
                     tried.append((measured, crps(measured)))
         # Each window counts by its usual error, so that a few wild series do not decide for all.
         usual = tried[0][1].nanmean(1, keepdim=True)
@@ -113,6 +118,7 @@ class Validation:
 
     def _blend(self, found: Calibration, paths: Paths) -> Calibration:
         """Weight the means, then the spreads, and then set the tails and the intervals' width."""
+        found = replace(found, short_history=SHORT_HISTORY)
         means, spreads = found.stacked(paths)
         weights = mean_weights(self.y[:, None] - means, self.context, self.independent_windows)
         found = replace(found, weights=weights, widening=1.0, df=5.0)
@@ -149,14 +155,18 @@ class Validation:
         return float(whole**3 / (whole**2 + variance + 1e-30))
 
 
-def _fit_ratios(forecasts: Sequence[tuple[Tensor, Batch]], steadiness: float) -> Ratios | None:
+def _fit_ratios(
+    forecasts: Sequence[tuple[Tensor, Batch]], calibration: Calibration
+) -> Ratios | None:
     """The histograms of the noisy amounts among some means and their batches, if there are any."""
     found = []
     for loc, batch in forecasts:
-        measured, amount, noise = noisy_amounts(loc, batch, steadiness)
+        measured, amount, noise = calibration.noisy_amounts(loc, batch)
         values = (targets(batch) - batch["zero"]).clamp_min(0)
         found.append(torch.stack([values, amount, noise])[:, measured & ~values.isnan()])
     (values, means, noise), horizon = torch.cat(found, 1).numpy(), forecasts[0][0].shape[1]
     if len(values) < MIN_RATIOS * horizon:
         return None
-    return Ratios.fit(values, means, noise, RATIOS_PER_GROUP * horizon)
+    # Series that are alike enough to share a mean also share one histogram.
+    least = RATIOS_PER_GROUP * horizon if calibration.pooled_count is None else len(values)
+    return Ratios.fit(values, means, noise, least)
