@@ -17,7 +17,7 @@ from fnlab.compile.extraction import Extract
 from fnlab.compile.private import inductor, library
 from fnlab.compile.private.inductor import Kernel
 from fnlab.compile.replay import Replay
-from fnlab.compile.signature import tensor_metadata
+from fnlab.compile.signature import memory_layout, tensor_metadata
 from fnlab.core import settings
 from fnlab.core.cache import cached
 from fnlab.core.cpu import cpu_has_bf16
@@ -111,7 +111,7 @@ def key_of(stage: Extract) -> str:
     values = stage.input_values()
     if stage.piece.kind == "elementwise":  # Its kernel takes vectors of any length.
         return cache_key([], stage.source(), [(x.dtype, x.ndim > 0) for x in values])
-    return cache_key(values, stage.source(), makes_libraries(values))
+    return cache_key(values, stage.source(), [*map(memory_layout, values)], makes_libraries(values))
 
 
 def cache_key(inputs: Sequence[Tensor], *parts: object) -> str:

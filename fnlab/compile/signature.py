@@ -35,6 +35,11 @@ def tensor_metadata(x: Tensor) -> Hashable:
     """Return all about a tensor but its values. Strides decide whether `reshape` copies."""
     if not tracing.is_plain(x):
         return type(x), x.dtype, x.device, x.layout
+    return memory_layout(x)
+
+
+def memory_layout(x: Tensor) -> Hashable:
+    """Return all that a kernel assumes about a strided tensor, which may be a fake one."""
     return x.shape, x.dtype, x.device, None if x.is_contiguous() else x.stride()
 
 

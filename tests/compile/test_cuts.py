@@ -162,3 +162,14 @@ def test_one_optimizer_kernel_is_right_for_every_length():
         assert_close((*state, metrics), expected, equal_nan=True, atol=1e-5, rtol=1e-4)
     stages = fast.variant((*state, x), {}).program.block
     assert len({stage.kernel.key for stage in stages if stage.shape}) == 3
+
+
+@pytest.mark.compiled
+def test_equal_code_on_other_shapes_or_strides_gets_a_kernel_of_its_own():
+    def fn(x, y):
+        return x + y.T, (x * y.T).sum()
+
+    fast = fnlab.jit(fn)
+    for x in (torch.randn(6, 5), torch.randn(6, 3), torch.randn(3, 6).T):
+        y = torch.randn(x.shape[::-1])
+        assert_close(fast(x, y), fn(x, y))
