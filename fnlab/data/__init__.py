@@ -1,6 +1,6 @@
 """Reading text, images, time series and puzzles, splitting them, and making batches of them."""
 
-lazy from fnlab.data import series as series, sudoku as sudoku
+lazy from fnlab.data import pairs as pairs, series as series, sudoku as sudoku
 lazy from fnlab.data.batching import batches as batches, shuffled as shuffled
 lazy from fnlab.data.images.caption_embeddings import embed_captions as embed_captions
 lazy from fnlab.data.images.captioned import (

@@ -9,3 +9,4 @@ lazy from fnlab.models.nova import (
     SudokuNova as SudokuNova,
     TextNova as TextNova,
 )
+lazy from fnlab.models.pair_nova import PairNova as PairNova

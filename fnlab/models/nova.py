@@ -32,8 +32,8 @@ class NovaConfig:
             call of each.
         h_cycles: The number of cycles in a segment. Each ends with a high-level update.
         l_cycles: The number of low-level updates in a cycle.
-        mixer: How positions exchange information: `"attention"`, or for Sudoku also `"mlp"` or
-            `"units"`.
+        mixer: How positions exchange information: Text takes `"attention"`. Pairs also take
+            `"local"` and `"axial"`, and Sudoku `"axial"`, `"mlp"` and `"units"`.
         halting: `"logit"` for one halt logit, `"q"` for Q-values, or `"none"` for a fixed depth.
     """
 
@@ -46,7 +46,7 @@ class NovaConfig:
     halting: str = "logit"
 
     def __post_init__(self) -> None:
-        choices = {"rule": ("trm", "hrm"), "mixer": MIXERS, "halting": HALTING_VALUES}
+        choices = {"rule": ("trm", "hrm"), "mixer": (*MIXERS, "local"), "halting": HALTING_VALUES}
         for name, known in choices.items():
             if getattr(self, name) not in known:
                 raise ValueError(f"the {name} must be one of {', '.join(known)}")
@@ -100,18 +100,31 @@ class Nova(nn.Module):
         """A carry of zeros, in which each state is `[*shape, width]`."""
         return {z: torch.zeros(*shape, self.config.width, device=device) for z in ("z_L", "z_H")}
 
+    def segment_flops(self, positions: int) -> float:
+        """About how many operations a segment takes on an example with so many positions."""
+        config, size = self.config, sum(p.numel() for p in self.levels[0].parameters())
+        return 2 * size * positions * config.h_cycles * (config.l_cycles + 1)
+
     @staticmethod
     def is_hidden(name: str, leaf: Tensor) -> bool:
         """Whether a parameter is a hidden matrix, which the Muon optimizer suits."""
         return name.startswith("levels.") and leaf.ndim == 2
 
 
+def grid_halt(doubts: Tensor) -> Tensor:
+    """A grid's halting values, `[batch, values]`, from each position's doubts.
+
+    It takes a soft maximum over the positions, so that one uncertain position prevents halting.
+    """
+    return GRID_HALT_OFFSET - (4 * doubts).flatten(1, -2).logsumexp(1)
+
+
 class SudokuNova(Nova):
     """Nova for Sudoku, to train with `fnlab.methods.deep_supervision`.
 
     It reads `batch["inputs"]`, which is `[batch, 81]` with 0 for a blank. A segment's output is the
-    logits of each cell's digits, `[batch, 81, 9]`. With the mixer `"units"`, a position is one
-    digit in one cell. With the other mixers it is a cell.
+    logits of each cell's digits, `[batch, 81, 9]`. With the mixers `"units"` and `"axial"`, a
+    position is one digit in one cell. With the other mixers it is a cell.
 
     Args:
         config: The model's size and recurrence.
@@ -130,7 +143,9 @@ class SudokuNova(Nova):
     """
 
     def __init__(self, config: NovaConfig) -> None:
-        self.by_digit = config.mixer == "units"
+        if config.mixer not in MIXERS:
+            raise ValueError(f"the mixer for Sudoku must be one of {', '.join(MIXERS)}")
+        self.by_digit = config.mixer in ("units", "axial")
         self.positions = 729 if self.by_digit else 81
         super().__init__(config, 1 if self.by_digit else 9)
         self.embed = nn.Parameter(torch.randn(3 if self.by_digit else 10, config.width))
@@ -154,11 +169,7 @@ class SudokuNova(Nova):
         x = one_hot(kinds, len(self.embed)).float() @ self.embed
         carry = self.cycles(carry, x if self.places is None else x + self.places)
         logits = self.head(carry["z_H"]).reshape(given.shape) * 4
-        if self.halt is None:
-            return Segment(logits, carry)
-        # A soft maximum over the positions, so that one uncertain position prevents halting.
-        uncertainty = (4 * self.halt(carry["z_H"])).logsumexp(1)
-        return Segment(logits, carry, GRID_HALT_OFFSET - uncertainty)
+        return Segment(logits, carry, grid_halt(self.halt(carry["z_H"])) if self.halt else None)
 
 
 class TextNova(Nova):

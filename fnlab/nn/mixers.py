@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fnlab.nn.attention import attention
+from fnlab.nn.grid_mixers import AxialMixer
 from fnlab.nn.layers import MLP, linear, rms_norm
 
 
@@ -66,7 +67,22 @@ class ConstraintMixer(nn.Module):
         return h + self.mlp(rms_norm(h))
 
 
-MIXERS = {"units": ConstraintMixer, "mlp": MlpMixer, "attention": AttentionMixer}
+class AxialCandidates(AxialMixer):
+    """The general mixer of rows and columns, on the 729 candidates. It must find the boxes."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__(width, (9, 9))
+
+    def forward(self, h: Tensor) -> Tensor:
+        return super().forward(h.unflatten(1, (9, 9, 9))).flatten(1, 3)
+
+
+MIXERS = {
+    "units": ConstraintMixer,
+    "axial": AxialCandidates,
+    "mlp": MlpMixer,
+    "attention": AttentionMixer,
+}
 
 
 class GridStack(nn.Sequential):

@@ -36,8 +36,8 @@ OTHER_CELLS = re.compile(
 )
 TITLE = re.compile(r"[^0-9.]*(?:[0-9.][^0-9.]*){,40}")  # At most 40 digits and dots.
 ONLY_SUDOKU = (
-    "only 9x9 Sudoku can be trained as puzzles; to learn any other data as plain text, put it in a "
-    ".txt file and give --task text"
+    "puzzles other than 9x9 Sudoku need their answers, in the columns question and answer; to "
+    "learn data as plain text, put it in a .txt file and give --task text"
 )
 
 

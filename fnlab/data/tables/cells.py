@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice, takewhile, zip_longest
 from pathlib import Path
 
@@ -20,10 +21,10 @@ type Header = bool | Callable[[list[str]], bool]
 type Row = tuple[int, list[str]]  # A line's number and its cells.
 
 
-def read_cells(path: Path, header: Header) -> Iterator[pd.DataFrame]:
+def read_cells(path: Path, header: Header, strip: bool) -> Iterator[pd.DataFrame]:
     """Yield the rows below the header in batches, indexed by line."""
     if format_suffix(path) in EXCEL:
-        yield from _frames(_sheet_rows(path), header, separator=None)
+        yield from _frames(_sheet_rows(path), header, strip, separator=None)
         return
     with open_text(path, errors="replace") as file:
         if "\0" in file.read(200):
@@ -32,7 +33,10 @@ def read_cells(path: Path, header: Header) -> Iterator[pd.DataFrame]:
     with open_text(path) as file:
         top = list(islice(file, SEARCHED_ROWS))
         separator = _find_separator(top, otherwise="," if format_suffix(path) in CSV else " ")
-        yield from _frames(_split(chain(top, file), separator), header, separator)
+        # A space after every separator is spacing, also where a cell's other spaces are data.
+        is_spaced = all(f"{separator} " in line for line in top if separator in line)
+        rows = _split(chain(top, file), separator, skip_spaces=strip or is_spaced)
+        yield from _frames(rows, header, strip, separator)
 
 
 def _find_separator(lines: list[str], otherwise: str) -> str:
@@ -47,12 +51,13 @@ def _find_separator(lines: list[str], otherwise: str) -> str:
     return max(scores, key=scores.__getitem__, default=otherwise)
 
 
-def _split(lines: Iterable[str], separator: str) -> Iterator[Row]:
+def _split(lines: Iterable[str], separator: str, skip_spaces: bool) -> Iterator[Row]:
     # Unlike the parsers of pandas and Arrow, this one notices a quote that swallows later rows,
     # and counts the lines within a cell.
     line, latest = 1, ""
     remembered = (latest := text for text in lines)
-    reader = csv.reader(remembered, delimiter=separator, skipinitialspace=True, strict=True)
+    split = partial(csv.reader, delimiter=separator, skipinitialspace=skip_spaces)
+    reader = split(remembered, strict=True)
     while True:
         try:
             for cells in reader:
@@ -63,7 +68,7 @@ def _split(lines: Iterable[str], separator: str) -> Iterator[Row]:
             if reader.line_num > line or latest.count('"') % 2:
                 raise ValueError(f"line {line}: a quote is not closed") from None
             # Text after a closing quote belongs to the cell, as in a spreadsheet.
-            yield line, next(csv.reader([latest], delimiter=separator, skipinitialspace=True))
+            yield line, next(split([latest]))
             line += 1
 
 
@@ -80,7 +85,9 @@ def _sheet_rows(path: Path) -> Iterator[Row]:
         yield line, [f"{cell:.15g}" if isinstance(cell, float) else str(cell) for cell in cells]
 
 
-def _frames(rows: Iterator[Row], header: Header, separator: str | None) -> Iterator[pd.DataFrame]:
+def _frames(
+    rows: Iterator[Row], header: Header, strip: bool, separator: str | None
+) -> Iterator[pd.DataFrame]:
     rows = (row for row in rows if "".join(row[1]).strip())
     top = list(islice(rows, SEARCHED_ROWS))
     names: list[str] = []
@@ -90,9 +97,10 @@ def _frames(rows: Iterator[Row], header: Header, separator: str | None) -> Itera
     for batch in _batched(chain(top, rows)):
         lines, records = zip(*batch, strict=True)
         columns = [
-            pc.utf8_trim_whitespace(pa.array(cells, pa.large_string()))
+            pa.array(cells, pa.large_string())
             for cells in zip_longest(*records, [""] * len(names), fillvalue="")
         ]
+        columns = list(map(pc.utf8_trim_whitespace, columns)) if strip else columns
         frame = pa.table(columns, names=list(map(str, range(len(columns))))).to_pandas()
         frame = frame.iloc[:-1].set_axis(pd.Index(lines))
         if header:

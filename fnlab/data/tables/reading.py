@@ -26,7 +26,7 @@ PARQUET_BATCH_BYTES = 1 << 24
 
 
 def read_batches(
-    path: Path, columns: Sequence[str] | None = None, *, header: Header = True
+    path: Path, columns: Sequence[str] | None = None, *, header: Header = True, strip: bool = True
 ) -> Iterator[pd.DataFrame]:
     """Read a table a few megabytes at a time. A workbook or a `.json` document is loaded whole.
 
@@ -41,6 +41,7 @@ def read_batches(
         header: For delimited files and workbooks. If true, the first row below any title names the
             columns. A function is given each row's cells, and picks the header by returning true.
             If false, every row is data, and the columns are named `"0"`, `"1"` and so on.
+        strip: If false, the cells of delimited files and workbooks keep the spaces at their ends.
 
     Yields:
         Frames that are not empty, indexed by line in the file, or else by row, counting from 1.
@@ -51,7 +52,7 @@ def read_batches(
     """
     for file in table_files(path):
         with naming_errors(file):
-            for frame in _frames(file, columns, header):
+            for frame in _frames(file, columns, header, strip):
                 require_distinct(frame.columns)
                 yield frame if columns is None else frame.filter(items=list(columns))
 
@@ -66,7 +67,7 @@ def read_table(
 
 
 def read_rows(
-    path: Path, columns: Sequence[str] | None = None, *, header: Header = True
+    path: Path, columns: Sequence[str] | None = None, *, header: Header = True, strip: bool = True
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield the rows of `read_batches` one by one, each as its line and a dict of Python values.
 
@@ -78,7 +79,7 @@ def read_rows(
                 for line, row in read_objects(file):
                     yield line, row if columns is None else {k: row[k] for k in columns if k in row}
             continue
-        for frame in read_batches(file, columns, header=header):
+        for frame in read_batches(file, columns, header=header, strip=strip):
             names = list(frame.columns)
             cells = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
             for line, values in zip(frame.index.tolist(), cells, strict=True):
@@ -90,7 +91,9 @@ def require_distinct(names: Iterable[str]) -> None:
         raise ValueError(f"two columns are named {twice[0]!r}")
 
 
-def _frames(path: Path, columns: Sequence[str] | None, header: Header) -> Iterator[pd.DataFrame]:
+def _frames(
+    path: Path, columns: Sequence[str] | None, header: Header, strip: bool
+) -> Iterator[pd.DataFrame]:
     if format_suffix(path) in PARQUET:
         yield from _parquet_frames(path, columns)
     elif format_suffix(path) in JSON:
@@ -98,7 +101,7 @@ def _frames(path: Path, columns: Sequence[str] | None, header: Header) -> Iterat
             lines, rows = zip(*batch, strict=True)
             yield pd.DataFrame(list(rows), pd.Index(lines), dtype=object)
     else:
-        yield from read_cells(path, header)
+        yield from read_cells(path, header, strip)
 
 
 def _parquet_frames(path: Path, columns: Sequence[str] | None) -> Iterator[pd.DataFrame]:

@@ -1,6 +1,7 @@
-"""Puzzles or text that are given in memory, as a file that `--data` reads."""
+"""Pairs, puzzles or text that are given in memory, as a file that `--data` reads."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,82 @@ import numpy as np
 import torch
 lazy import pandas as pd
 
+from fnlab.data.pairs import holds_pairs
 from fnlab.data.sudoku.spelling import COMMENT, GRID
 from fnlab.train.text.in_memory import write_text
 
 EXPECTED = "give each puzzle as a string of 81 cells, or as 81 or 9 by 9 digits, with 0 for a blank"
 
 
-def write_text_or_puzzles(data: Any, folder: Path) -> Path:
+def write_data(data: Any, folder: Path) -> Path:
+    """Write the data as pairs if that is what it holds, and otherwise as text or puzzles."""
+    if isinstance(data, Iterable) and not hasattr(data, "__len__"):
+        data = list(data)
+    if _may_be_pairs(data):
+        if holds_pairs(path := write_pairs(data, folder)) or isinstance(data, Mapping):
+            return path
+        path.unlink()
+    return _write_text_or_puzzles(data, folder)
+
+
+def write_pairs(data: Any, folder: Path) -> Path:
+    """Write a line of JSON for each pair, each dict, or each row of a table or a dict of arrays."""
+    if isinstance(data, pd.DataFrame):
+        data = data.to_dict("records")
+    elif isinstance(data, Mapping):
+        is_arc = "train" in data
+        data = [data] if is_arc else [dict(zip(data, x, strict=True)) for x in _rows_of(data)]
+    rows = [x if isinstance(x, Mapping) else _as_row(x) for x in _items(data)]
+    path = folder / ("pairs.json" if rows and "train" in rows[0] else "pairs.jsonl")
+    lines = [json.dumps(row, default=_as_json) for row in rows]
+    text = f"[{','.join(lines)}]" if path.suffix == ".json" else "\n".join(lines)
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def write_questions(data: Any, folder: Path) -> Path:
+    """Write questions that have no answers."""
+    if not isinstance(data, pd.DataFrame | Mapping):
+        data = [x if isinstance(x, Mapping) else {"input": x} for x in _items(data)]
+    return write_pairs(data, folder)
+
+
+def _may_be_pairs(data: Any) -> bool:
+    if isinstance(data, pd.DataFrame | Mapping):
+        return True
+    if isinstance(data, str) or not isinstance(data, Iterable) or getattr(data, "ndim", 1) == 0:
+        return False
+    return all(isinstance(x, Mapping) or _is_pair(x) for x in data)
+
+
+def _is_pair(item: Any) -> bool:
+    is_sequence = isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
+    return is_sequence and len(item) == 2
+
+
+def _as_row(item: Any) -> dict[str, Any]:
+    if not _is_pair(item):
+        raise ValueError(f"give each pair as (question, answer), not as {str(item)[:40]}")
+    return {"input": item[0], "output": item[1]}
+
+
+def _items(data: Any) -> Iterable[Any]:
+    if isinstance(data, str) or not isinstance(data, Iterable):
+        raise ValueError(f"give a path or a list, also for a single item, not {str(data)[:40]!r}")
+    return data
+
+
+def _rows_of(columns: Mapping[str, Any]) -> Iterable[tuple[Any, ...]]:
+    if len({len(list(_items(column))) for column in columns.values()}) != 1:
+        raise ValueError("the questions and the answers must be equally many")
+    return zip(*columns.values(), strict=True)
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _write_text_or_puzzles(data: Any, folder: Path) -> Path:
     """Write text as text, and anything else as puzzles."""
     if isinstance(data, pd.DataFrame):
         return write_puzzles(data, folder)

@@ -1,18 +1,18 @@
-"""Nova's options, presets and commands. This module loads without torch."""
+"""Nova's options and presets. This module loads without torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from fnlab.core import ranges
 from fnlab.train.options import preset
-from fnlab.train.system import Command
-from fnlab.train.text.options import EvaluateText, SampleText, TextOptions
-lazy from fnlab.data.sudoku import holds_puzzles, read_puzzles, to_lines
-lazy from fnlab.loop.console import warn
-lazy from fnlab.train.trained import TrainedModel
+from fnlab.train.text.options import TextOptions
+lazy from fnlab.data.pairs import holds_pairs
+lazy from fnlab.data.sudoku import holds_puzzles
 
+type TaskName = Literal["pairs", "sudoku", "text", "custom"]
+
+TEXT_ONLY = ("tokenizer", "vocab_size", "text_field", "token_dtype", "context")
 HRM_RECIPE = {
     "rule": "hrm",
     "update": "accumulate",
@@ -45,12 +45,28 @@ SUDOKU_RECIPE = {
     "warmup_steps": 30,
     "betas": (0.9, 0.95),
 }
+# What is None here is chosen with the mixer, once the pairs have been read.
+PAIR_RECIPE = SUDOKU_RECIPE | {
+    "mixer": None,
+    "width": None,
+    "max_segments": None,
+    "eval_segments": None,
+    "l_cycles": 1,
+    "lr": 5e-3,
+    "muon_gain": 2.0,
+}
 PRESETS_BY_TASK: dict[str, dict[str, dict[str, Any]]] = {
     "text": {
         "nova-tiny": {},
         "nova-small": {"width": 256, "layers": 2, "context": 256, "num_steps": 5000, "lr": 5e-3},
         "reference": HRM_RECIPE,
     },
+    "pairs": {
+        "nova-tiny": PAIR_RECIPE,
+        "nova-small": PAIR_RECIPE
+        | {"width": 128, "layers": 2, "batch_size": 64, "num_steps": 40_000, "lr": 3e-3},
+    },
+    "custom": {"nova-tiny": PAIR_RECIPE | {"width": 32, "max_segments": 8}},
     "sudoku": {
         "nova-tiny": SUDOKU_RECIPE,
         "nova-small": SUDOKU_RECIPE
@@ -59,19 +75,23 @@ PRESETS_BY_TASK: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 
-def chosen_task(given: Mapping[str, Any]) -> Literal["text", "sudoku"]:
-    """The `task` among these options, or else the one that their `data` suits."""
+def chosen_task(given: Mapping[str, Any]) -> TaskName:
+    """The `task` among these options, or else the one that they and their `data` suit."""
     if given.get("task"):
         return given["task"]
-    may_be_puzzles = given.get("data") and not given.get("text_field")
-    return "sudoku" if may_be_puzzles and holds_puzzles(given["data"]) else "text"
+    if not (data := given.get("data")):
+        is_changed = (given.get(x) not in (None, getattr(NovaOptions, x)) for x in TEXT_ONLY)
+        return "text" if any(is_changed) or given.get("config") == "reference" else "sudoku"
+    if given.get("text_field"):
+        return "text"
+    return "pairs" if holds_pairs(data) else "sudoku" if holds_puzzles(data) else "text"
 
 
 @dataclass(frozen=True, kw_only=True)
 class NovaOptions(TextOptions):
-    """Train Nova. `evaluate DIR` scores a run, `sample DIR` writes and `solve DIR` answers puzzles.
+    """Train Nova. `evaluate DIR` scores a run, `sample DIR` writes and `solve DIR` answers.
 
-    The defaults shown are for text. `--task sudoku` has its own.
+    The defaults shown are for text. Pairs and Sudoku have their own.
     """
 
     SHAPE_OPTIONS = (
@@ -82,6 +102,7 @@ class NovaOptions(TextOptions):
         "mixer",
         "rule",
         "halting",
+        "grid_width",
     )
     INHERITED_OPTIONS = (
         "context",
@@ -93,13 +114,13 @@ class NovaOptions(TextOptions):
         "confidence",
         "stablemax",
     )
-    VAL_LOSS_OPTIONS = (*TextOptions.VAL_LOSS_OPTIONS, "task")
+    VAL_LOSS_OPTIONS = (*TextOptions.VAL_LOSS_OPTIONS, "task", "symmetries", "fixed_symbols")
     REPLACES = frozendict(epochs="num_steps")
 
-    task: Literal["text", "sudoku"] | None = None
-    """What to learn. By default sudoku if --data looks like puzzles, and else text."""
+    task: Literal["pairs", "sudoku", "text", "custom"] | None = None
+    """What to learn. By default, what --data holds. custom is a task that is written in Python."""
     data: str | None = None
-    """Text as for the agent, or a file of puzzles. By default, built-in text or puzzles."""
+    """Pairs of a question and an answer, Sudoku puzzles or text. By default, generated Sudoku."""
     config: str = "nova-tiny"
     """The preset: nova-tiny or nova-small. For text there is also reference: HRM with AdamW."""
     epochs: float | None = None
@@ -114,14 +135,15 @@ class NovaOptions(TextOptions):
     """Decoupled weight decay, on every parameter with two or more dimensions."""
     warmup_steps: int = 10
     """Steps during which the learning rate rises to its peak."""
-    width: int = 128
+    width: int | None = 128
     """The hidden size."""
     layers: int = 1
     """The number of blocks in the network of each level."""
     context: int = 64
     """Tokens in a window of text."""
-    mixer: Literal["attention", "mlp", "units"] = "attention"
-    """How positions exchange information. mlp and units are for puzzles only."""
+    mixer: Literal["attention", "local", "axial", "mlp", "units"] | None = "attention"
+    """How positions exchange information. Pairs take attention, local or axial, by default as
+    suits them. Sudoku takes any but local."""
     rule: Literal["trm", "hrm"] = "trm"
     """trm has one network, with gradients through the last cycle. hrm has two, with gradients
     through the last call of each."""
@@ -129,7 +151,7 @@ class NovaOptions(TextOptions):
     """High-level cycles in a segment."""
     l_cycles: int = 1
     """Low-level calls in each high-level cycle."""
-    max_segments: int = 2
+    max_segments: int | None = 2
     """The most segments that an example runs in training."""
     eval_segments: int | None = None
     """The most segments that an example runs after training. By default, --max_segments."""
@@ -149,6 +171,13 @@ class NovaOptions(TextOptions):
     """The fraction of training puzzles that get no extra clues."""
     most_clues: int = 45
     """The other training puzzles are filled in to a random number of clues, up to this."""
+    grid_width: int | None = None
+    """The width of grids that are written in one line, or 0 for sequences. By default, squares are
+    recognised."""
+    symmetries: tuple[str, ...] = ()
+    """Changes that keep a pair right, and are applied at random: flips, turns or relabel."""
+    fixed_symbols: tuple[str, ...] = ()
+    """Symbols that relabel leaves alone, such as a background."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -157,6 +186,12 @@ class NovaOptions(TextOptions):
         ranges.require_at_least(1, **self.flags("max_segments", "eval_segments"))
         ranges.require_positive(**self.flags("epochs", "confidence"))
         ranges.require_fraction(**self.flags("confidence", "ema_decay"))
+        ranges.require_at_least(0, **self.flags("grid_width"))
+        is_for_pairs = self.symmetries or self.fixed_symbols or self.grid_width is not None
+        if is_for_pairs and self.task in ("sudoku", "text"):
+            raise ValueError(
+                f"--symmetries, --fixed_symbols and --grid_width are for pairs, not for {self.task}"
+            )
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,63 +201,9 @@ class NovaOptions(TextOptions):
     @classmethod
     def inherited(cls, config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         """A model of text would otherwise learn a file of puzzles as if it were text."""
-        if config["task"] == "text" and chosen_task(given) == "sudoku":
+        if config["task"] == "text" and given.get("data") and chosen_task(given) != "text":
             raise ValueError(
                 f"{given['init_from']} was trained on text, and its weights do not fit a model of "
                 "puzzles: leave out --init_from"
             )
         return super().inherited(config, given)
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvaluateNova(EvaluateText):
-    """Score a run: text in nats per byte, and puzzles by the fraction that are wholly right."""
-
-    data: Path | None = None
-    """Text or puzzles to score, all of them. By default, the run's validation split."""
-    max_segments: int | None = None
-    """The most segments that an example runs. By default, the run's --eval_segments."""
-
-    def execute(self, model: Any) -> None:
-        if self.text_field:
-            _require_task(model, "text")
-        super().execute(model)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SampleNova(SampleText):
-    """Continue a prompt with a run's best weights."""
-
-    def execute(self, model: Any) -> None:
-        _require_task(model, "text")
-        super().execute(model)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Solve(Command):
-    """Answer puzzles with the network alone, and say which answers break the rules."""
-
-    data: Path
-    """The puzzles. Any solutions in the file are ignored."""
-    out: Path | None = None
-    """A new file for the answers, one on each line. By default they go to standard output."""
-    max_segments: int | None = None
-    """The most segments that a puzzle runs. By default, the run's --eval_segments."""
-
-    def execute(self, model: Any) -> None:
-        _require_task(model, "sudoku")
-        puzzles, wrong_lines = read_puzzles(self.data), []
-        batches = model.answer_in_batches(puzzles, self.max_segments)
-        with self.output(self.out) as out:
-            for answers, lines in batches:
-                out.write(to_lines(answers))
-                wrong_lines += lines
-        warn(f"{len(puzzles) - len(wrong_lines):,} of {len(puzzles):,} answers keep the rules.")
-        if wrong_lines:
-            lines = " ".join(map(str, wrong_lines))
-            warn(f"These lines of {self.data} got an answer that breaks them: {lines}")
-
-
-def _require_task(model: TrainedModel, task: str) -> None:
-    if (trained_on := model.config["task"]) != task:
-        raise ValueError(f"{model.path} was trained on {trained_on}, and this is for {task}")

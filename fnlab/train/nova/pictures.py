@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,11 +22,16 @@ def plot_accuracy(
         for name, (depth, solved) in curves.items():
             counts = np.bincount(depth[solved], minlength=max_segments + 1)[1:].cumsum()
             axes.plot(segments, 100 * counts / len(solved), label=name)
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.set(xlabel="segments", ylabel="grids right and halted, %", ylim=(0, 101))
-        axes.grid(alpha=0.3)
-        axes.legend()
+        segments_axis(axes, "grids right and halted, %")
+
+
+def segments_axis(axes: Any, label: str) -> None:
+    """Label a plot of percentages against a number of segments."""
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel="segments", ylabel=label, ylim=(0, 101))
+    axes.grid(alpha=0.3)
+    axes.legend()
 
 
 def plot_filling(path: Path, puzzle: Puzzles, beliefs: Sequence[np.ndarray]) -> None:

@@ -1,5 +1,8 @@
 """Nova on Sudoku: puzzles to train on, and answers from the network alone."""
 
+import math
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,26 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnlab.compile.costs import is_worth_compiling
-from fnlab.core import tree
-from fnlab.core.devices import device_of
-from fnlab.core.functional import functional
 from fnlab.core.tree import Tree
 from fnlab.data import sudoku
 from fnlab.data.shards import split_shards
 from fnlab.data.sudoku import Puzzles
 from fnlab.data.sudoku.reader import puzzle_files
-from fnlab.methods.deep_supervision import Answer, Recurrence, Score, Solver, classification
+from fnlab.loop.console import say
+from fnlab.methods.deep_supervision import Answer, Score, Solver
 from fnlab.models.nova import SudokuNova
 from fnlab.train.configs import Config, describe_split, resumed_config, splits_by_content
+from fnlab.train.nova.options import NovaOptions
 from fnlab.train.nova.pictures import plot_accuracy, plot_filling
+from fnlab.train.nova.reasoner import Reasoner, network_config
+from fnlab.train.nova.task import Task, with_epochs
 from fnlab.train.options import TrainOptions
 
 EASY_CLUES = 36
-CPU_SLOTS, ACCELERATOR_SLOTS = 8, 512
-TYPICAL_SEGMENTS = 32  # What a puzzle is expected to run, if it may run that many.
-EAGER_SLOWDOWN = 4  # Narrow layers run eagerly at about a quarter of the rate of large matmuls.
 SHOWN_PUZZLES = 2
+QUICK_VALIDATION_PUZZLES = 256
 
 
 def scored_files(path: Path | str) -> list[Path]:
@@ -35,7 +36,7 @@ def scored_files(path: Path | str) -> list[Path]:
     return held_out or files
 
 
-class SudokuTask:
+class SudokuData:
     """Puzzles, split for training and validation. `stored` is the config of a run to score."""
 
     def __init__(self, options: TrainOptions, stored: Config | None = None) -> None:
@@ -60,29 +61,48 @@ class SudokuTask:
         )
 
 
-class SudokuReasoner:
-    """A `SudokuNova` with its loss and its halting rule. `cache_key` is as for `jit`."""
+class SudokuTask(Task):
+    """Sudoku from the user's files, or generated."""
 
-    def __init__(
-        self,
-        model: SudokuNova,
-        max_segments: int,
-        confidence: float,
-        stablemax: bool,
-        cache_key: str | None = None,
-    ) -> None:
-        self.model, self.max_segments, self.stablemax = model, max_segments, stablemax
-        self.initial_params, apply = functional(model)
-        self.recurrence = Recurrence(apply, model.start, confidence=confidence)
-        self.planned_puzzles = 0  # How many a training run will answer in all of its validations.
-        self.solvers = {
-            (on_cpu, many): Solver(self.recurrence, slots=slots, compile=many, cache_key=cache_key)
-            for on_cpu, slots in ((True, CPU_SLOTS), (False, ACCELERATOR_SLOTS))
-            for many in (False, True)
-        }
+    reasoner: SudokuReasoner
+    accuracy_score = "solved"
+
+    def __init__(self, options: NovaOptions) -> None:
+        data = SudokuData(options)
+        say(data)
+        steps = options.num_steps or (10_000 if options.data else 2000)
+        options = replace(
+            options, batch_size=options.batch_for(16, len(data.train)), num_steps=steps
+        )
+        self.options = options = with_epochs(options, len(data.train))
+        self.reasoner, self.described = SudokuReasoner(options), data.described
+        self.val, self.sample = data.val, data.val[:QUICK_VALIDATION_PUZZLES]
+        validations = math.ceil((options.num_steps or steps) / options.eval_every)
+        self.reasoner.planned_examples = validations * len(self.sample) + 2 * len(self.val)
+        settings = options.given("batch_size", "seed", "most_clues", "given_share")
+        self._batch = sudoku.puzzle_batches(data.train, **settings)
+
+    def batch(self, step: int) -> dict[str, Tensor]:
+        return self._batch(step)
+
+    def validate(self, params: Tree) -> Mapping[str, Any]:
+        return self.reasoner.scores(params, self.sample, self.options.max_segments)
+
+    def finish(self, params: Tree) -> Mapping[str, Any]:
+        return self.reasoner.final_scores(params, self.val, self.options.output_dir)
+
+
+class SudokuReasoner(Reasoner):
+    """A new `SudokuNova`."""
+
+    def __init__(self, options: NovaOptions) -> None:
+        super().__init__(SudokuNova(network_config(options)).eval(), options)
 
     def score(self, logits: Tensor, batch: dict[str, Tensor]) -> Score:
-        return classification(logits, batch["targets"] - 1, stablemax=self.stablemax)
+        return super().score(logits, {"targets": batch["targets"] - 1})
+
+    def segment_flops(self, params: Tree, data: Mapping[str, Any]) -> float:
+        return self.model.segment_flops(self.model.positions)
 
     def answer(
         self,
@@ -92,22 +112,8 @@ class SudokuReasoner:
         halting: bool = True,
         total: int = 0,
     ) -> Answer:
-        """The logits `[puzzles, 81, 9]` and the depth of each of the grids `[puzzles, 81]`.
-
-        If the grids are a part of a larger job, `total` is its number of puzzles. That decides
-        whether to compile.
-        """
-        config, device = self.model.config, device_of(params)
-        calls = config.h_cycles * (config.l_cycles + 1) / config.num_networks
-        flops = 2 * tree.size(params) * self.model.positions * calls
-        segments = min(max_segments or self.max_segments, TYPICAL_SEGMENTS)
-        segments *= max(len(grids), total, self.planned_puzzles)
-        compiles = is_worth_compiling(EAGER_SLOWDOWN * flops * segments, device)
-        solver = self.solvers[device.type == "cpu", compiles]
-        return solver(params, {"inputs": grids}, max_segments or self.max_segments, halting)
-
-    def predict(self, params: Tree, batch: dict[str, Tensor]) -> Tensor:
-        return self.answer(params, batch["inputs"].cpu().numpy(), self.max_segments).output
+        """The logits `[puzzles, 81, 9]` and the depth of each of the grids `[puzzles, 81]`."""
+        return self.solve(params, {"inputs": grids}, max_segments, halting, total)
 
     def scores(
         self, params: Tree, puzzles: Puzzles, max_segments: int | None = None

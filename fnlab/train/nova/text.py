@@ -1,35 +1,65 @@
 """Nova on text: each token is predicted at the segment where it halts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fnlab.core import tree
-from fnlab.core.devices import device_of
-from fnlab.core.functional import functional
+from fnlab.core.devices import device_of, find_device
 from fnlab.core.tree import Tree
-from fnlab.methods.deep_supervision import Recurrence, Score, classification
+from fnlab.data.text.tokenizer import Tokenizer
+from fnlab.loop.console import say
+from fnlab.loop.run import Run
 from fnlab.methods.deep_supervision.scores import stablemax_logits
 from fnlab.models.nova import TextNova
 from fnlab.nn.windowed import document_starts, next_start
+from fnlab.train.nova.options import NovaOptions
+from fnlab.train.nova.reasoner import Reasoner, network_config
+from fnlab.train.nova.task import Task, load_weights, with_epochs
+from fnlab.train.text.task import TextTask
 
 
-class TextReasoner:
-    """A `TextNova` with its loss and halting rule, as the functions that score and sample text."""
+class NextTokenTask(Task):
+    """Predicting the next token of a text."""
 
-    def __init__(self, model: TextNova, max_segments: int, confidence: float, stablemax: bool):
-        self.model, self.max_segments, self.stablemax = model, max_segments, stablemax
-        self.initial_params, self.apply = functional(model)
-        self.recurrence = Recurrence(self.apply, model.start, per_token=True, confidence=confidence)
+    reasoner: TextReasoner
+
+    def __init__(self, options: NovaOptions) -> None:
+        self.text = text = TextTask(options, options.context)
+        say(text)
+        options = text.with_length(options, batch_size=12, num_steps=1200, max_epochs=4)
+        self.options = options = with_epochs(options, len(text.train) // options.context)
+        self.reasoner, self.windows = TextReasoner(options, text.tokenizer), text.batches(options)
+        self.described = text.described | {"model": options.given("context")}
+
+    def batch(self, step: int) -> dict[str, Tensor]:
+        return self.reasoner.batch(self.windows(step))
+
+    def validate(self, params: Tree) -> Mapping[str, Any]:
+        return self.text.quick_scores(self.reasoner.losses, params)
+
+    def finish(self, params: Tree) -> Mapping[str, Any]:
+        options, reasoner = self.options, self.reasoner
+        assert options.output_dir
+        best = tree.to(load_weights(options, Run(options.output_dir)), find_device(options.device))
+        self.text.show_sample(reasoner.decode, best)
+        scores = self.text.final_scores(reasoner.losses, best)
+        return scores | reasoner.depth_scores(best, self.text.validation_sample())
+
+
+class TextReasoner(Reasoner):
+    """A new `TextNova`, as the functions that score and sample text."""
+
+    def __init__(self, options: NovaOptions, tokenizer: Tokenizer) -> None:
+        config = network_config(options)
+        model = TextNova(config, tokenizer.vocab_size, options.context, tokenizer.separator)
+        super().__init__(model.eval(), options, per_token=True)
 
     @staticmethod
     def batch(rows: Tensor) -> dict[str, Tensor]:
         return {"inputs": rows[:, :-1], "targets": rows[:, 1:]}
-
-    def score(self, logits: Tensor, batch: dict[str, Tensor]) -> Score:
-        return classification(logits, batch["targets"], stablemax=self.stablemax)
 
     def by_segment(self, params: Tree, rows: Tensor, halting: bool = True) -> tuple[Tensor, Tensor]:
         """Each target's loss after each segment, `[segments, batch, length]`, and its depth."""

@@ -1,4 +1,4 @@
-"""A trained Nova, on text or on Sudoku."""
+"""A trained Nova, on pairs, on Sudoku or on text."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,38 +10,108 @@ import numpy as np
 from fnlab.core.ranges import require_at_least
 from fnlab.core.tree import Tree
 from fnlab.data import sudoku
+from fnlab.data.pairs import Layout, read_examples
+from fnlab.loop.run import Run
 from fnlab.train.configs import require_same_data, stored_options
 from fnlab.train.in_memory import as_path
-from fnlab.train.nova.in_memory import write_puzzles
+from fnlab.train.nova.in_memory import write_pairs, write_puzzles, write_questions
 from fnlab.train.nova.options import NovaOptions
-from fnlab.train.nova.reasoners import load_weights, sudoku_reasoner, text_reasoner
-from fnlab.train.nova.sudoku import SudokuReasoner, SudokuTask, scored_files
+from fnlab.train.nova.pair_reasoner import PairReasoner
+from fnlab.train.nova.pairs import PairData, scored_examples
+from fnlab.train.nova.sudoku import SudokuData, SudokuReasoner, scored_files
+from fnlab.train.nova.task import load_weights
+from fnlab.train.nova.text import TextReasoner
 from fnlab.train.text.trained import TextFunctions, TextModel
 from fnlab.train.trained import TrainedModel
 
 PUZZLES_PER_BATCH = 2**14
 
 
-class _NovaModel(TrainedModel):
+class NovaModel(TrainedModel):
+    """The weights of a Nova run. The built-in tasks have subclasses that use them."""
+
     @cached_property
     def options(self) -> NovaOptions:
         return stored_options(NovaOptions, self.config)
 
     def load_params(self) -> Tree:
-        return load_weights(self.options, self.path)
+        return load_weights(self.options, Run(self.path))
 
 
-class NovaTextModel(_NovaModel, TextModel):
+class NovaTextModel(NovaModel, TextModel):
     """A Nova that was trained on text, with the weights of its run's best checkpoint."""
 
     def functions(self, max_segments: int | None = None) -> TextFunctions:
         require_at_least(1, max_segments=max_segments)
         options = replace(self.options, eval_segments=max_segments or self.options.eval_segments)
-        reasoner = text_reasoner(options, self.tokenizer)
+        reasoner = TextReasoner(options, self.tokenizer)
         return TextFunctions(reasoner.losses, reasoner.decode, self.params)
 
 
-class SudokuModel(_NovaModel):
+class PairModel(NovaModel):
+    """A Nova that was trained on pairs, with the weights of its run's last checkpoint.
+
+    Example:
+        ```python
+        model = fnlab.load_model("runs/mazes")
+        answers = model.solve("more_mazes.csv")
+        ```
+    """
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The symbols, the shape and the spelling of the training pairs."""
+        return Layout.from_config(self.config["layout"])
+
+    @cached_property
+    def reasoner(self) -> PairReasoner:
+        """The network with its halting rule."""
+        return PairReasoner(self.options, self.layout)
+
+    def solve(self, data: Any, max_segments: int | None = None) -> list[Any]:
+        """Answer questions with the network alone.
+
+        Args:
+            data: A file or a folder, or a list, an array or a `DataFrame` of questions. Any answers
+                in a file are ignored. Of an ARC task, the test inputs are answered.
+            max_segments: The most segments that a question runs. By default, as at the run's end.
+
+        Returns:
+            An answer for each question, spelled as the training answers were.
+        """
+        require_at_least(1, max_segments=max_segments)
+        with as_path(data, write_questions) as path:
+            examples = read_examples(path or "", self.layout.characters)
+            questions = [x._replace(answer=None) for x in examples if x.is_test or not x.task]
+            pairs = self.layout.encode(questions, self.reasoner.model.any_size)
+        ids = self.reasoner.answer(self.params, pairs, max_segments)[0]
+        return [self.layout.decode(answer) for answer in ids]
+
+    def evaluate(self, data: Any = None, max_segments: int | None = None) -> dict[str, Any]:
+        """Score the network's answers against the true ones.
+
+        Args:
+            data: Pairs, as for training. By default, the run's validation split.
+            max_segments: The most segments that a question runs. By default, as at the run's end.
+
+        Returns:
+            `solved` (the fraction of answers that are wholly right), `cell_accuracy`, both of these
+            by segments, `val_loss`, `mean_segments` and the number of `pairs`.
+        """
+        require_at_least(1, max_segments=max_segments)
+        if data is None:
+            own = PairData(self.options, self.config)
+            require_same_data(self.config, own.described)
+            pairs = own.val
+        else:
+            with as_path(data, write_pairs) as path:
+                examples = scored_examples(path or "", self.layout)
+                pairs = self.layout.encode(examples, self.reasoner.model.any_size)
+        scores = self.reasoner.final_scores(self.params, pairs, max_segments)
+        return scores | {"pairs": len(pairs)}
+
+
+class SudokuModel(NovaModel):
     """A Nova that was trained on Sudoku, with the weights of its run's last checkpoint.
 
     Example:
@@ -54,7 +124,7 @@ class SudokuModel(_NovaModel):
     @cached_property
     def reasoner(self) -> SudokuReasoner:
         """The network with its halting rule."""
-        return sudoku_reasoner(self.options)
+        return SudokuReasoner(self.options)
 
     def solve(self, data: Any, max_segments: int | None = None) -> list[str]:
         """Answer puzzles with the network alone.
@@ -102,7 +172,7 @@ class SudokuModel(_NovaModel):
         """
         require_at_least(1, max_segments=max_segments)
         if data is None:
-            task = SudokuTask(self.options, self.config)
+            task = SudokuData(self.options, self.config)
             require_same_data(self.config, task.described)
             puzzles = task.val
         else:
