@@ -66,6 +66,7 @@ nav:
       - text-data.md
       - image-data.md
       - series-data.md
+      - pair-data.md
       - puzzle-data.md
   - Look-up:
       - reference.md

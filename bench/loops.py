@@ -13,7 +13,8 @@ from fnlab import models
 from fnlab.train import saved_tokenizer
 from fnlab.train.configs import stored_options
 from fnlab.train.nova.options import NovaOptions
-from fnlab.train.nova.reasoners import sudoku_reasoner, text_reasoner
+from fnlab.train.nova.sudoku import SudokuReasoner
+from fnlab.train.nova.text import text_reasoner
 
 
 def language(model, rows):
@@ -62,7 +63,7 @@ def network(config):
             return models.Mrpt(models.MrptConfig(**shape)), likelihood
     options = stored_options(NovaOptions, config)
     if options.task == "sudoku":
-        return sudoku_reasoner(options).model, segments(config)
+        return SudokuReasoner(options).model, segments(config)
     return text_reasoner(options, saved_tokenizer(config)).model, segments(config)
 
 

@@ -18,7 +18,7 @@ from fnlab.data import sudoku
 RUNS = {
     "agent": ["agent"],
     "ternary": ["ternary"],
-    "nova_text": ["nova"],
+    "nova_text": ["nova", "--task", "text"],
     "nova_sudoku": ["nova", "--task", "sudoku", "--eval_segments", 1],
     "iris": ["iris"],
     "forecast": ["forecast"],

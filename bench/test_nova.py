@@ -14,15 +14,16 @@ from fnlab import optim, random
 from fnlab.data import sudoku
 from fnlab.methods import deep_supervision as ds
 from fnlab.models import NovaConfig, TextNova
-from fnlab.train.nova.sudoku import SudokuTask
+from fnlab.train.nova import NovaOptions
+from fnlab.train.nova.sudoku import SudokuData
 from fnlab.train.nova.text import TextReasoner
 
 
 @pytest.mark.long
 def test_nova_on_sudoku(first_run, report, real_data):
     path = real_data("sudoku_hard.txt")
-    run, _ = first_run("nova", "--task", "sudoku", "--data", path, target="<= 600")
-    report("solved as given", run.summary()["solved"], ">= 0.4")
+    run, _ = first_run("nova", "--data", path, "--num_steps", 15_000, target="<= 600")
+    report("solved as given", run.summary()["solved"], ">= 0.95")
     report("solved at 36 clues", run.summary()["solved_at_36_clues"], ">= 0.99")
     report_halting(run, report)
 
@@ -30,7 +31,7 @@ def test_nova_on_sudoku(first_run, report, real_data):
 def report_halting(run, report):
     """Halting's speed over the least fixed depth that solves as many of the run's puzzles."""
     model = fnlab.load_model(run.folder, "cpu")
-    reasoner, params, val = model.reasoner, model.params, SudokuTask(model.options).val
+    reasoner, params, val = model.reasoner, model.params, SudokuData(model.options).val
 
     def attempt(grids, depth, halting):
         start = time.perf_counter()
@@ -92,7 +93,7 @@ def test_plain_transformer_at_nova_time(once, report, real_data, tmp_path):
 
 
 def steps_of(segments):
-    reasoner = TextReasoner(TextNova(NovaConfig(width=128, layers=1), 256, 128), 1, 0.5, False)
+    reasoner = TextReasoner(TextNova(NovaConfig(width=128, layers=1), 256, 128), NovaOptions())
     init, step = ds.make_step(
         reasoner.recurrence, reasoner.score, optim.adamw(1e-3), max_segments=segments
     )

@@ -19,7 +19,8 @@ from fnlab.perf.timing import seconds_per_call
 
 DEVICE = fnlab.find_device()
 SMALL = {
-    **{name: name for name in ("iris", "agent", "ternary", "nova")},
+    **{name: name for name in ("iris", "agent", "ternary")},
+    "nova": "nova --task text",
     "forecast": "forecast --members 0",  # The plain loop trains MRPT, and has no combiner.
     "sudoku": "nova --task sudoku",
 }
@@ -27,7 +28,7 @@ LARGE = {
     "iris-small": "iris --config iris-small",
     "agent-mini": "agent --config mini",
     "arb-small": "ternary --config arb-small",
-    "nova-small": "nova --config nova-small --batch_size 4",
+    "nova-small": "nova --task text --config nova-small --batch_size 4",
     "forecast-base": "forecast --config base --batch_size 64 --members 0",
 }
 SYSTEMS = SMALL | LARGE

@@ -11,6 +11,7 @@ from bench.plain import training_step
 from fnlab import optim
 from fnlab.data import load_text, random_windows
 from fnlab.models import NovaConfig, TextNova
+from fnlab.train.nova import NovaOptions
 from fnlab.train.nova.text import TextReasoner
 
 REFERENCE = NovaConfig(width=128, layers=1, rule="hrm", h_cycles=2, l_cycles=2, halting="none")
@@ -35,6 +36,6 @@ def train(path, precision):
     for i in range(STEPS):
         step(TextReasoner.batch(rows(i)))
     seconds = time.perf_counter() - start
-    reasoner = TextReasoner(model.eval(), SEGMENTS, 0.5, False)
+    reasoner = TextReasoner(model.eval(), NovaOptions(max_segments=SEGMENTS))
     loss = val_loss(partial(reasoner.losses, reasoner.initial_params), corpus)
     return {"val_loss": loss, "train_seconds": seconds}

@@ -7,7 +7,7 @@ from fnlab.methods.deep_supervision import Segment
 from fnlab.models.nova import Nova, NovaConfig, grid_halt
 from fnlab.nn.grid_mixers import AxialMixer, GridAttention, LocalMixer
 from fnlab.nn.layers import embedding, one_hot, rms_norm
-from fnlab.nn.spreading import Spreading
+from fnlab.nn.spreading import Spreading, has_settled
 
 HEAD_SIZE = 16
 MAX_ATTENTION_CELLS = 1024
@@ -98,12 +98,13 @@ class PairNova(Nova):
             logits = logits.where(is_symbol == inside, EXCLUDED)
         if self.halt is None:
             return Segment(logits, new)
-        doubts = self.halt(new["z_H"])
+        # The head only corrects the model's own doubt about each cell, and trains nothing else.
+        error = 1 - logits.detach().float().softmax(-1).amax(-1, keepdim=True)
+        states = new["z_H"].detach()
+        doubts = self.halt(states.mean(-2) if self.by_symbol else states) + (error + 1e-7).log() / 4
         halt = grid_halt(doubts.where(inside, EXCLUDED) if self.any_size else doubts)
-        if spread:
-            # An example does not halt while a signal is still reaching new cells.
-            growth = new["signals"].log1p() - carry["signals"].log1p()
-            halt = halt.where(growth.flatten(1).amax(1, keepdim=True) < 1, 0)
+        if spread:  # An example does not halt while a signal is still reaching new cells.
+            halt = halt.where(has_settled(carry["signals"], new["signals"])[:, None], 0)
         return Segment(logits, new, halt)
 
 

@@ -10,7 +10,7 @@ from fnlab.nn.layers import linear, one_hot
 CELLS_PER_CALL = 32
 MOST_GROUPS = 5
 GAIN = 4.0  # The parameters are logarithms divided by this, so that Adam moves them faster.
-LOG_SOURCE, LOG_COST = 7.0, 6.0  # How much stronger a signal's own source and obstacle start.
+LOG_SOURCE, LOG_COST = 8.0, 8.0  # How much stronger a signal's own source and obstacle start.
 
 
 class Spreading(nn.Module):
@@ -61,3 +61,8 @@ class Spreading(nn.Module):
         weights = (GAIN * self.sums).exp().view(groups, groups, groups)
         sums = (signals.unflatten(-1, (groups, 1, groups)) * weights).sum(-3).flatten(-2)
         return self.out((sums.amax((1, 2), keepdim=True) - sums).log1p()), signals
+
+
+def has_settled(before: Tensor, after: Tensor) -> Tensor:
+    """For each example, whether no signal has risen anywhere by half of its highest value."""
+    return (2 * (after - before) <= after.amax((1, 2), keepdim=True)).flatten(1).all(1)

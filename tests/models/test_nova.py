@@ -8,6 +8,7 @@ from fnlab.data import sudoku
 from fnlab.data.sudoku.symmetries import transform
 from fnlab.methods import deep_supervision as ds
 from fnlab.models import NovaConfig, SudokuNova, TextNova
+from fnlab.train.nova import NovaOptions
 from fnlab.train.nova.sudoku import SudokuReasoner
 from fnlab.train.nova.text import TextReasoner
 
@@ -19,7 +20,7 @@ def perturbed(params):
 
 def text(**config):
     model = TextNova(NovaConfig(width=16, layers=1, h_cycles=2, **config), 20, 12, separator=0)
-    reasoner = TextReasoner(model.eval(), 4, 0.5, False)
+    reasoner = TextReasoner(model.eval(), NovaOptions(max_segments=4))
     params = perturbed(reasoner.initial_params)
     params["halt.bias"] += 2.5
     return reasoner, params
@@ -79,9 +80,7 @@ def test_the_gradient_goes_through_the_calls_that_the_rule_names(rule, expected)
 
 
 def test_units_treat_symmetric_puzzles_alike():
-    reasoner = SudokuReasoner(
-        SudokuNova(NovaConfig(width=8, layers=1, mixer="units")), 2, 0.9, False
-    )
+    reasoner = SudokuReasoner(NovaOptions(width=8, mixer="units", l_cycles=2))
     params, grids = perturbed(reasoner.initial_params), sudoku.load_puzzles().grids[:5]
     moved = transform(np.random.default_rng(0), grids)[0]
     a, b = (reasoner.answer(params, x, halting=False).output for x in (grids, moved))
@@ -90,9 +89,9 @@ def test_units_treat_symmetric_puzzles_alike():
 
 
 @pytest.mark.filterwarnings("error:.*performance drop")
-@pytest.mark.parametrize("mixer", ["units", "mlp", "attention"])
+@pytest.mark.parametrize("mixer", ["units", "axial", "mlp", "attention"])
 def test_each_mixer_learns_under_vmap(mixer):
-    reasoner = SudokuReasoner(SudokuNova(NovaConfig(width=8, layers=1, mixer=mixer)), 2, 0.9, False)
+    reasoner = SudokuReasoner(NovaOptions(width=8, mixer=mixer, l_cycles=2, confidence=0.9))
     batch = sudoku.puzzle_batches(sudoku.load_puzzles(), 2, most_clues=60, given_share=0)(0)
     init, step = ds.make_step(
         reasoner.recurrence, reasoner.score, optim.adamw(0.01), max_segments=1

@@ -11,7 +11,7 @@ QUICK = {"num_steps": 1, "width": 48}
 
 def test_other_puzzles_train_as_text_only_when_asked(tmp_path):
     rows = np.random.default_rng(0).integers(10**15, 10**16, (60, 2))
-    (path := tmp_path / "pairs.csv").write_text("".join(f"{a},{b}\n" for a, b in rows))
+    (path := tmp_path / "pairs.csv").write_text("".join(f"{a}{b}\n" for a, b in rows))
     with pytest.raises(ValueError, match=r"put it in a \.txt file and give --task text"):
         fnlab.train_model("nova", data=path, output_dir=tmp_path / "a")
     path = path.rename(path.with_suffix(".txt"))

@@ -15,7 +15,7 @@ from fnlab.cli.parsing import parse_given
 from fnlab.data.series import demand
 from fnlab.train.iris.in_memory import write_images
 from fnlab.train.lookup import find_system
-from fnlab.train.nova.in_memory import write_text_or_puzzles
+from fnlab.train.nova.in_memory import write_data
 from fnlab.train.text.options import SampleText
 from fnlab.train.text.trained import TextModel
 from fnlab.train.values import converted
@@ -108,9 +108,9 @@ def test_images_and_puzzles_in_every_form_give_the_same_files(tmp_path):
 
     grids = fnlab.data.sudoku.load_puzzles().grids[:81]
     lines = fnlab.data.sudoku.to_lines(grids).split()
-    expected = written(write_text_or_puzzles, lines)
+    expected = written(write_data, lines)
     for data in (grids, grids.reshape(-1, 9, 9).tolist(), torch.tensor(grids), pd.DataFrame(lines)):
-        assert written(write_text_or_puzzles, data) == expected
+        assert written(write_data, data) == expected
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,10 @@ def test_puzzles_are_recognised_trained_on_and_answered(command, puzzles, tmp_pa
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["--mixer", "mlp"], "text needs attention"),
+        (["--task", "text", "--mixer", "mlp"], "text needs attention"),
+        (["--mixer", "local"], "the mixer for Sudoku must be one of"),
+        (["--symmetries", "flips"], "are for pairs, not for sudoku"),
+        (["--task", "pairs"], "has no built-in data"),
         (["--max_segments", 0], "at least 1"),
         (["--task", "sudoku", "--config", "reference"], "there is no preset reference"),
         (["--task", "sudoku", "--batch_size", 5000], "there are only"),

@@ -31,9 +31,10 @@ def plot_by_segments(path: Path, scores: Mapping[str, Any]) -> None:
 def plot_attempts(
     path: Path, symbols: Sequence[Any], pair: Pairs, attempts: Sequence[np.ndarray]
 ) -> None:
-    """One pair's question, the answer after each segment with wrong cells marked, and the truth."""
+    """One pair's question, the answer as it changes with wrong cells marked, and the truth."""
     (question,), (truth,) = pair.inputs, pair.targets
-    shown = np.unique(np.linspace(0, len(attempts) - 1, MAX_ATTEMPTS).round().astype(int))
+    changes = [i for i, x in enumerate(attempts) if i == 0 or (x != attempts[i - 1]).any()]
+    shown = [changes[round(i)] for i in np.linspace(0, len(changes) - 1, MAX_ATTEMPTS)]
     panels = {"question": question} | {f"segment {i + 1}": attempts[i] for i in shown}
     panels["true answer"] = truth
     # The pale and the strong colours of this map alternate. Padding is white.

@@ -68,9 +68,10 @@ class PairReasoner(Reasoner):
         """The loss, the accuracy on whole answers and on their cells, and the mean depth."""
         ids, depths, losses = self.answer(params, pairs, max_segments)
         correct = ids == pairs.targets
+        is_solved = (_as_written(ids) == _as_written(pairs.targets)).all((1, 2))
         return {
             "val_loss": float(losses.mean()),
-            "solved": float(correct.all((1, 2)).mean()),
+            "solved": float(is_solved.mean()),
             "cell_accuracy": float(correct[pairs.targets > 0].mean()),
             "mean_segments": float(depths.mean()),
         }
@@ -84,8 +85,8 @@ class PairReasoner(Reasoner):
         for segments in (min(2**i, limit) for i in range((limit - 1).bit_length() + 1)):
             is_known = segments == limit and len(sample) == len(pairs)
             latest = scores if is_known else self.scores(params, sample, segments)
-            if latest in by_limit.values():  # Every example has halted.
-                break
+            if any(latest["mean_segments"] == x["mean_segments"] for x in by_limit.values()):
+                break  # Every example had halted within the limit before.
             by_limit[segments] = latest
         return scores | {
             f"{name}_by_segments": {str(n): round(x[name], 4) for n, x in by_limit.items()}
@@ -113,3 +114,8 @@ def likeliest(logits: Tensor) -> Tensor:
     is_symbol[:, 0, 0] = True
     inside = is_symbol[:, :, :1].cumprod(1) * is_symbol[:, :1].cumprod(2)
     return inside * (logits[..., 1:].argmax(-1) + 1)
+
+
+def _as_written(ids: np.ndarray) -> np.ndarray:
+    """Ids with the padding moved to the end of each row, since no written answer shows it."""
+    return np.take_along_axis(ids, np.argsort(ids == 0, stable=True), -1)

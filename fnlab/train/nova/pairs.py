@@ -116,10 +116,13 @@ class PairTask(Task):
         scores = self.reasoner.final_scores(params, self.data.val)
         if folder := self.options.output_dir:
             plot_by_segments(folder / "accuracy.png", scores)
-            # Of the first few, the solved pair that took the most segments shows the most.
+            # Of the first few, a solved pair whose first attempt was poor shows the most.
             few = self.data.val[:16]
-            ids, depths, _ = self.reasoner.answer(params, few)
-            shown = few[[int(np.argmax(depths + 1e6 * (ids == few.targets).all((1, 2))))]]
+            first, last = (
+                (self.reasoner.answer(params, few, limit)[0] != few.targets).sum((1, 2))
+                for limit in (1, None)
+            )
+            shown = few[np.argmax(first + 1e6 * (last == 0), keepdims=True)]
             attempts = self.reasoner.attempts(params, shown)
             plot_attempts(folder / "filling.png", self.data.layout.symbols, shown, attempts)
         return scores

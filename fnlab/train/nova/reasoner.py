@@ -33,18 +33,20 @@ class Reasoner:
         model: A module with `start(batch)`, which makes the first carry, and with
             `forward(carry, batch)`, which runs a segment, as `fnlab.models.PairNova` has.
         options: They give the halting rule, and the most segments that an answer takes.
-        per_token: Whether each token halts by itself.
 
     Attributes:
+        per_token: Whether each token halts by itself. A subclass may set it.
         initial_params: The model's parameters.
         recurrence: The model as `fnlab.methods.deep_supervision` takes it.
     """
 
-    def __init__(self, model: Any, options: NovaOptions, per_token: bool = False) -> None:
+    per_token = False
+
+    def __init__(self, model: Any, options: NovaOptions) -> None:
         self.model, self.stablemax = model, options.stablemax
         self.max_segments = options.eval_segments or options.max_segments or 1
         self.initial_params, self.apply = functional(model)
-        self.recurrence = Recurrence(self.apply, model.start, per_token, options.confidence)
+        self.recurrence = Recurrence(self.apply, model.start, self.per_token, options.confidence)
         self.planned_examples = 0  # How many a training run will answer in all of its validations.
         self._constants = options.given(*NETWORK_OPTIONS, "task", "confidence")
         self._solvers: dict[tuple[int, bool], Solver] = {}

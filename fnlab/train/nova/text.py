@@ -31,7 +31,7 @@ class NextTokenTask(Task):
         say(text)
         options = text.with_length(options, batch_size=12, num_steps=1200, max_epochs=4)
         self.options = options = with_epochs(options, len(text.train) // options.context)
-        self.reasoner, self.windows = TextReasoner(options, text.tokenizer), text.batches(options)
+        self.reasoner, self.windows = text_reasoner(options, text.tokenizer), text.batches(options)
         self.described = text.described | {"model": options.given("context")}
 
     def batch(self, step: int) -> dict[str, Tensor]:
@@ -49,13 +49,17 @@ class NextTokenTask(Task):
         return scores | reasoner.depth_scores(best, self.text.validation_sample())
 
 
-class TextReasoner(Reasoner):
-    """A new `TextNova`, as the functions that score and sample text."""
+def text_reasoner(options: NovaOptions, tokenizer: Tokenizer) -> TextReasoner:
+    """A new Nova for text."""
+    config = network_config(options)
+    model = TextNova(config, tokenizer.vocab_size, options.context, tokenizer.separator)
+    return TextReasoner(model.eval(), options)
 
-    def __init__(self, options: NovaOptions, tokenizer: Tokenizer) -> None:
-        config = network_config(options)
-        model = TextNova(config, tokenizer.vocab_size, options.context, tokenizer.separator)
-        super().__init__(model.eval(), options, per_token=True)
+
+class TextReasoner(Reasoner):
+    """A `TextNova` with its loss and halting rule, as the functions that score and sample text."""
+
+    per_token = True
 
     @staticmethod
     def batch(rows: Tensor) -> dict[str, Tensor]:

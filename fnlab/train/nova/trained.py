@@ -20,7 +20,7 @@ from fnlab.train.nova.pair_reasoner import PairReasoner
 from fnlab.train.nova.pairs import PairData, scored_examples
 from fnlab.train.nova.sudoku import SudokuData, SudokuReasoner, scored_files
 from fnlab.train.nova.task import load_weights
-from fnlab.train.nova.text import TextReasoner
+from fnlab.train.nova.text import text_reasoner
 from fnlab.train.text.trained import TextFunctions, TextModel
 from fnlab.train.trained import TrainedModel
 
@@ -44,7 +44,7 @@ class NovaTextModel(NovaModel, TextModel):
     def functions(self, max_segments: int | None = None) -> TextFunctions:
         require_at_least(1, max_segments=max_segments)
         options = replace(self.options, eval_segments=max_segments or self.options.eval_segments)
-        reasoner = TextReasoner(options, self.tokenizer)
+        reasoner = text_reasoner(options, self.tokenizer)
         return TextFunctions(reasoner.losses, reasoner.decode, self.params)
 
 
