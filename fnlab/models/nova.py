@@ -116,7 +116,7 @@ def grid_halt(doubts: Tensor) -> Tensor:
 
     It takes a soft maximum over the positions, so that one uncertain position prevents halting.
     """
-    return GRID_HALT_OFFSET - (4 * doubts).flatten(1, -2).logsumexp(1)
+    return GRID_HALT_OFFSET - doubts.flatten(1, -2).logsumexp(1)
 
 
 class SudokuNova(Nova):
@@ -169,7 +169,8 @@ class SudokuNova(Nova):
         x = one_hot(kinds, len(self.embed)).float() @ self.embed
         carry = self.cycles(carry, x if self.places is None else x + self.places)
         logits = self.head(carry["z_H"]).reshape(given.shape) * 4
-        return Segment(logits, carry, grid_halt(self.halt(carry["z_H"])) if self.halt else None)
+        halt = grid_halt(4 * self.halt(carry["z_H"])) if self.halt else None
+        return Segment(logits, carry, halt)
 
 
 class TextNova(Nova):

@@ -11,6 +11,7 @@ from fnlab.nn.spreading import Spreading, has_settled
 
 HEAD_SIZE = 16
 MAX_ATTENTION_CELLS = 1024
+HALT_GAIN = 0.25  # A head that learned faster would add noise to the halting.
 EXCLUDED = -1e4  # The logit of a symbol that a cell cannot hold.
 
 
@@ -101,7 +102,8 @@ class PairNova(Nova):
         # The head only corrects the model's own doubt about each cell, and trains nothing else.
         error = 1 - logits.detach().float().softmax(-1).amax(-1, keepdim=True)
         states = new["z_H"].detach()
-        doubts = self.halt(states.mean(-2) if self.by_symbol else states) + (error + 1e-7).log() / 4
+        correction = self.halt(states.mean(-2) if self.by_symbol else states)
+        doubts = (error + 1e-7).log() + HALT_GAIN * correction
         halt = grid_halt(doubts.where(inside, EXCLUDED) if self.any_size else doubts)
         if spread:  # An example does not halt while a signal is still reaching new cells.
             halt = halt.where(has_settled(carry["signals"], new["signals"])[:, None], 0)

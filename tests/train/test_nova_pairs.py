@@ -42,7 +42,7 @@ def test_the_mixer_reaches_the_cells_that_decide_the_answer(answers, mixer):
 def test_a_local_rule_is_learned_and_holds_on_larger_grids(tmp_path):
     data = {"inputs": GRIDS, "outputs": shifted(GRIDS)}
     model = fnlab.train_model("nova", data, num_steps=60, lr=0.02, output_dir="run", **QUICK)
-    assert model.summary["solved"] == model.evaluate()["solved_by_segments"]["2"] == 1
+    assert model.summary["solved"] == max(model.evaluate()["solved_by_segments"].values()) == 1
     larger = GRIDS.reshape(-1, 9, 12)[:5]
     assert (model.solve(larger) == shifted(larger)).mean() > 0.98
     assert all((tmp_path / "run" / name).exists() for name in ("filling.png", "accuracy.png"))

@@ -28,9 +28,7 @@ def plot_by_segments(path: Path, scores: Mapping[str, Any]) -> None:
         segments_axis(axes, "right, %")
 
 
-def plot_attempts(
-    path: Path, symbols: Sequence[Any], pair: Pairs, attempts: Sequence[np.ndarray]
-) -> None:
+def plot_attempts(path: Path, symbols: Sequence[Any], pair: Pairs, attempts: np.ndarray) -> None:
     """One pair's question, the answer as it changes with wrong cells marked, and the truth."""
     (question,), (truth,) = pair.inputs, pair.targets
     changes = [i for i, x in enumerate(attempts) if i == 0 or (x != attempts[i - 1]).any()]

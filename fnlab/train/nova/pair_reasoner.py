@@ -1,7 +1,7 @@
 """Nova's answers to pairs, and their scores."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,9 @@ from fnlab.train.nova.options import NovaOptions
 from fnlab.train.nova.reasoner import Reasoner, network_config
 
 LOGITS_AT_A_TIME = 2**24
+CPU_STATES = 8192  # Small examples run many at a time, to spread the cost of each operator's call.
+SAMPLED_CELLS = 2**16
+SPREADING_SLOWDOWN = 3  # Run eagerly, spreading takes about twice as long as the network.
 
 
 class PairReasoner(Reasoner):
@@ -33,6 +36,7 @@ class PairReasoner(Reasoner):
         )
         super().__init__(model.eval(), options)
         self.layout = layout
+        self.cpu_slots = max(self.cpu_slots, min(64, CPU_STATES // self._states(layout.shape)))
         self._constants["same_shape"] = layout.same_shape
 
     def score(self, logits: Tensor, batch: dict[str, Tensor]) -> Score:
@@ -41,10 +45,8 @@ class PairReasoner(Reasoner):
         return score._replace(real=batch["inputs"] > 0) if self.layout.same_shape else score
 
     def segment_flops(self, params: Tree, data: Mapping[str, Any]) -> float:
-        states = math.prod(data["inputs"].shape[1:]) * (
-            self.model.ids if self.model.by_symbol else 1
-        )
-        return self.model.segment_flops(states)
+        flops = self.model.segment_flops(self._states(data["inputs"].shape[1:]))
+        return SPREADING_SLOWDOWN * flops if self.model.spreading else flops
 
     def answer(
         self, params: Tree, pairs: Pairs, max_segments: int | None = None
@@ -67,41 +69,44 @@ class PairReasoner(Reasoner):
     ) -> dict[str, float]:
         """The loss, the accuracy on whole answers and on their cells, and the mean depth."""
         ids, depths, losses = self.answer(params, pairs, max_segments)
-        correct = ids == pairs.targets
-        is_solved = (_as_written(ids) == _as_written(pairs.targets)).all((1, 2))
-        return {
-            "val_loss": float(losses.mean()),
-            "solved": float(is_solved.mean()),
-            "cell_accuracy": float(correct[pairs.targets > 0].mean()),
-            "mean_segments": float(depths.mean()),
-        }
+        depth = {"mean_segments": float(depths.mean())}
+        return {"val_loss": float(losses.mean())} | _accuracies(ids, pairs.targets) | depth
 
-    def final_scores(
-        self, params: Tree, pairs: Pairs, max_segments: int | None = None
-    ) -> dict[str, Any]:
-        """`scores`, and on a sample the two accuracies within 1, 2, 4 and more segments."""
-        limit, sample = max_segments or self.max_segments, sample_of(pairs)
-        scores, by_limit = self.scores(params, pairs, limit), dict[int, dict[str, float]]()
-        for segments in (min(2**i, limit) for i in range((limit - 1).bit_length() + 1)):
-            is_known = segments == limit and len(sample) == len(pairs)
-            latest = scores if is_known else self.scores(params, sample, segments)
-            if any(latest["mean_segments"] == x["mean_segments"] for x in by_limit.values()):
-                break  # Every example had halted within the limit before.
-            by_limit[segments] = latest
-        return scores | {
-            f"{name}_by_segments": {str(n): round(x[name], 4) for n, x in by_limit.items()}
-            for name in ("solved", "cell_accuracy")
-        }
+    def attempts(self, params: Tree, pairs: Pairs, max_segments: int | None = None) -> np.ndarray:
+        """The answers after each segment until all have halted, `[segments, *inputs.shape]`."""
+        parts, limit = [], max_segments or self.max_segments
+        solver = Solver(self.recurrence, slots=self.cpu_slots)
+        for rows in in_order(len(pairs), solver.slots):  # These start together, and keep in step.
+            questions = {"inputs": pairs.inputs[rows], "tasks": pairs.tasks[rows]}
+            steps = solver.progress(params, questions, limit)
+            parts.append([likeliest(answer.output).short().cpu().numpy() for answer in steps])
+        depth = max(map(len, parts))
+        return np.concatenate([part + part[-1:] * (depth - len(part)) for part in parts], 1)
 
-    def attempts(self, params: Tree, pair: Pairs) -> list[np.ndarray]:
-        """The answer to one pair after each segment."""
-        questions = {"inputs": pair.inputs, "tasks": pair.tasks}
-        steps = Solver(self.recurrence).progress(params, questions, self.max_segments)
-        return [likeliest(answer.output)[0].cpu().numpy() for answer in steps]
+    def _states(self, shape: Sequence[int]) -> int:
+        return math.prod(shape) * (self.model.ids if self.model.by_symbol else 1)
+
+
+def scores_by_segments(attempts: np.ndarray, pairs: Pairs) -> dict[str, dict[str, float]]:
+    """The two accuracies within 1, 2, 4 and more segments."""
+    limits = {min(2**i, len(attempts)) for i in range(len(attempts).bit_length() + 1)}
+    scores = {str(n): _accuracies(attempts[n - 1], pairs.targets) for n in sorted(limits)}
+    return {
+        f"{name}_by_segments": {n: round(x[name], 4) for n, x in scores.items()}
+        for name in ("solved", "cell_accuracy")
+    }
+
+
+def _accuracies(ids: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+    return {
+        "solved": float((_as_written(ids) == _as_written(targets)).all((1, 2)).mean()),
+        "cell_accuracy": float((ids == targets)[targets > 0].mean()),
+    }
 
 
 def sample_of(pairs: Pairs, most: int = 256) -> Pairs:
-    """At most so many pairs, spread evenly."""
+    """At most so many pairs, and fewer if they are large, spread evenly."""
+    most = min(most, SAMPLED_CELLS // pairs.inputs[0].size)
     return pairs[:: math.ceil(len(pairs) / most)]
 
 

@@ -24,7 +24,7 @@ from fnlab.train.configs import Config, base_config, resumed_config
 from fnlab.train.nova.mixer_choice import choose_mixer
 from fnlab.train.nova.options import NovaOptions
 from fnlab.train.nova.pair_pictures import plot_attempts, plot_by_segments
-from fnlab.train.nova.pair_reasoner import PairReasoner, sample_of
+from fnlab.train.nova.pair_reasoner import PairReasoner, sample_of, scores_by_segments
 from fnlab.train.nova.task import Task, with_epochs
 from fnlab.train.options import listed
 
@@ -88,7 +88,9 @@ class PairTask(Task):
         recipe: dict[str, Any] = RECIPES.get(mixer, RECIPES["local"])
         chosen = recipe | options.given(*recipe)
         chosen["batch_size"] = options.batch_for(recipe["batch_size"], len(data.train))
-        chosen["eval_segments"] = options.eval_segments or 4 * chosen["max_segments"]
+        # Attention's answers decay beyond the depth that it trained at. The others' improve.
+        deeper = 1 if mixer == "attention" else 4
+        chosen["eval_segments"] = options.eval_segments or deeper * chosen["max_segments"]
         self.options = options = with_epochs(
             replace(options, mixer=mixer, **chosen), len(data.train)
         )
@@ -113,18 +115,16 @@ class PairTask(Task):
         return val | {"train_cell_accuracy": train["cell_accuracy"]}
 
     def finish(self, params: Tree) -> Mapping[str, Any]:
-        scores = self.reasoner.final_scores(params, self.data.val)
+        sample = sample_of(self.data.val)
+        attempts = self.reasoner.attempts(params, sample)
+        scores = self.reasoner.scores(params, self.data.val) | scores_by_segments(attempts, sample)
         if folder := self.options.output_dir:
             plot_by_segments(folder / "accuracy.png", scores)
-            # Of the first few, a solved pair whose first attempt was poor shows the most.
-            few = self.data.val[:16]
-            first, last = (
-                (self.reasoner.answer(params, few, limit)[0] != few.targets).sum((1, 2))
-                for limit in (1, None)
-            )
-            shown = few[np.argmax(first + 1e6 * (last == 0), keepdims=True)]
-            attempts = self.reasoner.attempts(params, shown)
-            plot_attempts(folder / "filling.png", self.data.layout.symbols, shown, attempts)
+            # A solved pair whose first attempt was poor shows the most.
+            first, last = (attempts[[0, -1]] != sample.targets).sum((2, 3))
+            i = int(np.argmax(first + 1e6 * (last == 0)))
+            symbols = self.data.layout.symbols
+            plot_attempts(folder / "filling.png", symbols, sample[i : i + 1], attempts[:, i])
         return scores
 
 

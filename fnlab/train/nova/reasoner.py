@@ -16,7 +16,7 @@ from fnlab.train.nova.options import NovaOptions
 from fnlab.train.trace_keys import trace_key
 
 NETWORK_OPTIONS = ("width", "layers", "mixer", "rule", "h_cycles", "l_cycles", "halting")
-CPU_SLOTS, ACCELERATOR_SLOTS = 8, 512
+ACCELERATOR_SLOTS = 512
 TYPICAL_SEGMENTS = 32  # What an example is expected to run, if it may run that many.
 EAGER_SLOWDOWN = 4  # Narrow layers run eagerly at about a quarter of the rate of large matmuls.
 
@@ -36,11 +36,13 @@ class Reasoner:
 
     Attributes:
         per_token: Whether each token halts by itself. A subclass may set it.
+        cpu_slots: How many examples `solve` runs at a time on a CPU.
         initial_params: The model's parameters.
         recurrence: The model as `fnlab.methods.deep_supervision` takes it.
     """
 
     per_token = False
+    cpu_slots = 8
 
     def __init__(self, model: Any, options: NovaOptions) -> None:
         self.model, self.stablemax = model, options.stablemax
@@ -80,7 +82,7 @@ class Reasoner:
         examples = max(len(tree.leaves(data)[0]), total, self.planned_examples)
         work = self.segment_flops(params, data) * examples * min(limit, TYPICAL_SEGMENTS)
         compiles = is_worth_compiling(EAGER_SLOWDOWN * work, device)
-        slots = CPU_SLOTS if device.type == "cpu" else ACCELERATOR_SLOTS
+        slots = self.cpu_slots if device.type == "cpu" else ACCELERATOR_SLOTS
         if (slots, compiles) not in self._solvers:
             key = trace_key("nova", self._constants)
             solver = Solver(self.recurrence, slots=slots, compile=compiles, cache_key=key)
