@@ -12,6 +12,7 @@ from fnlab.nn.spreading import Spreading, has_settled
 HEAD_SIZE = 16
 MAX_ATTENTION_CELLS = 1024
 HALT_GAIN = 0.25  # A head that learned faster would add noise to the halting.
+UNSETTLED_HALT = -2.0
 EXCLUDED = -1e4  # The logit of a symbol that a cell cannot hold.
 
 
@@ -106,7 +107,9 @@ class PairNova(Nova):
         doubts = (error + 1e-7).log() + HALT_GAIN * correction
         halt = grid_halt(doubts.where(inside, EXCLUDED) if self.any_size else doubts)
         if spread:  # An example does not halt while a signal is still reaching new cells.
-            halt = halt.where(has_settled(carry["signals"], new["signals"])[:, None], 0)
+            halt = halt.where(
+                has_settled(carry["signals"], new["signals"])[:, None], UNSETTLED_HALT
+            )
         return Segment(logits, new, halt)
 
 

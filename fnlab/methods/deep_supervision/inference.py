@@ -41,6 +41,8 @@ class Solver:
         compile: Whether to compile the segment. The last, smaller batches always run eagerly.
         cache_key: As for `fnlab.jit`.
         state: The model state that training ended with, if there is one.
+        surest: Answer with the segment that had the highest halting value, and not with the last.
+            That matters for an example that never halts, if its answer decays with depth.
 
     Example:
         >>> def count_down(params, carry, batch):
@@ -59,9 +61,10 @@ class Solver:
         compile: bool = False,
         cache_key: str | None = None,
         state: Tree = None,
+        surest: bool = False,
     ) -> None:
         require_at_least(1, slots=slots)
-        self.model, self.slots, self.state = model, slots, state
+        self.model, self.slots, self.state, self.surest = model, slots, state, surest
         self._advance_full: Any = (
             jit(self._advance, cache_key=cache_key) if compile else self._advance
         )
@@ -96,22 +99,22 @@ class Solver:
 
         def load(first: int, end: int) -> dict[str, Any]:
             batch = tree.map(lambda x: torch.as_tensor(x[first:end], device=device), data)
-            return self.model.slots(batch) | {"row": torch.arange(first, end, device=device)}
+            slots = self.model.slots(batch) | {"row": torch.arange(first, end, device=device)}
+            return slots | {"highest": torch.full(slots["going"].shape, -torch.inf, device=device)}
 
         taken, answer = min(count, self.slots), None
         slots = load(0, taken)
         while len(rows := slots["row"]):
             run = self._advance_full if len(rows) == self.slots else self._advance
-            ran = slots["going"]
-            output, slots, new_state = run(params, self.state, slots, *limits)
+            output, is_answer, slots, new_state = run(params, self.state, slots, *limits)
             require_same_statistics(self.state, new_state)
             if answer is None:
                 blank = tree.map(
                     lambda x: x.new_zeros(count, *x.shape[1:]), (output, slots["depth"])
                 )
-                answer = Answer(blank[0], blank[1], ran.new_ones(count, *ran.shape[1:]))
-            if self.model.per_token:
-                output = choose(ran, output, _rows(answer.output, rows))
+                answer = Answer(blank[0], blank[1], is_answer.new_ones(blank[1].shape))
+            if self.model.per_token or self.surest:
+                output = choose(is_answer, output, _rows(answer.output, rows))
             _put(answer, rows, Answer(output, slots["depth"], slots["going"]))
             yield answer
             stays = per_example(slots["going"]).any(1)
@@ -124,12 +127,16 @@ class Solver:
 
     def _advance(
         self, params: Tree, state: Tree, slots: Tree, *limits: Tensor
-    ) -> tuple[Tree, Tree, Tree]:
+    ) -> tuple[Tree, Tensor, Tree, Tree]:
         result, state = self.model.run(params, slots["carry"], slots["batch"], state=state)
+        is_answer, highest = slots["going"].clone(), slots["highest"].clone()
         slots = self.model.after(result, slots, *limits)
+        if self.surest and result.halt is not None:
+            is_answer &= ~(result.halt[..., 0] < highest)
+            highest = highest.maximum(result.halt[..., 0])
         # Slots are written in place, and must not be the caller's data.
         copies = tree.map(torch.clone, {"batch": slots["batch"], "row": slots["row"]})
-        return result.output, slots | copies, state
+        return result.output, is_answer, slots | copies | {"highest": highest}, state
 
 
 def _rows(arrays: Tree, rows: Tensor) -> Tree:

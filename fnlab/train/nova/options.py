@@ -52,8 +52,9 @@ PAIR_RECIPE = SUDOKU_RECIPE | {
     "max_segments": None,
     "eval_segments": None,
     "l_cycles": 1,
-    "lr": 5e-3,
-    "muon_gain": 2.0,
+    "confidence": 0.95,
+    "lr": 0.01,
+    "muon_gain": 1.5,
 }
 PRESETS_BY_TASK: dict[str, dict[str, dict[str, Any]]] = {
     "text": {

@@ -25,6 +25,8 @@ SPREADING_SLOWDOWN = 3  # Run eagerly, spreading takes about twice as long as th
 class PairReasoner(Reasoner):
     """A new `PairNova` for pairs with this layout."""
 
+    surest = True
+
     def __init__(self, options: NovaOptions, layout: Layout) -> None:
         model = PairNova(
             network_config(options),
@@ -75,7 +77,7 @@ class PairReasoner(Reasoner):
     def attempts(self, params: Tree, pairs: Pairs, max_segments: int | None = None) -> np.ndarray:
         """The answers after each segment until all have halted, `[segments, *inputs.shape]`."""
         parts, limit = [], max_segments or self.max_segments
-        solver = Solver(self.recurrence, slots=self.cpu_slots)
+        solver = Solver(self.recurrence, slots=self.cpu_slots, surest=self.surest)
         for rows in in_order(len(pairs), solver.slots):  # These start together, and keep in step.
             questions = {"inputs": pairs.inputs[rows], "tasks": pairs.tasks[rows]}
             steps = solver.progress(params, questions, limit)

@@ -29,11 +29,31 @@ from fnlab.train.nova.task import Task, with_epochs
 from fnlab.train.options import listed
 
 TRAINING_SAMPLE = 16
+# Few segments let training see more examples, which most tasks gain more from than from depth.
 RECIPES = {
-    "local": {"width": 24, "batch_size": 8, "max_segments": 16, "num_steps": 3000},
-    "axial": {"width": 24, "batch_size": 16, "max_segments": 16, "num_steps": 3000},
-    "attention": {"width": 64, "batch_size": 32, "max_segments": 4, "num_steps": 4000},
+    "local": {
+        "width": 32,
+        "batch_size": 8,
+        "max_segments": 3,
+        "eval_segments": 32,
+        "num_steps": 4000,
+    },
+    "axial": {
+        "width": 24,
+        "batch_size": 16,
+        "max_segments": 16,
+        "eval_segments": 128,
+        "num_steps": 3000,
+    },
+    "attention": {
+        "width": 64,
+        "batch_size": 32,
+        "max_segments": 2,
+        "eval_segments": 2,
+        "num_steps": 5000,
+    },
 }
+CELLS_PER_SEGMENT = 100  # The local mixer gets one more segment for so many cells.
 
 
 def scored_examples(path: Path | str, layout: Layout | None = None) -> list[Example]:
@@ -85,12 +105,14 @@ class PairTask(Task):
     def __init__(self, options: NovaOptions) -> None:
         self.data = data = PairData(options)
         mixer = options.mixer or choose_mixer(data.layout, data.train)
-        recipe: dict[str, Any] = RECIPES.get(mixer, RECIPES["local"])
+        recipe: dict[str, Any] = dict(RECIPES.get(mixer, RECIPES["local"]))
+        if mixer == "local":
+            recipe["max_segments"] += data.train.inputs[0].size // CELLS_PER_SEGMENT
         chosen = recipe | options.given(*recipe)
         chosen["batch_size"] = options.batch_for(recipe["batch_size"], len(data.train))
-        # Attention's answers decay beyond the depth that it trained at. The others' improve.
-        deeper = 1 if mixer == "attention" else 4
-        chosen["eval_segments"] = options.eval_segments or deeper * chosen["max_segments"]
+        # Given a depth of its own, as 1 for no recursion, a run also answers within it.
+        depth = options.max_segments or max(recipe["max_segments"], recipe["eval_segments"])
+        chosen["eval_segments"] = options.eval_segments or depth
         self.options = options = with_epochs(
             replace(options, mixer=mixer, **chosen), len(data.train)
         )

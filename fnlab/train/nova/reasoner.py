@@ -37,12 +37,14 @@ class Reasoner:
     Attributes:
         per_token: Whether each token halts by itself. A subclass may set it.
         cpu_slots: How many examples `solve` runs at a time on a CPU.
+        surest: As for `Solver`.
         initial_params: The model's parameters.
         recurrence: The model as `fnlab.methods.deep_supervision` takes it.
     """
 
     per_token = False
     cpu_slots = 8
+    surest = False
 
     def __init__(self, model: Any, options: NovaOptions) -> None:
         self.model, self.stablemax = model, options.stablemax
@@ -85,7 +87,9 @@ class Reasoner:
         slots = self.cpu_slots if device.type == "cpu" else ACCELERATOR_SLOTS
         if (slots, compiles) not in self._solvers:
             key = trace_key("nova", self._constants)
-            solver = Solver(self.recurrence, slots=slots, compile=compiles, cache_key=key)
+            solver = Solver(
+                self.recurrence, slots=slots, compile=compiles, cache_key=key, surest=self.surest
+            )
             self._solvers[slots, compiles] = solver
         return self._solvers[slots, compiles](params, dict(data), limit, halting)
 
