@@ -18,11 +18,13 @@ from fnlab.train.nova import NovaOptions
 from fnlab.train.nova.sudoku import SudokuData
 from fnlab.train.nova.text import TextReasoner
 
+SUDOKU_STEPS = 16_000
+
 
 @pytest.mark.long
 def test_nova_on_sudoku(first_run, report, real_data):
     path = real_data("sudoku_hard.txt")
-    run, _ = first_run("nova", "--data", path, "--num_steps", 15_000, target="<= 600")
+    run, _ = first_run("nova", "--data", path, "--num_steps", SUDOKU_STEPS, target="<= 600")
     report("solved as given", run.summary()["solved"], ">= 0.95")
     report("solved at 36 clues", run.summary()["solved_at_36_clues"], ">= 0.99")
     report_halting(run, report)

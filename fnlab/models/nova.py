@@ -111,14 +111,6 @@ class Nova(nn.Module):
         return name.startswith("levels.") and leaf.ndim == 2
 
 
-def grid_halt(doubts: Tensor) -> Tensor:
-    """A grid's halting values, `[batch, values]`, from each position's doubts.
-
-    It takes a soft maximum over the positions, so that one uncertain position prevents halting.
-    """
-    return GRID_HALT_OFFSET - doubts.flatten(1, -2).logsumexp(1)
-
-
 class SudokuNova(Nova):
     """Nova for Sudoku, to train with `fnlab.methods.deep_supervision`.
 
@@ -169,8 +161,11 @@ class SudokuNova(Nova):
         x = one_hot(kinds, len(self.embed)).float() @ self.embed
         carry = self.cycles(carry, x if self.places is None else x + self.places)
         logits = self.head(carry["z_H"]).reshape(given.shape) * 4
-        halt = grid_halt(4 * self.halt(carry["z_H"])) if self.halt else None
-        return Segment(logits, carry, halt)
+        if self.halt is None:
+            return Segment(logits, carry)
+        # A soft maximum over the positions, so that one uncertain position prevents halting.
+        uncertainty = (4 * self.halt(carry["z_H"])).logsumexp(1)
+        return Segment(logits, carry, GRID_HALT_OFFSET - uncertainty)
 
 
 class TextNova(Nova):

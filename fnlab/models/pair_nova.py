@@ -4,15 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from fnlab.methods.deep_supervision import Segment
-from fnlab.models.nova import Nova, NovaConfig, grid_halt
+from fnlab.models.nova import Nova, NovaConfig
 from fnlab.nn.grid_mixers import AxialMixer, GridAttention, LocalMixer
 from fnlab.nn.layers import embedding, one_hot, rms_norm
 from fnlab.nn.spreading import Spreading, has_settled
 
 HEAD_SIZE = 16
 MAX_ATTENTION_CELLS = 1024
-HALT_GAIN = 0.25  # A head that learned faster would add noise to the halting.
-UNSETTLED_HALT = -2.0
+UNSETTLED_HALT = 2.0  # The logit of 88%, which is below the confidence that pairs halt at.
 EXCLUDED = -1e4  # The logit of a symbol that a cell cannot hold.
 
 
@@ -21,7 +20,7 @@ class PairNova(Nova):
 
     It reads `batch["inputs"]`, which is ids `[batch, height, width]` with 0 for padding, and
     `batch["tasks"]` if there are several. A segment's output is the logits of each cell's id,
-    `[batch, height, width, symbols + 1]`.
+    `[batch, height, width, symbols + 1]`. Its halt logit comes from those logits, with no head.
 
     Args:
         config: The model's size and recurrence. Its mixer is `"local"`, `"axial"` or `"attention"`.
@@ -49,7 +48,10 @@ class PairNova(Nova):
         tasks: int = 1,
     ) -> None:
         self.by_symbol, self.ids, width = config.mixer == "axial", symbols + 1, config.width
+        if config.halting == "q":
+            raise ValueError("pairs halt by the model's own confidence: use logit or none, not q")
         super().__init__(config, 1 if self.by_symbol else self.ids)
+        self.halt = None
         self.same_shape, self.any_size = same_shape, same_shape and config.mixer == "local"
         self.embed = embedding(self.ids, width, std=0 if self.by_symbol else 1)
         self.tasks = embedding(tasks, width) if tasks > 1 else None
@@ -98,18 +100,14 @@ class PairNova(Nova):
         if self.same_shape:
             is_symbol = torch.arange(self.ids, device=ids.device) > 0
             logits = logits.where(is_symbol == inside, EXCLUDED)
-        if self.halt is None:
+        if self.config.halting == "none":
             return Segment(logits, new)
-        # The head only corrects the model's own doubt about each cell, and trains nothing else.
-        error = 1 - logits.detach().float().softmax(-1).amax(-1, keepdim=True)
-        states = new["z_H"].detach()
-        correction = self.halt(states.mean(-2) if self.by_symbol else states)
-        doubts = (error + 1e-7).log() + HALT_GAIN * correction
-        halt = grid_halt(doubts.where(inside, EXCLUDED) if self.any_size else doubts)
+        # The expected number of wrong cells is about the odds that the answer is wrong.
+        errors = 1 - logits.detach().float().softmax(-1).amax(-1)
+        halt = -(errors.sum((1, 2)) + 1e-6).log()[:, None]
         if spread:  # An example does not halt while a signal is still reaching new cells.
-            halt = halt.where(
-                has_settled(carry["signals"], new["signals"])[:, None], UNSETTLED_HALT
-            )
+            is_settled = has_settled(carry["signals"], new["signals"])[:, None]
+            halt = halt.where(is_settled, halt.clamp_max(UNSETTLED_HALT))
         return Segment(logits, new, halt)
 
 

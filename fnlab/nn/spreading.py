@@ -9,7 +9,7 @@ from fnlab.nn.layers import linear, one_hot
 
 CELLS_PER_CALL = 32
 MOST_GROUPS = 5
-GAIN = 4.0  # The parameters are logarithms divided by this, so that Adam moves them faster.
+GAIN = 2.0  # The parameters are logarithms divided by this, so that Adam moves them faster.
 LOG_SOURCE, LOG_COST = 8.0, 8.0  # How much stronger a signal's own source and obstacle start.
 
 

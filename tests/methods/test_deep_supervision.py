@@ -191,3 +191,14 @@ def test_slots_refuse_a_batch_of_another_size():
     init, step = make_training(model, "per_segment")
     with pytest.raises(ValueError, match="must be like example="):
         step(params, init(params, random.key(0)), data(0, (1,)))
+
+
+def test_the_surest_answer_is_that_of_the_highest_halt_logit():
+    def segment(params, depth, logits):
+        return depth + 1, depth + 1, logits.gather(1, depth.long())
+
+    model = ds.Recurrence(segment, start=lambda logits: torch.zeros(len(logits), 1))
+    logits = torch.tensor([[-1.0, -3, -2], [-3, -1, -2], [-1, -2, 1], [1, 2, 3], [-3, -2, -1]])
+    answer = ds.Solver(model, slots=2, surest=True)({"p": torch.zeros(1)}, logits, 3)
+    assert answer.output.flatten().tolist() == [1, 2, 3, 1, 3]
+    assert answer.depth.tolist() == [3, 3, 3, 1, 3]

@@ -34,7 +34,7 @@ RECIPES = {
     "local": {
         "width": 32,
         "batch_size": 8,
-        "max_segments": 3,
+        "max_segments": 4,
         "eval_segments": 32,
         "num_steps": 4000,
     },
@@ -53,7 +53,7 @@ RECIPES = {
         "num_steps": 5000,
     },
 }
-CELLS_PER_SEGMENT = 100  # The local mixer gets one more segment for so many cells.
+CELLS_PER_SEGMENT = 50  # The local mixer gets one more segment for so many cells.
 
 
 def scored_examples(path: Path | str, layout: Layout | None = None) -> list[Example]:
@@ -107,11 +107,12 @@ class PairTask(Task):
         mixer = options.mixer or choose_mixer(data.layout, data.train)
         recipe: dict[str, Any] = dict(RECIPES.get(mixer, RECIPES["local"]))
         if mixer == "local":
-            recipe["max_segments"] += data.train.inputs[0].size // CELLS_PER_SEGMENT
+            segments = recipe["max_segments"] + data.train.inputs[0].size // CELLS_PER_SEGMENT
+            recipe["max_segments"] = min(segments, 16)
         chosen = recipe | options.given(*recipe)
         chosen["batch_size"] = options.batch_for(recipe["batch_size"], len(data.train))
-        # Given a depth of its own, as 1 for no recursion, a run also answers within it.
-        depth = options.max_segments or max(recipe["max_segments"], recipe["eval_segments"])
+        # A run that is given its depth, such as 1 for no recursion, also answers within it.
+        depth = options.max_segments or recipe["eval_segments"]
         chosen["eval_segments"] = options.eval_segments or depth
         self.options = options = with_epochs(
             replace(options, mixer=mixer, **chosen), len(data.train)
