@@ -24,7 +24,7 @@ TASKS = {
 
 @pytest.fixture
 def data(real_data, tmp_path):
-    """The training and the test data of a task. With no test data, the run's own split is scored."""
+    """The training and the test data of a task. Without the latter, the run's split is scored."""
 
     def find(source):
         if callable(source):

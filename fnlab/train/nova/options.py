@@ -175,9 +175,9 @@ class NovaOptions(TextOptions):
     grid_width: int | None = None
     """The width of grids that are written in one line, or 0 for sequences. By default, squares are
     recognised."""
-    symmetries: tuple[str, ...] = ()
+    symmetries: tuple[str, ...] | None = None
     """Changes that keep a pair right, and are applied at random: flips, turns or relabel."""
-    fixed_symbols: tuple[str, ...] = ()
+    fixed_symbols: tuple[str, ...] | None = None
     """Symbols that relabel leaves alone, such as a background."""
 
     def __post_init__(self) -> None:

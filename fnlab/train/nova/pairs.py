@@ -163,6 +163,7 @@ def _fixed_ids(options: NovaOptions, layout: Layout) -> Sequence[int]:
     is_aligned = layout.question.digits or layout.answer.digits
     if is_aligned and {"flips", "turns"} & {*listed(options.symmetries)}:
         raise ValueError("these pairs hold numbers that are lined up, so they cannot be turned")
-    for symbol in set(options.fixed_symbols) - layout.ids.keys():
+    fixed = options.fixed_symbols or ()
+    for symbol in set(fixed) - layout.ids.keys():
         raise ValueError(f"--fixed_symbols has {symbol!r}, which is not a symbol of these pairs")
-    return [layout.ids[symbol] for symbol in options.fixed_symbols]
+    return [layout.ids[symbol] for symbol in fixed]

@@ -166,7 +166,7 @@ def test_a_folder_of_tables(tmp_path):
 def test_other_puzzles_are_recognised_and_refused(tmp_path, name, content):
     (path := tmp_path / name).write_text(content)
     assert holds_puzzles(path)
-    with pytest.raises(ValueError, match="only 9x9 Sudoku"):
+    with pytest.raises(ValueError, match="other than 9x9 Sudoku need their answers"):
         read_puzzles(path)
 
 
