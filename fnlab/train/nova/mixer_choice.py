@@ -1,4 +1,4 @@
-"""Choosing a mixer by which cells of the questions predict a cell of the answers."""
+"""Choosing the mixer that suits some pairs, and the recipe that suits the mixer."""
 
 from typing import Literal
 
@@ -12,6 +12,30 @@ from fnlab.nn.layers import one_hot
 CHEAP_ATTENTION_CELLS = 256
 PROBED_SYMBOLS, PROBED_CELLS = 20, 100_000
 CLEAR_GAIN = 0.93  # More distant cells must cut the squared error to this fraction.
+
+
+def recipe_for(mixer: str, layout: Layout) -> dict[str, int]:
+    """The default size of the model and of its training. Large examples get smaller batches.
+
+    Few segments let training see more examples, which most tasks gain more from than from depth.
+    """
+    cells = layout.shape[0] * layout.shape[1]
+    if mixer == "attention":
+        width, steps, segments = 64, 5000, (2, 2)
+        batch_size = min(32, 1024 // cells)
+    elif mixer == "axial":
+        width, steps, segments = 24, 3000, (16, 128)
+        batch_size = min(16, 16_384 // (cells * len(layout.symbols)))
+    else:
+        width, steps, segments = 32, 4000, (min(16, 4 + cells // 50), 32)
+        batch_size = min(8, 8192 // cells)
+    return {
+        "width": width,
+        "num_steps": steps,
+        "batch_size": max(2, batch_size),
+        "max_segments": segments[0],
+        "eval_segments": segments[1],
+    }
 
 
 def choose_mixer(layout: Layout, pairs: Pairs) -> Literal["local", "axial", "attention"]:

@@ -21,7 +21,7 @@ from fnlab.data.pairs import (
 from fnlab.data.shards import split_shards
 from fnlab.loop.console import say
 from fnlab.train.configs import Config, base_config, resumed_config
-from fnlab.train.nova.mixer_choice import choose_mixer
+from fnlab.train.nova.mixer_choice import choose_mixer, recipe_for
 from fnlab.train.nova.options import NovaOptions
 from fnlab.train.nova.pair_pictures import plot_attempts, plot_by_segments
 from fnlab.train.nova.pair_reasoner import PairReasoner, sample_of, scores_by_segments
@@ -29,31 +29,6 @@ from fnlab.train.nova.task import Task, with_epochs
 from fnlab.train.options import listed
 
 TRAINING_SAMPLE = 16
-# Few segments let training see more examples, which most tasks gain more from than from depth.
-RECIPES = {
-    "local": {
-        "width": 32,
-        "batch_size": 8,
-        "max_segments": 4,
-        "eval_segments": 32,
-        "num_steps": 4000,
-    },
-    "axial": {
-        "width": 24,
-        "batch_size": 16,
-        "max_segments": 16,
-        "eval_segments": 128,
-        "num_steps": 3000,
-    },
-    "attention": {
-        "width": 64,
-        "batch_size": 32,
-        "max_segments": 2,
-        "eval_segments": 2,
-        "num_steps": 5000,
-    },
-}
-CELLS_PER_SEGMENT = 50  # The local mixer gets one more segment for so many cells.
 
 
 def scored_examples(path: Path | str, layout: Layout | None = None) -> list[Example]:
@@ -105,11 +80,8 @@ class PairTask(Task):
     def __init__(self, options: NovaOptions) -> None:
         self.data = data = PairData(options)
         mixer = options.mixer or choose_mixer(data.layout, data.train)
-        recipe: dict[str, Any] = dict(RECIPES.get(mixer, RECIPES["local"]))
-        if mixer == "local":
-            segments = recipe["max_segments"] + data.train.inputs[0].size // CELLS_PER_SEGMENT
-            recipe["max_segments"] = min(segments, 16)
-        chosen = recipe | options.given(*recipe)
+        recipe = recipe_for(mixer, data.layout)
+        chosen: dict[str, Any] = recipe | options.given(*recipe)
         chosen["batch_size"] = options.batch_for(recipe["batch_size"], len(data.train))
         # A run that is given its depth, such as 1 for no recursion, also answers within it.
         depth = options.max_segments or recipe["eval_segments"]
