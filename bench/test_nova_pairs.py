@@ -62,6 +62,6 @@ def test_one_segment(name, data, once, report, tmp_path):
 
 
 def test_arc(first_run, real_data, report):
-    run, _ = first_run("nova", "--data", real_data("arc"))
+    run, _ = first_run("nova", "--data", real_data("arc"), "--num_steps", 2000)
     for score in ("solved", "cell_accuracy"):
         report(score, run.summary()[score])
