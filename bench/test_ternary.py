@@ -10,9 +10,7 @@ from bench import commands
 from bench.baselines import arb
 from bench.baselines.arb import BATCH, CONTEXT, STEPS
 from bench.memory import peak_mib
-from bench.system_steps import job_of
-from fnlab import optim, random, tree
-from fnlab.data import load_text, random_windows
+from fnlab import random
 from fnlab.methods import ternary
 from fnlab.models import Arb, ArbConfig
 
@@ -49,46 +47,6 @@ def test_ternary_against_adamw(first_run, report, real_data, tmp_path):
     report("mean loss above AdamW's", statistics.fmean(ours) - statistics.fmean(theirs), "<= 0")
     report("AdamW's whole process, s", statistics.median(times))
     report("whole process over AdamW's", seconds / statistics.median(times), "<= 1")
-
-
-def bitnet(masters):
-    """Absmean ternary weights, with the gradient passed straight through."""
-
-    def quantised(w):
-        scale = w.abs().mean().clamp_min(1e-8)
-        return w + ((w / scale).round().clamp(-1, 1) * scale - w).detach()
-
-    return tree.map(quantised, masters)
-
-
-def train_float(corpus, kind, lr, precision):
-    """The validation loss of training with float weights, by Muon or as BitNet does."""
-    model = arb.new_model(0)
-    params, apply = fnlab.functional(model)
-    view = bitnet if kind == "bitnet" else lambda weights: weights
-    rule = optim.adamw(arb.rates(lr), *arb.BETAS)
-    if kind == "muon":
-        rules = {"table": rule, "hidden": optim.muon(arb.rates(2 * lr), 0.9)}
-        rule = optim.partition(rules, lambda name, p: "table" if model.is_table(name) else "hidden")
-    init, step = fnlab.make_step(
-        lambda params, rows, key: apply(view(params), rows, method="loss"),
-        optim.chain(optim.clip_by_global_norm(1.0), rule),
-        precision=precision,
-    )
-    batches = random_windows(corpus.split(CONTEXT)[0], CONTEXT, BATCH, 0)
-    weights = view(fnlab.fit(init, step, params, batches, num_steps=STEPS, log_every=STEPS).params)
-    return arb.val_loss(lambda rows: apply(weights, rows, method="losses"), corpus)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(
-    ("kind", "rates"), [("bitnet", (0.003, 0.008)), ("muon", (0.005, 0.01))], ids=["bitnet", "muon"]
-)
-def test_float_peers(once, report, real_data, kind, rates):
-    corpus = load_text(real_data("tinyshakespeare.txt"))
-    precision = commands.precision_of(job_of("ternary").config)
-    best = once(lambda: min(train_float(corpus, kind, lr, precision) for lr in rates))
-    report(f"best val_loss of two rates, in {precision}", best)
 
 
 VARIANTS = {

@@ -27,6 +27,16 @@ def cpu_has_bf16() -> bool:
         return False
     if capabilities.get("bf16"):
         return bool(onednn.is_acl_available())
-    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
     native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
-    return bool(native) and limit.upper() not in ISAS_WITHOUT_BF16
+    return bool(native) and _isa_limit() not in ISAS_WITHOUT_BF16
+
+
+def cpu_has_int8() -> bool:
+    """Whether torch multiplies int8 matrices with AVX-512 VNNI, which it does through oneDNN."""
+    onednn, capabilities = torch.backends.mkldnn, torch.cpu.get_capabilities()
+    native = onednn.is_available() and onednn.enabled and capabilities.get("avx512_vnni")
+    return bool(native) and _isa_limit() not in set(ISAS_WITHOUT_BF16) - {"AVX512_CORE_VNNI"}
+
+
+def _isa_limit() -> str:
+    return (os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")).upper()

@@ -1,7 +1,7 @@
 """Rematerialization: save memory by recomputing a function in the backward pass."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -48,13 +48,20 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
             own = {name: p for name, p in own.items() if p.requires_grad}
             tensors, rebuild_inputs = tree.split_tensors((own, args, kwargs), floats_only=True)
             replay = replayer(mode, binding)
+            # A ternary weight carries its packed form, which its copies must carry too.
+            packed = {i: x.packed for i, x in enumerate(tensors) if hasattr(x, "packed")}
+
+            def with_packed(copies: Sequence[Any]) -> Sequence[Tensor]:
+                for i, form in packed.items():
+                    copies[i].packed = form
+                return copies
 
             def recompute(*tensors: Tensor) -> list[Tensor]:
-                params, args, kwargs = rebuild_inputs(tensors)
+                params, args, kwargs = rebuild_inputs(with_packed(tensors))
                 result = replay(partial(fn, *args, **kwargs), params)
                 return tree.split_tensors(result, floats_only=True)[0]
 
-            params, args, kwargs = rebuild_inputs([x.detach() for x in tensors])
+            params, args, kwargs = rebuild_inputs(with_packed([x.detach() for x in tensors]))
             call = partial(fn, *args, **kwargs)
             result = binding(params, {}, call) if binding else call()
         for leaf in tree.leaves(result):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fnlab.core.remat import remat
 from fnlab.core.tree import Tree
 from fnlab.methods.ternary import pack
 from fnlab.models.language_model import Hidden, LanguageModel
@@ -31,6 +32,7 @@ class ArbConfig:
         parts: Any of `"vq"` (a vector-quantised codebook), `"graph"` (a learned graph over its
             codes), `"moe"` (a mixture of experts) and `"attention"`.
         arch: `"llama"` gives the network a Llama's shape, in which attention is the only part.
+        remat: Whether each block is recomputed in the backward pass, to save memory.
     """
 
     vocab_size: int = 256
@@ -40,6 +42,7 @@ class ArbConfig:
     context: int = 128
     parts: tuple[str, ...] = ("attention",)
     arch: str | None = None
+    remat: bool | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "parts", tuple(self.parts))  # JSON gives a list.
@@ -62,6 +65,7 @@ class ArbConfig:
             context=self.context,
             swa_window=self.context,
             arch=self.arch,
+            remat=bool(self.remat),
         )
 
 
@@ -117,7 +121,7 @@ class Arb(LanguageModel):
             h, kv_cache = self.body(h, starts, cache=cache)
         else:
             for mlp in self.stack:
-                h = h + mlp(rms_norm(h))
+                h = h + (remat(mlp) if self.config.remat else mlp)(rms_norm(h))
             h = rms_norm(h)
         if self.experts:
             h, routing = self.experts(h)

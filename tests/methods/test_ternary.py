@@ -11,8 +11,10 @@ from torch.testing import assert_close
 
 import fnlab
 from fnlab import optim, random, tree
+from fnlab.core.private import integer_matmuls
 from fnlab.methods import ternary
 from fnlab.methods.ternary import linear, packing, voting
+from fnlab.models import Arb, ArbConfig
 
 KEY = random.key(0)
 
@@ -65,7 +67,7 @@ def test_votes_smaller_than_one_add_up_on_average():
 
 
 def test_a_wide_matrix_is_orthogonalized_block_by_block():
-    (result,) = voting._orthogonalized([torch.randn(900, 300)])
+    result = voting._orthogonalize_in_blocks(torch.randn(900, 300))
     values = torch.linalg.svdvals(result.T.unflatten(0, (3, 100)))
     assert 0.8 < values.min() <= values.max() < 1.2
 
@@ -159,6 +161,52 @@ def test_the_compiled_path_for_large_layers_equals_the_eager_one(monkeypatch):
     state = (packed := ternary.pack(params), init(packed, KEY))
     expected = run(step, state, batch, 4)
     assert_close(run(fnlab.jit(step, donate=(0, 1)), state, batch, 4), expected)
+
+
+def linear_and_gradients(backend, x, packed):
+    def loss(inputs):
+        return F.linear(inputs[0], packing.attach_packed(inputs[1], packed), inputs[2]).sin().sum()
+
+    inputs = x, ternary.unpack(packed), torch.ones(len(packed["log_scale"]))
+    return fnlab.value_and_grad(ternary.with_packed_matmuls(loss, backend))(inputs)
+
+
+@pytest.mark.parametrize("shape", [(3, 13, 70), (70,)])
+def test_int8_is_close_to_floats_and_the_same_on_any_processor(monkeypatch, shape):
+    packed = ternary.pack(torch.randn(33, 70) * torch.rand(33, 1) / 8)
+    x = torch.randn(shape) * (torch.rand(*shape[:-1], 1) > 0.1)
+    results = []
+    for has_int8 in (False, True):
+        monkeypatch.setattr(integer_matmuls, "cpu_has_int8", lambda native=has_int8: native)
+        results.append(linear_and_gradients("int8", x, packed))
+    assert_close(*results, atol=0, rtol=0)
+    exact = linear_and_gradients("torch", x, packed)
+    for ours, theirs in zip(tree.leaves(results[0]), tree.leaves(exact), strict=True):
+        assert 0 < (ours - theirs).norm() < 0.02 * theirs.norm()
+    with pytest.raises(ValueError, match="under vmap"):
+        torch.func.vmap(lambda x: linear_and_gradients("int8", x, packed))(x[None])
+
+
+def test_a_recomputed_block_still_multiplies_by_the_trits():
+    def result(remat):
+        torch.manual_seed(0)
+        model = Arb(ArbConfig(width=16, layers=1, remat=remat))
+        params, apply = fnlab.functional(model)
+        packed = ternary.pack(tree.map(torch.randn_like, params))
+        init, step = ternary.make_step(
+            lambda w, rows, key: apply(w, rows, method="loss"), ternary.updater(), backend="int8"
+        )
+        return step(packed, init(packed, KEY), torch.randint(255, (2, 9)))[2]
+
+    assert_close(result(True), result(False), atol=0, rtol=1e-6)
+
+
+@pytest.mark.compiled
+def test_int8_compiled_equals_eager(monkeypatch):
+    monkeypatch.setattr(integer_matmuls, "cpu_has_int8", lambda: True)
+    args = "int8", torch.randn(13, 70), ternary.pack(torch.randn(33, 70) / 8)
+    expected = linear_and_gradients(*args)
+    assert_close(fnlab.jit(linear_and_gradients)(*args), expected, atol=5e-3, rtol=1e-3)
 
 
 def test_the_triton_kernel_matches_torch_in_the_interpreter():

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from fnlab.core import private, scope
 from fnlab.core.extras import require
-from fnlab.methods.ternary.packing import LARGE, Packed, unpack
+from fnlab.core.private.integer_matmuls import int8_matmul
+from fnlab.methods.ternary.packing import LARGE, Packed, is_placeholder, scales_of, trits_of, unpack
+from fnlab.methods.ternary.two_bits import two_bit_linear
 
-BACKENDS = ("auto", "torch", "triton")
+BACKENDS = ("auto", "torch", "triton", "int8")
 # With this many input rows or fewer, a matmul is bound by the memory traffic of its weights, and
 # packed weights are twenty times smaller than float32 ones.
 FEW_ROWS = 64
@@ -27,13 +29,14 @@ def with_packed_matmuls[**P, R](fn: Callable[P, R], backend: str = "auto") -> Ca
         fn: Any function that calls linear layers, such as a model's `apply` or a loss.
         backend: `"torch"` unpacks a large weight just before each use. `"triton"` multiplies
             straight from the trits. `"auto"` uses Triton in compiled code on CUDA for up to 64
-            input rows, as in sampling, and otherwise `"torch"`.
+            input rows, as in sampling, and otherwise `"torch"`. `"int8"` rounds each row of a
+            layer's input, and of its output's gradient, to 8 bits, and multiplies in integers.
 
     Returns:
         A function with the same arguments and results.
 
     Raises:
-        ValueError: If the backend is unknown.
+        ValueError: If the backend is unknown, and from `fn` for `"int8"` under `vmap`.
 
     Example:
         >>> from fnlab.methods import ternary
@@ -60,16 +63,29 @@ class _PackedMatmuls(scope.Scope):
         self.backend = backend
 
     def call(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if fn is not F.linear or kwargs or not hasattr(args[1], "packed") or private.transforms():
+        if fn is not F.linear or kwargs or not hasattr(args[1], "packed") or args[1].ndim != 2:
             return fn(*args, **kwargs)
         x, weight, *bias = args
-        triton = self._uses_triton(x)
-        is_placeholder = not any(weight.stride())  # From `unpack(defer=...)`.
-        deferred = weight.numel() >= LARGE and (private.is_tracing() or is_placeholder)
-        if weight.ndim != 2 or not (triton or deferred):
+        if hasattr(weight, "two_bits"):
+            y = two_bit_linear(x, *weight.two_bits)
+        elif matmul := self._matmul_for(x, weight):
+            y = _PackedLinear.apply(x, weight, weight.packed, matmul)
+        else:
             return fn(*args)
-        y = _PackedLinear.apply(x, weight, weight.packed, _by_triton if triton else _by_unpacking)
         return y if not bias or bias[0] is None else y + bias[0]
+
+    def _matmul_for(self, x: Tensor, weight: Tensor) -> Callable[..., Tensor] | None:
+        """The product that reads the packed weight, or None if the float weight is to be used."""
+        if private.transforms():
+            if self.backend == "int8":  # Floats would give another result.
+                raise ValueError("the int8 backend does not work under vmap: choose another")
+            return None
+        if self.backend == "int8":
+            return _by_integers
+        if self._uses_triton(x):
+            return _by_triton
+        deferred = weight.numel() >= LARGE and (private.is_tracing() or is_placeholder(weight))
+        return _by_unpacking if deferred else None
 
     def _uses_triton(self, x: Tensor) -> bool:
         if self.backend == "auto":
@@ -124,6 +140,16 @@ class _PackedLinear(torch.autograd.Function):
 def _by_unpacking(x: Tensor, trits: Tensor, log_scale: Tensor, transposed: bool) -> Tensor:
     weight = unpack({"trits": trits, "log_scale": log_scale})
     return x @ (weight.T if transposed else weight)
+
+
+def _by_integers(x: Tensor, trits: Tensor, log_scale: Tensor, transposed: bool) -> Tensor:
+    packed = {"trits": trits, "log_scale": log_scale}
+    weight, scales = trits_of(packed).to(torch.int8), scales_of(packed)[:, 0]
+    # The weight's scales must stay outside the sum, so in `x @ weight` they go into `x`.
+    rows = x.reshape(-1, x.shape[-1]) * (1 if transposed else scales)
+    unit = (rows.abs().amax(1, keepdim=True) / 127).clamp_min(1e-30)
+    sums = int8_matmul((rows / unit).round().to(torch.int8), weight.T if transposed else weight)
+    return (sums * unit * (scales if transposed else 1)).reshape(*x.shape[:-1], -1)
 
 
 def _launch(x: Tensor, trits: Tensor, log_scale: Tensor, transposed: bool) -> Tensor:

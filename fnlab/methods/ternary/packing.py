@@ -145,6 +145,11 @@ def unpack(params: Tree, defer: Callable[[str], bool] = lambda name: False) -> T
     return tree.map_named(weight, params, is_leaf=is_packed)
 
 
+def is_placeholder(weight: Tensor) -> bool:
+    """Whether `unpack(defer=...)` has left this weight packed."""
+    return hasattr(weight, "packed") and weight.ndim == 2 and not any(weight.stride())
+
+
 def attach_packed(weight: Tensor, packed: Packed) -> Tensor:
     """Attach to a float weight its packed form, which a linear layer can then read instead."""
     weight.packed = packed  # type: ignore[attr-defined]

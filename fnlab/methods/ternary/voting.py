@@ -146,14 +146,19 @@ def updater(
             reset = torch.zeros_like(reset)
 
         hidden = [i for i, table in enumerate(tables) if rule == "orthogonal" and not table]
+        small = [i for i in hidden if _is_small(gradients[i])]  # These are batched together.
         directions = tree.replace(
-            gradients, hidden, _orthogonalized([gradients[i] for i in hidden])
+            gradients, small, orthogonalize_quickly([gradients[i] for i in small])
         )
         rounded = _stochastic_rounding(random.fold_in(state["key"], state["count"]), gradients)
         updates, flips = [], torch.zeros_like(state["flips"])
         for i, packed in enumerate(weights):
+            if i in hidden and i not in small:  # Done here, so that one result exists at a time.
+                direction = _orthogonalize_in_blocks(gradients[i])
+            else:
+                direction = directions[i]
             size = rate * threshold * (TABLE_GAIN if tables[i] else 1)
-            votes = -directions[i].sign() if by_sign else rounded(-size * _unit_rms(directions[i]))
+            votes = -direction.sign() if by_sign else rounded(-size * _unit_rms(direction))
             trits = packing.trits_of(packed)
             totals = counters[i].reshape(trits.shape).float() + votes
             moves, totals = _flip(trits, totals, threshold, saturation, reset)
@@ -200,24 +205,18 @@ def _initial_votes(key: Tensor, spread: int, shape: tuple[int, ...]) -> Tensor:
     return torch.cat(pieces)[:size].reshape(shape)
 
 
-def _orthogonalized(gradients: list[Tensor]) -> list[Tensor]:
-    """Orthogonalize each matrix.
+def _is_small(gradient: Tensor) -> bool:
+    return gradient.numel() < LARGE and min(gradient.shape) <= 2 * BLOCK_ROWS
 
-    Small matrices are batched together. A large one is done alone, so that its memory can be
-    freed, and in blocks of rows, so that the cost for each weight does not grow with the width.
-    """
-    small = [
-        i for i, g in enumerate(gradients) if g.numel() < LARGE and min(g.shape) <= 2 * BLOCK_ROWS
-    ]
-    results = tree.replace(gradients, small, orthogonalize_quickly([gradients[i] for i in small]))
-    for i in (i for i in range(len(gradients)) if i not in small):
-        tall = gradients[i].shape[0] > gradients[i].shape[1]
-        x = gradients[i].T if tall else gradients[i]
-        count = math.ceil(len(x) / BLOCK_ROWS)
-        blocks = F.pad(x, (0, 0, 0, -len(x) % count)).unflatten(0, (count, -1))
-        x = orthogonalize_quickly([blocks])[0].flatten(0, 1)[: len(x)]
-        results[i] = x.T if tall else x
-    return results
+
+def _orthogonalize_in_blocks(gradient: Tensor) -> Tensor:
+    """Orthogonalize blocks of rows, so that the cost for each weight is the same at any width."""
+    tall = gradient.shape[0] > gradient.shape[1]
+    x = gradient.T if tall else gradient
+    count = math.ceil(len(x) / BLOCK_ROWS)
+    blocks = F.pad(x, (0, 0, 0, -len(x) % count)).unflatten(0, (count, -1))
+    x = orthogonalize_quickly([blocks])[0].flatten(0, 1)[: len(x)]
+    return x.T if tall else x
 
 
 def _stochastic_rounding(key: Tensor, matrices: list[Tensor]) -> Callable[[Tensor], Tensor]:

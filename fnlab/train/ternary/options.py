@@ -36,7 +36,7 @@ class TernaryOptions(TextOptions):
         {
             "arb-tiny": {},
             "arb-small": {"width": 256, "layers": 4, "num_steps": 5000},
-            "arb-100m": {"width": 1024, "layers": 8, "num_steps": 50_000},
+            "arb-100m": {"width": 1024, "layers": 8, "num_steps": 50_000, "remat": True},
         }
     )
     SHAPE_OPTIONS = (*TextOptions.SHAPE_OPTIONS, "arch", "width", "layers")
@@ -54,6 +54,8 @@ class TernaryOptions(TextOptions):
     """The number of blocks."""
     ctx: Annotated[int, arg(aliases=["--context"])] = 128
     """Tokens in a training window."""
+    remat: Annotated[bool | None, arg(metavar="[{on,off}]")] = None
+    """Recompute each block in the backward pass, to save memory. By default, only in arb-100m."""
     rule: Literal["orthogonal", "rms", "sign"] = "orthogonal"
     """How gradients become votes. sign is the classic rule."""
     accum_threshold: int | None = None
@@ -74,8 +76,8 @@ class TernaryOptions(TextOptions):
     """The fraction of the run during which the linear schedule falls."""
     min_lr: float = 0.022
     """The rate at the end of the schedule. By default a tenth of --lr, or 0 in finetune."""
-    backend: Backend = "auto"
-    """triton multiplies by the packed weights directly. auto does so on CUDA for small inputs."""
+    backend: Literal["auto", "torch", "triton", "int8"] = "auto"
+    """int8 multiplies 8-bit activations by the trits. triton reads the packed weights directly."""
     base: str | None = None
     """A ternary run or export that stays frozen while float adapters train. finetune sets it."""
     lora_rank: int = 8
@@ -127,7 +129,7 @@ class SampleTernary(SampleText):
     """Continue a prompt with a run's best weights, or an export."""
 
     backend: Backend = "auto"
-    """triton multiplies by the packed weights directly."""
+    """auto keeps a large model in two bits a weight on a CPU. torch unpacks it to float32."""
 
 
 @dataclass(frozen=True, kw_only=True)

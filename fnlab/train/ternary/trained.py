@@ -3,13 +3,22 @@
 import os
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from fnlab.checkpoint.exports import export_path, suffix_of
 from fnlab.core import tree
 from fnlab.core.tree import Tree
 from fnlab.methods import ternary
+from fnlab.methods.generation import Generator
 from fnlab.models.arb import ArbConfig
-from fnlab.train.ternary.weights import as_floats, decoder, load_weights, network, packed_method
+from fnlab.train.ternary.weights import (
+    as_floats,
+    decoder,
+    for_sampling,
+    load_weights,
+    network,
+    packed_method,
+)
 from fnlab.train.text.exporting import export_language_model
 from fnlab.train.text.exporting.gguf_file import TERNARY_TYPES
 from fnlab.train.text.trained import TextFunctions, TextModel
@@ -87,6 +96,16 @@ class TernaryModel(TextModel):
             )
         tree.check_like(self.params["params"], fresh, f"the model of {self.path}")
         return self.params["params"]
+
+    def _generator(self, max_tokens: int, settings: dict[str, Any]) -> tuple[Generator, Tree]:
+        if settings.get("backend", "auto") != "auto" or self._two_bit_weights is None:
+            return super()._generator(max_tokens, settings)
+        decode = packed_method(network(self.config["model"]), "decode", "auto")
+        return Generator(decode, self.tokenizer, compile=False), self._two_bit_weights
+
+    @cached_property
+    def _two_bit_weights(self) -> Tree | None:
+        return for_sampling(self.params)
 
     @cached_property
     def _floats(self) -> Tree:

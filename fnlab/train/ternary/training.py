@@ -54,7 +54,7 @@ def ternary_job(options: TernaryOptions) -> Job:
     options = replace(options, parts=chosen_parts(options.parts))
     options = task.with_length(options, batch_size=12, num_steps=1200, max_epochs=4)
     shape = {"vocab_size": task.tokenizer.vocab_size, "separator": task.tokenizer.separator}
-    shape |= {"context": options.ctx} | options.given("width", "layers", "parts", "arch")
+    shape |= {"context": options.ctx} | options.given("width", "layers", "parts", "arch", "remat")
     apply = network(shape)
     params = apply.module.ternary_params()
     updater = ternary.updater(
@@ -92,7 +92,7 @@ def _finetuning_job(options: TernaryOptions, base: Path) -> Job:
     say(task)
     options = replace(options, base=str(base.absolute()), **shape)
     options = task.with_length(options, batch_size=12, num_steps=400, max_epochs=4)
-    apply = network(model)
+    apply = network(model | options.given("remat"))
     adapters = lora_adapters(ternary.unpack(frozen), options.lora_rank, random.key(options.seed))
 
     def loss_fn(adapters: Tree, rows: Tensor, key: Tensor, frozen: Tree) -> tuple[Any, ...]:

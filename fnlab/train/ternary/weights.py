@@ -12,6 +12,8 @@ from fnlab.core.tree import Tree
 from fnlab.loop.run import Run
 from fnlab.methods import ternary
 from fnlab.methods.lora import with_lora
+from fnlab.methods.ternary.packing import is_placeholder
+from fnlab.methods.ternary.two_bits import suits_two_bits, with_two_bit_weights
 from fnlab.models.arb import Arb, ArbConfig
 
 # The packed weights under "params", and in a fine-tuned model the float "adapters".
@@ -37,6 +39,19 @@ def as_floats(weights: StoredWeights, lazily: bool = False) -> Tree:
     lazily = lazily and "adapters" not in weights
     unpacked = ternary.unpack(weights["params"], lambda name: lazily and not Arb.is_table(name))
     return with_lora(unpacked, weights.get("adapters", {}))
+
+
+def for_sampling(weights: StoredWeights) -> Tree | None:
+    """The network's parameters, with its large layers in two bits a weight, if any can be."""
+    packed = weights["params"]
+
+    def stays_packed(name: str) -> bool:
+        return not Arb.is_table(name) and suits_two_bits(packed[name])
+
+    if "adapters" in weights:
+        return None
+    params = with_two_bit_weights(ternary.unpack(packed, stays_packed))
+    return params if any(map(is_placeholder, params.values())) else None
 
 
 def network(shape: Mapping[str, Any]) -> Any:

@@ -157,10 +157,15 @@ class TextModel(TrainedModel):
     def _generate(
         self, prompts: list[list[int]], max_tokens: int, settings: dict[str, Any], **options: Any
     ) -> Iterator[list[str]]:
-        model, stops = self.functions(**settings), {self.tokenizer.separator}
+        generator, weights = self._generator(max_tokens, settings)
+        stops = {self.tokenizer.separator}
+        return generator.stream_from_ids(weights, prompts, max_tokens, stops, **options)
+
+    def _generator(self, max_tokens: int, settings: dict[str, Any]) -> tuple[Generator, Tree]:
+        """The generator for a sample of this length, and the weights that it takes."""
+        model = self.functions(**settings)
         compiles = is_decoding_worth_compiling(model.weights, max_tokens)
-        generator = Generator(model.decode, self.tokenizer, compile=compiles)
-        return generator.stream_from_ids(model.weights, prompts, max_tokens, stops, **options)
+        return Generator(model.decode, self.tokenizer, compile=compiles), model.weights
 
     def _score_text_split(self, trained: TextOptions, settings: dict[str, Any]) -> dict[str, Any]:
         task = TextTask(trained, self.config["model"]["context"], self.tokenizer, self.config)
