@@ -21,3 +21,4 @@ lazy from fnlab.methods.language import (
     token_losses as token_losses,
 )
 lazy from fnlab.methods.lora import lora_adapters as lora_adapters, with_lora as with_lora
+lazy from fnlab.methods.mean_flow import mean_flow_loss as mean_flow_loss

@@ -9,6 +9,8 @@ A model with a state, such as BatchNorm's statistics, is also given `state=`, an
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -23,7 +25,7 @@ from fnlab.methods.calling import call_model, require_same_statistics
 
 type Velocity = Callable[..., Any]
 
-SAMPLERS = ("euler", "midpoint", "heun")
+SAMPLERS = ("euler", "midpoint", "heun", "mean")
 
 
 def flow_matching_loss(
@@ -64,34 +66,64 @@ def flow_matching_loss(
         Esser et al., "Scaling Rectified Flow Transformers for High-Resolution Image Synthesis",
         2024, arXiv:2403.03206, for logit-normal times and the shift.
     """
-    if times not in ("logit_normal", "uniform"):
-        raise ValueError(f"times must be logit_normal or uniform, got {times!r}")
-    require_positive(shift=shift)
-    require_probability(condition_dropout=condition_dropout)
+    noising = Noising(times, shift, condition_dropout)
 
     def loss_fn(params: Tree, batch: Tree, key: Tensor, state: Tree = None) -> Any:
-        data, count = batch["x"], len(batch["x"])
         time_key, noise_key, drop_key, model_key = random.split(key, 4)
-        if times == "uniform":
-            t = random.uniform(time_key, (count,))
-        else:
-            t = random.normal(time_key, (count,)).sigmoid()
-        t = shift_times(t, knob("time_shift", shift))
-        target = random.normal(noise_key, data.shape) - data
-        kept = ~random.bernoulli(drop_key, knob("condition_dropout", condition_dropout), (count,))
-        condition = tree.map(lambda c: c * _broadcastable(kept, c), batch.get("condition"))
-        noisy = data + _broadcastable(t, data) * target
-        predicted, new = call_model(
-            velocity, params, noisy, t, condition, key=model_key, state=state
-        )
-        if predicted.shape != target.shape:
-            raise ValueError(
-                f"the velocity must have the data's shape {[*data.shape]}, got {[*predicted.shape]}"
-            )
+        inputs, target = noising(batch, time_key, noise_key, drop_key)
+        predicted, new = call_model(velocity, params, *inputs, key=model_key, state=state)
+        require_data_shape(predicted, target)
         loss = (predicted - target).square().mean()
         return (loss, {}) if state is None else (loss, {}, new)
 
     return loss_fn
+
+
+@dataclass(frozen=True)
+class Noising:
+    """Turns a batch into a model's inputs `(x, t, condition)` and the velocity to predict."""
+
+    times: str
+    shift: float
+    condition_dropout: float
+
+    def __post_init__(self) -> None:
+        if self.times not in ("logit_normal", "uniform"):
+            raise ValueError(f"times must be logit_normal or uniform, got {self.times!r}")
+        require_positive(shift=self.shift)
+        require_probability(condition_dropout=self.condition_dropout)
+
+    def __call__(
+        self, batch: Tree, time_key: Tensor, noise_key: Tensor, drop_key: Tensor
+    ) -> tuple[tuple[Tensor, Tensor, Tree], Tensor]:
+        count = len(batch["x"])
+        if self.times == "uniform":
+            t = random.uniform(time_key, (count,))
+        else:
+            t = random.normal(time_key, (count,)).sigmoid()
+        return self.at(batch, self.shifted(t), noise_key, drop_key)
+
+    def shifted(self, t: Tensor) -> Tensor:
+        return shift_times(t, knob("time_shift", self.shift))
+
+    def at(
+        self, batch: Tree, t: Tensor, noise_key: Tensor, drop_key: Tensor
+    ) -> tuple[tuple[Tensor, Tensor, Tree], Tensor]:
+        """The same at given times."""
+        data, count = batch["x"], len(batch["x"])
+        target = random.normal(noise_key, data.shape) - data
+        dropout = knob("condition_dropout", self.condition_dropout)
+        kept = ~random.bernoulli(drop_key, dropout, (count,))
+        condition = tree.map(lambda c: c * broadcastable(kept, c), batch.get("condition"))
+        return (data + broadcastable(t, data) * target, t, condition), target
+
+
+def require_data_shape(predicted: Tensor, data: Tensor) -> None:
+    """Refuse a velocity that would silently broadcast against the data."""
+    if predicted.shape != data.shape:
+        raise ValueError(
+            f"the velocity must have the data's shape {[*data.shape]}, got {[*predicted.shape]}"
+        )
 
 
 def shift_times(t: Tensor, shift: float) -> Tensor:
@@ -128,10 +160,11 @@ def flow_sample(
         noise: Standard normal noise, `[batch, ...]`.
         condition: A tree of tensors with the same batch axis, or None.
         steps: The number of integration steps.
-        sampler: `"euler"`, `"midpoint"` or `"heun"`.
+        sampler: `"euler"`, `"midpoint"` or `"heun"`; or `"mean"` for a model that
+            `mean_flow_loss` has trained, which is called once a step.
         guidance: The scale of classifier-free guidance. 1 means no guidance.
         guide_below: Guidance is used only at times up to this. At the noisiest times it costs more
-            variety than it gains in quality.
+            variety than it gains in quality. A step of `"mean"` counts by its middle.
         shift: A value above 1 spends more of the steps at noisy times.
         negative: A condition to guide away from. It takes the place of the unconditional one.
         start: Data to edit, with the shape of `noise`.
@@ -169,35 +202,38 @@ def flow_sample(
     if start is not None and start.shape != noise.shape:
         raise ValueError(f"start must have the shape {[*noise.shape]}, got {[*start.shape]}")
     grid = shift_times(torch.linspace(strength, 0, steps + 1, dtype=torch.float64), shift).tolist()
+    last_time = grid[-2] / 2 if sampler == "mean" else grid[-2]
     if negative is None:
         negative = tree.map(torch.zeros_like, condition)
-    elif guidance == 1 or condition is None or grid[-2] > guide_below:
+    elif guidance == 1 or condition is None or last_time > guide_below:
         raise ValueError(
             "a negative prompt acts through guidance, and no step is guided: raise guidance above "
             "1, and guide_below or steps if they are low"
         )
     with_and_without = tree.map(lambda *both: torch.cat(both), condition, negative)
 
-    def predict(x: Tensor, t: float, condition: Tree) -> Tensor:
-        times = x.new_full((len(x),), t)
-        v, new_state = call_model(velocity, params, x, times, condition, state=state)
+    def predict(x: Tensor, t: float, span: float, condition: Tree) -> Tensor:
+        times, spans = x.new_full((len(x),), t), x.new_full((len(x),), span)
+        model = partial(velocity, span=spans) if sampler == "mean" else velocity
+        v, new_state = call_model(model, params, x, times, condition, state=state)
         require_same_statistics(state, new_state)
         return v
 
-    def guided(x: Tensor, t: float) -> Tensor:
-        if guidance == 1 or condition is None or t > guide_below:
-            return predict(x, t, condition)
-        conditional, unconditional = predict(torch.cat([x, x]), t, with_and_without).chunk(2)
+    def guided(x: Tensor, t: float, span: float) -> Tensor:
+        if guidance == 1 or condition is None or t - span / 2 > guide_below:
+            return predict(x, t, span, condition)
+        conditional, unconditional = predict(torch.cat([x, x]), t, span, with_and_without).chunk(2)
         return unconditional + guidance * (conditional - unconditional)
 
-    def field(x: Tensor, t: float) -> Tensor:
+    def field(x: Tensor, t: float, span: float = 0.0) -> Tensor:
         """What is kept moves along its own straight path, and so is always as noisy as the rest."""
-        v = guided(x, t)
+        v = guided(x, t, span)
         return v if start is None or mask is None else torch.where(mask, v, noise - start)
 
     x = noise if start is None else start.lerp(noise, grid[0])
     for t, end in pairwise(grid if strength else []):
-        v, h = field(x, t), end - t
+        h = end - t
+        v = field(x, t, -h if sampler == "mean" else 0.0)
         if sampler == "midpoint" and end > 0:
             v = field(x + h / 2 * v, t + h / 2)
         elif sampler == "heun" and end > 0:
@@ -206,6 +242,6 @@ def flow_sample(
     return x if start is None or mask is None else torch.where(mask, x, start)
 
 
-def _broadcastable(values: Tensor, like: Tensor) -> Tensor:
+def broadcastable(values: Tensor, like: Tensor) -> Tensor:
     """Reshape `[batch]` values so that they broadcast over the other axes of `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))

@@ -30,6 +30,7 @@ class IrisConfig:
         heads: The number of attention heads.
         num_iterations: How many times the stack is applied.
         remat: Whether to recompute each block in the backward pass, to save memory.
+        span_features: The number of features of the span, if the model takes one, for MeanFlow.
     """
 
     shape: tuple[int, int, int]
@@ -42,6 +43,7 @@ class IrisConfig:
     heads: int = 3
     num_iterations: int = 4
     remat: bool = False
+    span_features: int | None = None
 
     def __post_init__(self) -> None:
         if self.width % (4 * self.heads):
@@ -94,9 +96,16 @@ class Iris(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         self.final = linear(width, 2 * width + 1, gain=0, bias=True)
         self.output = linear(width, patch, gain=0, bias=True)
+        if config.span_features:
+            self.span = linear(config.span_features, width, gain=0)
 
     def forward(
-        self, x: Tensor, t: Tensor, condition: dict[str, Tensor], num_iterations: int | None = None
+        self,
+        x: Tensor,
+        t: Tensor,
+        condition: dict[str, Tensor],
+        num_iterations: int | None = None,
+        span: Tensor | None = None,
     ) -> Tensor:
         """Predict the velocity.
 
@@ -106,6 +115,7 @@ class Iris(nn.Module):
             condition: `"text"` is `[batch, *config.text_shape]`. `"mask"` is bool `[batch,
                 text_length]`, and true at real tokens.
             num_iterations: How many times to apply the stack, if not as in the config.
+            span: `[batch]`. The result is then the average velocity back to the time `t - span`.
 
         Returns:
             The velocity, with the shape of `x`.
@@ -113,7 +123,10 @@ class Iris(nn.Module):
         config, p = self.config, self.config.patch_size
         count = num_iterations or config.num_iterations
         text, pooled = self.text(condition["text"], condition["mask"])
-        summary = self.mix(F.silu(self.time(sinusoids(t, TIME_FEATURES, 100)) + pooled))
+        time = self.time(sinusoids(t, TIME_FEATURES, 100))
+        if span is not None:
+            time = time + self._embed_span(span)
+        summary = self.mix(F.silu(time + pooled))
         progress = (torch.arange(count, device=x.device) + 0.5) / count
         iteration_embeddings = F.silu(
             summary + self.progress(sinusoids(progress, PROGRESS_FEATURES, 4))[:, None]
@@ -142,6 +155,12 @@ class Iris(nn.Module):
         v = self.output(rms_norm(h) * (1 + scale) + shift) + skip * patches
         v = rearrange(v, "b (h w) (c p q) -> b c (h p) (w q)", h=rows, p=p, q=p)
         return v[..., : x.shape[-2], : x.shape[-1]]
+
+    def _embed_span(self, span: Tensor) -> Tensor:
+        """It is zero for a span of 0, which therefore means the same as no span."""
+        if not (size := self.config.span_features):
+            raise ValueError("this model takes no span: build it with span_features")
+        return self.span(sinusoids(span, size, 10) - sinusoids(span.new_zeros(()), size, 10))
 
     def _stretch(self, features: Tensor, rows: int, columns: int) -> Tensor:
         """Interpolate `[..., patches, size]` from the config's grid of patches to another."""

@@ -155,3 +155,16 @@ def test_the_estimate_of_time_counts_every_validation_that_is_left():
     assert tracker.validation_seconds_left() == 21
     tracker.step = 100
     assert tracker.validation_seconds_left() == 14
+
+
+def test_a_trained_run_goes_on_to_learn_few_steps(model, command):
+    with pytest.raises(ValueError, match="trained with --mean_flow"):
+        model.sample(sampler="mean")
+    data = "--data", model.config["data"], "--num_steps", 3, "--precision", "bf16"
+    command("iris", "--init_from", model.path, *data, "--mean_flow", "--output_dir", "few")
+    few = fnlab.load_model("few")
+    assert few.params["span.weight"].any()
+    with pytest.raises(ValueError, match="4 steps or more"):
+        few.sample(steps=1)
+    np.testing.assert_array_equal(few.sample("red"), few.sample("red", sampler="mean", steps=4))
+    assert colours(few.sample("red", 2) + few.sample("red", 2, sampler="heun")) == [0] * 4

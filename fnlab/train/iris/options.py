@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import tyro
 
 from fnlab.core import ranges
 from fnlab.train.options import TrainOptions
@@ -38,7 +40,7 @@ class IrisOptions(TrainOptions):
         }
     )
     SHAPE_OPTIONS = ("width", "depth", "heads", "patch_size", "image_size", "vae", "text_encoder")
-    INHERITED_OPTIONS = ("num_iterations", "times", "time_shift")
+    INHERITED_OPTIONS = ("num_iterations", "times", "time_shift", "mean_flow")
     MAY_CHANGE = (*TrainOptions.MAY_CHANGE, "num_workers", "preview_prompts", "preview_count")
     VAL_LOSS_OPTIONS = ("vae", "image_size", "max_aspect", "num_samples")
 
@@ -80,6 +82,8 @@ class IrisOptions(TrainOptions):
     """The distribution of the flow's time in training."""
     time_shift: float = 1.5
     """Above 1, training and sampling spend more of their effort at high noise."""
+    mean_flow: Annotated[bool | None, tyro.conf.arg(metavar="[{on,off}]")] = None
+    """Also learn to sample in 4 steps, by MeanFlow. That makes each training step slower."""
     caption_dropout: float = 0.1
     """The fraction of captions that are hidden in training. Guidance needs some."""
     ema_decay: float = 0.995
@@ -158,9 +162,9 @@ class SampleImages(Command):
     guide_below: float | None = None
     """Guidance acts at times up to this, by default 0.6. Pure noise is at time 1."""
     steps: int | None = None
-    """The number of the sampler's steps, by default 12."""
-    sampler: Literal["euler", "midpoint", "heun"] | None = None
-    """The ODE solver, by default midpoint. It and heun call the model twice in each step."""
+    """The number of the sampler's steps, by default 12, or 4 for the sampler mean."""
+    sampler: Literal["euler", "midpoint", "heun", "mean"] | None = None
+    """The ODE solver: by default midpoint, or mean for a run with --mean_flow."""
     num_iterations: int | None = None
     """How many times the shared stack is applied. By default, the same as in training."""
     vae: str | None = None

@@ -26,7 +26,8 @@ from fnlab.methods.flow import flow_matching_loss, flow_sample
 from fnlab.models.iris import Iris, IrisConfig
 
 TOKENS_PER_BATCH = 2048  # About what fits in a CPU's cache. An accelerator takes 16 times more.
-SAMPLING: dict[str, Any] = {"steps": 12, "sampler": "midpoint", "guidance": 3.5, "guide_below": 0.6}
+GUIDANCE: dict[str, Any] = {"guidance": 3.5, "guide_below": 0.6}
+SOLVER_STEPS, MEAN_FLOW_STEPS = 12, 4
 
 
 class IrisPipeline:
@@ -99,22 +100,31 @@ class IrisPipeline:
         mask: Tensor | None = None,
         seed: int = 0,
         num_iterations: int | None = None,
+        sampler: str | None = None,
+        steps: int | None = None,
         **sampling: Any,
     ) -> Iterator[Tensor]:
         """A sample for each condition, in batches. Its noise depends on `seed` and its place alone.
 
         `shape` is that of one sample, and by default the commonest in training. `negative`, `start`
-        and `mask` have one row, which serves all samples. They and `sampling` are as for
+        and `mask` have one row, which serves all samples. They and the others are as for
         `flow_sample`.
         """
-        sampling = SAMPLING | {"shift": self.time_shift} | sampling
+        sampler = sampler or ("mean" if self.config.span_features else "midpoint")
+        if sampler == "mean" and not self.config.span_features:
+            raise ValueError("the sampler mean needs a run that was trained with --mean_flow")
+        steps = steps or (MEAN_FLOW_STEPS if sampler == "mean" else SOLVER_STEPS)
+        if sampler == "mean" and steps < MEAN_FLOW_STEPS:
+            raise ValueError(f"this run learned to sample in {MEAN_FLOW_STEPS} steps or more")
+        chosen = {"shift": self.time_shift, "sampler": sampler, "steps": steps}
+        sampling = GUIDANCE | chosen | sampling
         config, device, count = self.config, device_of(params), len(condition["mask"])
         shape = tuple(shape or self.sample_shape())
         tokens = math.prod(math.ceil(side / config.patch_size) for side in shape[1:])
         size = max(1, TOKENS_PER_BATCH * (1 if device.type == "cpu" else 16) // (2 * tokens))
         velocity: Any = partial(self.apply, num_iterations=num_iterations)
         weights = 11 * config.width**2 * config.depth * config.num_iterations
-        if is_worth_compiling(6 * weights * tokens * sampling["steps"] * count, device):
+        if is_worth_compiling(6 * weights * tokens * steps * count, device):
             velocity = jit(velocity)
         keys, size = random.split(random.key(seed, device), count), min(size, count)
         edits = {"negative": negative, "start": start, "mask": mask}

@@ -23,8 +23,8 @@ from fnlab.train.iris.pipeline import IrisPipeline
 
 # The default numbers of prompts, and of pictures for each. An autoencoder decodes slowly.
 PIXEL_GRID, VAE_GRID = (12, 4), (4, 1)
-SAMPLER_STEPS = 6
-MODEL_CALLS = 16  # Those steps call the model 11 times, and guidance doubles about half of that.
+# The sampler's steps, and about how many calls of the model they come to with guidance.
+SOLVER_COST, MEAN_FLOW_COST = (6, 16), (4, 6)
 # The layout, in pixels.
 PAGE_WIDTH, MIN_CELL_WIDTH, GAP, FONT_SIZE, CAPTION_HEIGHT = 800, 150, 8, 11, 30
 
@@ -34,6 +34,7 @@ class Previews:
 
     def __init__(self, options: IrisOptions, pipeline: IrisPipeline, train: Examples) -> None:
         num_prompts, count = PIXEL_GRID if options.vae == "pixels" else VAE_GRID
+        self.steps, self.calls = MEAN_FLOW_COST if options.mean_flow else SOLVER_COST
         self.options, self.pipeline = options, pipeline
         self.count = count if options.preview_count is None else options.preview_count
         self.prompts = options.preview_prompts or train.some_captions(num_prompts)
@@ -44,7 +45,7 @@ class Previews:
         """Draw the grid, as `samples_STEP.png` in the run's folder."""
         if not (self.condition and self.options.output_dir):
             return
-        batches = self.pipeline.latents(params, self.condition, steps=SAMPLER_STEPS)
+        batches = self.pipeline.latents(params, self.condition, steps=self.steps)
         pixels = np.concatenate([self.pipeline.encoders.pictures(x) for x in batches])
         grid, file = draw_grid(np.split(pixels, len(self.prompts)), self.prompts), io.BytesIO()
         grid.save(file, "PNG")
@@ -56,10 +57,11 @@ class Previews:
             return 0.0
         params = tree.to(self.pipeline.initial_params, find_device(self.options.device))
         start = time.perf_counter()
-        samples = torch.cat(list(self.pipeline.latents(params, self.condition, steps=1))).cpu()
+        batches = self.pipeline.latents(params, self.condition, steps=1, sampler="euler")
+        samples = torch.cat(list(batches)).cpu()
         sampled = time.perf_counter()
         self.pipeline.encoders.pictures(samples[:1])
-        return MODEL_CALLS * (sampled - start) + len(samples) * (time.perf_counter() - sampled)
+        return self.calls * (sampled - start) + len(samples) * (time.perf_counter() - sampled)
 
 
 def draw_grid(groups: Sequence[np.ndarray], captions: Sequence[str]) -> Image.Image:

@@ -23,13 +23,14 @@ from fnlab.train.in_memory import as_path
 from fnlab.train.iris.in_memory import write_images
 from fnlab.train.iris.inputs import Edit, list_prompts, parse_size
 from fnlab.train.iris.options import IrisOptions
-from fnlab.train.iris.pipeline import SAMPLING, IrisPipeline
+from fnlab.train.iris.pipeline import GUIDANCE, IrisPipeline
 from fnlab.train.iris.scores import compare_samples
 from fnlab.train.iris.task import ImageTask
 from fnlab.train.trained import TrainedModel
 
 # These get more rows when `--init_from` brings new words or longer captions.
 GROWING_TABLES = ("text.embed.weight", "text.positions")
+SPAN_WEIGHT = "span.weight"  # Only a run with `--mean_flow` has it.
 
 
 class IrisModel(TrainedModel):
@@ -77,10 +78,10 @@ class IrisModel(TrainedModel):
         mask: Any = None,
         size: str | tuple[int, int] | None = None,
         seed: int = 0,
-        guidance: float = SAMPLING["guidance"],
-        guide_below: float = SAMPLING["guide_below"],
-        steps: int = SAMPLING["steps"],
-        sampler: str = SAMPLING["sampler"],
+        guidance: float = GUIDANCE["guidance"],
+        guide_below: float = GUIDANCE["guide_below"],
+        steps: int | None = None,
+        sampler: str | None = None,
         num_iterations: int | None = None,
         vae: str | None = None,
         text_encoder: str | None = None,
@@ -102,8 +103,9 @@ class IrisModel(TrainedModel):
             seed: The seed of the noise.
             guidance: Classifier-free guidance. 1 is none, and more follows the prompt more closely.
             guide_below: Guidance acts at times up to this. Pure noise is at time 1.
-            steps: The number of the sampler's steps.
-            sampler: `"euler"`, `"midpoint"` or `"heun"`.
+            steps: The number of the sampler's steps. By default 12, or 4 for `"mean"`.
+            sampler: `"euler"`, `"midpoint"`, `"heun"` or `"mean"`. By default it is `"midpoint"`,
+                or `"mean"` for a run with `mean_flow`.
             num_iterations: How often the shared stack is applied. By default, as in training.
             vae: The autoencoder, if it has moved or the run learned from precomputed latents.
             text_encoder: The text encoder, in the same cases.
@@ -188,7 +190,9 @@ class IrisModel(TrainedModel):
 
     def initial_params(self, fresh: Tree) -> Tree:
         """The trained weights. The rows for new words and positions stay freshly initialised."""
-        params = dict(self.params)
+        params = {name: x for name, x in self.params.items() if name != SPAN_WEIGHT}
+        if SPAN_WEIGHT in fresh:
+            params[SPAN_WEIGHT] = self.params.get(SPAN_WEIGHT, fresh[SPAN_WEIGHT])
         for name in GROWING_TABLES if self.config["encoders"]["words"] else ():
             params[name] = torch.cat([params[name], fresh[name][len(params[name]) :]])
         tree.check_like(params, fresh, f"the model of {self.path}")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, replace
+from functools import partial
 
 from fnlab import optim
 from fnlab.core.devices import find_device
@@ -10,17 +11,19 @@ from fnlab.data.batching import shuffled_groups
 from fnlab.loop.console import say
 from fnlab.loop.jobs import Job, Result
 from fnlab.methods.flow import flow_matching_loss
+from fnlab.methods.mean_flow import mean_flow_loss
 from fnlab.models.iris import IrisConfig
 from fnlab.step.gradients import accumulate
 from fnlab.step.make_step import make_step
 from fnlab.train.iris.options import IrisOptions
-from fnlab.train.iris.pipeline import IrisPipeline
+from fnlab.train.iris.pipeline import MEAN_FLOW_STEPS, IrisPipeline
 from fnlab.train.iris.previews import Previews
 from fnlab.train.iris.task import ImageTask
 from fnlab.train.jobs import job
 from fnlab.train.optimizers import optimizer
 
 QUICK_VALIDATION_EXAMPLES = 512
+SPAN_FEATURES = 16
 
 
 def iris_job(options: IrisOptions) -> Job:
@@ -35,7 +38,10 @@ def iris_job(options: IrisOptions) -> Job:
     pipeline = IrisPipeline(config, encoders, options.time_shift)
     pipeline.require_fit(task.val, "the validation data")
 
-    loss_fn = flow_matching_loss(
+    make_loss = (
+        partial(mean_flow_loss, steps=MEAN_FLOW_STEPS) if options.mean_flow else flow_matching_loss
+    )
+    loss_fn = make_loss(
         pipeline.apply,
         times=options.times,
         shift=options.time_shift,
@@ -84,5 +90,6 @@ def _model_config(options: IrisOptions, task: ImageTask) -> IrisConfig:
         vocab_size=len(task.encoders.vocabulary) if learns_words else 0,
         text_dim=0 if learns_words else text.shape[2],
         patch_size=options.patch_size or math.ceil(max(shape[1:]) / patches_per_side),
+        span_features=SPAN_FEATURES if options.mean_flow else None,
         **options.given("width", "depth", "heads", "num_iterations", "remat"),
     )
