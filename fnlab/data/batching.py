@@ -134,7 +134,7 @@ def shuffled_groups(
 
     def draw(step: int) -> np.ndarray:
         cycle, place = divmod(step, len(order))
-        number, turn = numbers[order[place]], turns[order[place]]
+        number, turn = int(numbers[order[place]]), int(turns[order[place]])
         group = groups[number]
         return group[draws[number](cycle * len(group) + turn)[0] % len(group)]
 

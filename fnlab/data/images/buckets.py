@@ -37,7 +37,7 @@ class Buckets:
         return self.arrays[bucket][self._places[rows]]
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[int, int, int, int]:
         """The shape of an array of the pictures' centre squares."""
         _, channels, *sides = self.arrays[0].shape
         return len(self.ids), channels, min(sides), min(sides)

@@ -116,7 +116,7 @@ class IrisPipeline:
         steps = steps or (MEAN_FLOW_STEPS if sampler == "mean" else SOLVER_STEPS)
         if sampler == "mean" and steps < MEAN_FLOW_STEPS:
             raise ValueError(f"this run learned to sample in {MEAN_FLOW_STEPS} steps or more")
-        chosen = {"shift": self.time_shift, "sampler": sampler, "steps": steps}
+        chosen: dict[str, Any] = {"shift": self.time_shift, "sampler": sampler, "steps": steps}
         sampling = GUIDANCE | chosen | sampling
         config, device, count = self.config, device_of(params), len(condition["mask"])
         shape = tuple(shape or self.sample_shape())

@@ -33,7 +33,7 @@ def compare_samples(
     network = Judge(judge, device_of(params)) if judge else None
     groups = examples.groups(num)
     rows = examples.rows[np.concatenate(groups)]
-    batches = []
+    batches = list[Tensor]()
     for seed, group in enumerate(groups):
         batch = examples.batch(group)
         batches += pipeline.latents(

@@ -181,7 +181,7 @@ class IrisModel(TrainedModel):
                 val = load_examples(path or "", self.pipeline.encoders)
         self.pipeline.require_fit(val, "the data to score")
         distances = compare_samples(
-            self.pipeline, self.params, val, num, judge and os.fspath(judge)
+            self.pipeline, self.params, val, num, os.fspath(judge) if judge else None
         )
         on_shapes = data is None and not self.config["data"]
         accuracies = self.pipeline.score_shapes(self.params) if on_shapes else {}
