@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import fnlab
-from fnlab.data.pairs import Example, Layout
+from fnlab.data.pairs import Example, Layout, read_examples
+from fnlab.train.nova.in_memory import write_data
 from fnlab.train.nova.mixer_choice import choose_mixer
+from fnlab.train.nova.options import chosen_task
 from fnlab.train.nova.pair_reasoner import likeliest
 
 GRIDS = (np.random.default_rng(0).random((300, 6, 6)) < 0.1).astype(int)
@@ -83,6 +85,31 @@ def test_arc_trains_on_demonstrations_and_answers_test_inputs(command, tmp_path)
     assert [np.ndim(json.loads(line)) for line in answers] == [2, 2]
     with pytest.raises(ValueError, match="only the ARC tasks whose demonstrations"):
         model.solve("2.json")
+
+
+def test_every_way_to_give_pairs_in_memory_reads_alike(tmp_path):
+    x, y = torch.tensor(GRIDS[:5]), torch.tensor(GRIDS[5:10])
+    for data in ((x, y), torch.utils.data.TensorDataset(x, y), zip(x, y, strict=True)):
+        examples = read_examples(write_data(data, tmp_path))
+        assert [example[:2] for example in examples] == [*zip(x.tolist(), y.tolist(), strict=True)]
+    gap = pd.DataFrame({"question": ["12", "13", "14"], "answer": ["21", "31", None]})
+    assert read_examples(write_data(gap, tmp_path))[2].answer is None
+
+
+def test_sentences_in_memory_can_be_pairs_or_text(tmp_path):
+    pair = ("jump twice and walk", "JUMP JUMP WALK")
+    assert read_examples(write_data([pair], tmp_path))[0][:2] == pair
+    for data in (pd.DataFrame({"text": pair}), [{"text": x} for x in pair]):
+        assert chosen_task({"data": write_data(data, tmp_path)}) == "text"
+
+
+def test_the_lines_of_one_drawn_grid_are_not_answered_one_by_one(tmp_path):
+    drawn = ["\n".join("".join(map(str, row)) for row in grid) for grid in GRIDS[:20]]
+    model = fnlab.train_model("nova", [(x, x) for x in drawn], mixer="local", num_steps=1, **QUICK)
+    assert model.solve(drawn[:1])[0].count("\n") == 5
+    (tmp_path / "grid.txt").write_text(drawn[0])
+    with pytest.raises(ValueError, match="each question is a single row"):
+        model.solve("grid.txt")
 
 
 def test_an_answer_is_always_a_rectangle():

@@ -129,8 +129,8 @@ class Layout:
     @property
     def characters(self) -> str:
         """The characters that a question may hold, for `read_examples`."""
-        separator = self.question.separator.strip()
-        return "".join(map(str, self.symbols)) + separator
+        is_string = self.question.form in ("text", "lines")
+        return "".join(map(str, self.symbols)) + (self.question.separator if is_string else ", ")
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -151,6 +151,8 @@ class Layout:
             ValueError: If an example has an unknown symbol or task, or does not fit.
         """
         numbers = {name: i for i, name in enumerate(self.tasks)}
+        if len(numbers) == 1:  # A question need not say which task it is from.
+            numbers[""] = 0
         grids: tuple[list[np.ndarray], list[np.ndarray]] = [], []
         shape = self.shape
         for example in examples:

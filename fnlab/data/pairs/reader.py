@@ -2,25 +2,26 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 from fnlab.data.arrays import load_arrays
 from fnlab.data.pairs.arc import read_arc, solutions_beside
 from fnlab.data.pairs.examples import Example
+from fnlab.data.pairs.headers import ANSWERS, QUESTIONS, count_titles, find_header, named
 from fnlab.data.shards import data_files
 from fnlab.data.tables import format_suffix, is_table, open_text, read_rows
 from fnlab.data.tables.files import JSON, PARQUET, naming_errors
 
-QUESTIONS = ("question", "input", "puzzle", "quiz", "quizze", "problem", "src", "source", "x")
-ANSWERS = ("answer", "output", "solution", "target", "label", "tgt", "y")
 ARRAYS = (".npy", ".npz", ".safetensors", ".pt")
 BETWEEN = ("\t", " -> ", ";", "|", ",", "=", " ")  # A question and its answer, in a text file.
 SAMPLED_ROWS = 200
 ROUNDED = re.compile(r"\d([.,]\d+)?([E]\+\d\d+)|\d[.,]\d+e\+\d\d+")  # As spreadsheets write them.
 EXPECTED = "the columns question and answer, or input and output"
+
+type Rows = Iterator[tuple[int, list[Any]]]  # The cells of each row, with its line.
 
 
 def pair_files(path: str | os.PathLike[str]) -> list[Path]:
@@ -75,46 +76,26 @@ def file_examples(path: Path, symbols: str | None = None) -> Iterator[Example]:
         return _array_examples(path)
     if tasks := read_arc(path):
         return iter(tasks)
-    read = _table_examples if is_table(path) else _line_examples
     if symbols is None:
         # Two spaces in a row show that a space is a symbol, as a maze's floor may be.
-        first = islice(read(path, ""), SAMPLED_ROWS)
+        first = islice(_row_examples(path, ""), SAMPLED_ROWS)
         symbols = " " if any("  " in str(x.question) for x in first) else ""
-    return read(path, symbols)
+    return _row_examples(path, symbols)
 
 
-def named(names: Iterable[Any], choices: Sequence[str]) -> Any:
-    """The name that is the earliest of the choices, in either case and perhaps in the plural."""
-    found = {str(name).strip().lower().removesuffix("s"): name for name in names}
-    return next((found[choice] for choice in choices if choice in found), None)
-
-
-def has_header(path: Path) -> bool:
-    """Whether a table names its column of questions, below any title."""
-    first = islice(read_rows(path, header=False), SAMPLED_ROWS)
-    return any(named(row.values(), QUESTIONS) for _, row in first)
-
-
-def looks_like_header(rows: Sequence[Sequence[Any]]) -> bool:
-    """Whether the first of these rows is words, in letters that the other rows do not use."""
-    first, rest = "".join(map(str, rows[0])), set(str(rows[1:]).lower())
-    return len(rows) > 1 and len({x for x in first.lower() if x.isalpha()} - rest) >= 3
-
-
-def _table_examples(path: Path, symbols: str) -> Iterator[Example]:
-    strip = " " not in symbols
-    if format_suffix(path) in (*JSON, *PARQUET) or has_header(path):
-        rows = read_rows(path, header=lambda names: bool(named(names, QUESTIONS)), strip=strip)
-        pairs = ((line, _named_cells(row)) for line, row in rows)
+def _row_examples(path: Path, symbols: str) -> Iterator[Example]:
+    if format_suffix(path) in (*JSON, *PARQUET):
+        rows: Rows = ((line, _named_cells(row)) for line, row in read_rows(path))
+    elif is_table(path):
+        table = read_rows(path, header=False, strip=" " not in symbols)
+        rows = _below_header(((line, list(row.values())) for line, row in table), symbols)
     else:
-        rows = read_rows(path, header=False, strip=strip)
-        pairs = _below_header((line, list(row.values())) for line, row in rows)
-    for line, cells in pairs:
-        if len(cells) > 2:
+        rows = _below_header(_split_lines(path, symbols), symbols)
+    for line, cells in rows:
+        if any(x != "" for x in cells[2:]):
             raise ValueError(f"{path}, line {line}: expected {EXPECTED}, or just two columns")
-        question, answer = (*cells, None)[:2]
-        if not named([question], QUESTIONS[:2]):  # Files that were joined repeat their header.
-            yield Example(question, None if answer == "" else answer, f"{path}, line {line}")
+        question, answer = (*cells, None, None)[:2]
+        yield Example(question, None if answer == "" else answer, f"{path}, line {line}")
 
 
 def _named_cells(row: dict[str, Any]) -> list[Any]:
@@ -124,40 +105,51 @@ def _named_cells(row: dict[str, Any]) -> list[Any]:
     return [row[question], row.get(named(row, ANSWERS))]
 
 
-def _below_header(rows: Iterator[tuple[int, list[Any]]]) -> Iterator[tuple[int, list[Any]]]:
+def _below_header(rows: Rows, symbols: str) -> Rows:
+    """The question and the answer of each row that is neither a title nor the header."""
     first = list(islice(rows, SAMPLED_ROWS))
-    while first and looks_like_header([cells for _, cells in first]):
-        del first[0]
-    return chain(first, rows)
+    sample = [cells for _, cells in first]
+    header = find_header(sample, symbols)
+    start = count_titles(sample, symbols) if header is None else header + 1
+    names = [] if header is None else sample[header]
+    # Questions such as 3,1,2 fall apart into cells if they are not quoted.
+    are_cut = "," in symbols and not any("," in str(x) for cells in sample[start:] for x in cells)
+    for line, cells in chain(first[start:], rows):
+        if sum(map(bool, names)) < 2 and are_cut:
+            yield line, [",".join(filter(None, cells))]
+        elif not names:
+            yield line, cells
+        elif cells != names or len(names) == 1:  # Files that were joined repeat their header.
+            yield line, _named_cells(dict(zip_longest(names, cells[: len(names)])))
 
 
-def _line_examples(path: Path, symbols: str) -> Iterator[Example]:
+def _split_lines(path: Path, symbols: str) -> Rows:
+    trim = (lambda text: text.rstrip("\n")) if " " in symbols else str.strip
     with naming_errors(path), open_text(path) as file:
-        texts = (text.rstrip("\n") if " " in symbols else text.strip() for text in file)
-        numbered = ((line, [text]) for line, text in enumerate(texts, 1) if text.strip())
-        lines = _below_header(numbered)
+        lines = ((line, trim(text)) for line, text in enumerate(file, 1) if text.strip())
         first = list(islice(lines, SAMPLED_ROWS))
-        fitting = (x for x in BETWEEN if all(text.count(x) == 1 for _, (text,) in first))
+        body = first[count_titles([[text] for _, text in first], symbols) :]
+        fitting = (x for x in BETWEEN if all(text.count(x) == 1 for _, text in body))
         between = next((x for x in fitting if not set(x) <= set(symbols)), "\n")
-        for line, (text,) in chain(first, lines):
-            question, _, answer = text.partition(between)
-            if " " not in symbols:
-                question, answer = question.strip(), answer.strip()
-            yield Example(question, answer or None, f"{path}, line {line}")
+        for line, text in chain(first, lines):
+            yield line, list(map(trim, text.split(between, 1)))
 
 
 def _answers_beside(path: Path) -> Path | None:
     """For an array such as `all__inputs.npy`, the file such as `all__labels.npy` beside it."""
-    found = re.fullmatch(r"(.*?)([a-z]+)(\.npy)", path.name, re.IGNORECASE)
-    if not (found and named([found[2]], QUESTIONS)):
+    words = re.split("([A-Za-z]+)", path.stem)
+    if path.suffix.lower() != ".npy" or not (word := named(words, QUESTIONS)):
         return None
-    names = (f"{found[1]}{word}{end}{found[3]}" for word in ANSWERS for end in ("s", ""))
-    return next(filter(Path.exists, map(path.with_name, names)), None)
+    stems = ("".join(name if x == word else x for x in words) for name in _spellings(ANSWERS))
+    return next(filter(Path.exists, map(path.with_stem, stems)), None)
+
+
+def _spellings(words: Sequence[str]) -> list[str]:
+    return [x + end for word in words for x in (word, word.upper()) for end in ("s", "")]
 
 
 def _array_examples(path: Path) -> Iterator[Example]:
-    names = [x + end for word in QUESTIONS + ANSWERS for x in (word, word.upper()) for end in "s "]
-    loaded = load_arrays(path, [name.strip() for name in names])
+    loaded = load_arrays(path, _spellings(QUESTIONS + ANSWERS))
     if not isinstance(loaded, dict):
         beside = _answers_beside(path)
         loaded = {"input": loaded} | ({"output": load_arrays(beside)} if beside else {})

@@ -6,22 +6,18 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from fnlab.data.pairs.arc import read_arc
 from fnlab.data.pairs.examples import Example
-from fnlab.data.pairs.reader import (
-    ANSWERS,
-    ARRAYS,
-    QUESTIONS,
-    file_examples,
-    looks_like_header,
-    named,
-    pair_files,
-)
+from fnlab.data.pairs.headers import ANSWERS, QUESTIONS, Cells, count_titles, find_header, named
+from fnlab.data.pairs.reader import ARRAYS, file_examples, pair_files
 from fnlab.data.sudoku import holds_puzzles
+from fnlab.data.sudoku.spelling import GRID
 from fnlab.data.tables import is_table, read_rows
 
 SAMPLED_FILES, SAMPLED_EXAMPLES = 5, 50
 WORDS = re.compile(r"[^\W\d_]{2}[.,?!:]? [^\W\d_]{2}")
 PROSE_LETTERS, ALPHABET_LETTERS = 8, 64  # A script with more letters may have no spaces.
+FEWEST_CLUES = 17
 
 
 def holds_pairs(path: str | os.PathLike[str]) -> bool:
@@ -37,6 +33,8 @@ def holds_pairs(path: str | os.PathLike[str]) -> bool:
         >>> holds_pairs(__file__)
         False
     """
+    if Path(path).suffix.lower() == ".npz":  # No other reader could say what is wrong with it.
+        return True
     examples: list[Example] = []
     with suppress(ValueError):  # The reader of text reports what cannot be read.
         for file in pair_files(path)[:SAMPLED_FILES]:
@@ -51,7 +49,7 @@ def holds_pairs(path: str | os.PathLike[str]) -> bool:
 
 def _may_hold_pairs(path: Path) -> bool:
     """Two columns alone do not show pairs, since they may as well be a label and a text."""
-    if path.suffix.lower() in ARRAYS:
+    if path.suffix.lower() in ARRAYS or read_arc(path):
         return True
     if not is_table(path):
         return holds_puzzles(path)
@@ -59,10 +57,19 @@ def _may_hold_pairs(path: Path) -> bool:
     if not rows or named(rows[0], ("instruction", "message", "text")):
         return False
     if "0" not in rows[0]:  # JSON and Parquet name their own columns.
-        return bool(named(rows[0], QUESTIONS)) or "train" in str(rows[0])
+        return _names_pairs(list(rows[0]))
     cells = [list(row.values()) for row in rows]
-    has_names = any(named(row, QUESTIONS) and named(row, ANSWERS) for row in cells)
-    return has_names or holds_puzzles(path) or not looks_like_header(cells)
+    if (header := find_header(cells)) is not None:
+        return _names_pairs(cells[header])
+    return holds_puzzles(path) or not count_titles(cells)
+
+
+def _names_pairs(names: Cells) -> bool:
+    """Without a target, a source more likely says where a text is from."""
+    question = named(names, QUESTIONS)
+    if named([question], ("source", "src")):
+        return bool(named(names, ("target", "tgt")))
+    return bool(question and named(names, ANSWERS))
 
 
 def _is_prose(examples: list[Example]) -> bool:
@@ -73,14 +80,15 @@ def _is_prose(examples: list[Example]) -> bool:
 
 
 def _is_sudoku(example: Example) -> bool:
-    """Whether either side is a full 9x9 grid that keeps the rules of Sudoku."""
-    for side in example[:2]:
-        digits = re.sub(r"\D", "", str(side))
-        rows = [digits[i : i + 9] for i in range(0, 81, 9)]
-        columns = [digits[i::9] for i in range(9)]
-        boxes = [
-            "".join(row[j : j + 3] for row in rows[i : i + 3]) for i in (0, 3, 6) for j in (0, 3, 6)
-        ]
-        if all(sorted(unit) == list("123456789") for unit in rows + columns + boxes):
-            return True
-    return False
+    """Whether a side is a solved Sudoku, or is a puzzle beside a rating or an id."""
+    texts = [str(side) for side in example[:2]]
+    sides = [found[0] if (found := GRID.search(x)) else re.sub(r"\D", "", x) for x in texts]
+    grids = [re.sub(r"\D", "0", side) for side in sides if len(side) == 81]
+    fewest = FEWEST_CLUES if len(grids) == 1 else 81
+    return any(81 - grid.count("0") >= fewest and _keeps_rules(grid) for grid in grids)
+
+
+def _keeps_rules(grid: str) -> bool:
+    clues = [(*divmod(i, 9), digit) for i, digit in enumerate(grid) if digit != "0"]
+    places = {(unit, x) for r, c, x in clues for unit in (r, 9 + c, 18 + r // 3 * 3 + c // 3)}
+    return len(places) == 3 * len(clues)

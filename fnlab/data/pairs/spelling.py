@@ -82,7 +82,7 @@ class Spelling:
             raise ValueError("has a cell that is null")
         if len(lengths := set(map(len, rows))) > 1:
             raise ValueError(f"has rows of {min(lengths)} and of {max(lengths)} cells")
-        return rows
+        return [list(map(_whole, row)) if float in map(type, row) else row for row in rows]
 
     def write(self, rows: Rows) -> Any:
         """The value that `read` turns into these rows."""
@@ -118,10 +118,19 @@ def folded(rows: Rows, width: int | Literal["square"]) -> Rows:
 
 def _as_list(value: Any) -> list[Any] | None:
     """A list, also if a table holds it as JSON. Brackets alone are symbols, not a list."""
-    if isinstance(value, str) and value.startswith("[") and value.strip("[], "):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.strip("[], "):
+        with suppress(ValueError, RecursionError):  # pandas writes strings in single quotes.
+            return json.loads(value if '"' in value else value.replace("'", '"'))
     return value if isinstance(value, list) else None
+
+
+def _whole(cell: Any) -> Any:
+    """1.0 is the symbol 1, since questions often come as floats and answers as integers."""
+    if not isinstance(cell, float):
+        return cell
+    if not math.isfinite(cell):
+        raise ValueError(f"has a cell that is {cell}")
+    return int(cell) if cell.is_integer() else cell
 
 
 def _lines(value: Any) -> list[str]:

@@ -1,36 +1,40 @@
 """Pairs, puzzles or text that are given in memory, as a file that `--data` reads."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 lazy import pandas as pd
 
 from fnlab.data.pairs import holds_pairs
 from fnlab.data.sudoku.spelling import COMMENT, GRID
 from fnlab.train.text.in_memory import write_text
 
+SAMPLED_ROWS = 50
 EXPECTED = "give each puzzle as a string of 81 cells, or as 81 or 9 by 9 digits, with 0 for a blank"
 
 
 def write_data(data: Any, folder: Path) -> Path:
     """Write the data as pairs if that is what it holds, and otherwise as text or puzzles."""
-    if isinstance(data, Iterable) and not hasattr(data, "__len__"):
-        data = list(data)
+    data = _as_items(data)
     if _may_be_pairs(data):
-        if holds_pairs(path := write_pairs(data, folder)) or isinstance(data, Mapping):
-            return path
+        path = write_pairs(data, folder)
+        if holds_pairs(path) or isinstance(data, Mapping) or not _has_puzzles(data):
+            return path  # As for a file, `task` can say whether sentences are pairs or text.
         path.unlink()
     return _write_text_or_puzzles(data, folder)
 
 
 def write_pairs(data: Any, folder: Path) -> Path:
     """Write a line of JSON for each pair, each dict, or each row of a table or a dict of arrays."""
-    if isinstance(data, pd.DataFrame):
-        data = data.to_dict("records")
+    if isinstance(data := _as_items(data), pd.DataFrame):
+        data = data.astype(object).where(data.notna(), None).to_dict("records")
     elif isinstance(data, Mapping):
         is_arc = "train" in data
         data = [data] if is_arc else [dict(zip(data, x, strict=True)) for x in _rows_of(data)]
@@ -49,21 +53,38 @@ def write_questions(data: Any, folder: Path) -> Path:
     return write_pairs(data, folder)
 
 
+def _as_items(data: Any) -> Any:
+    """A list in place of an iterator, a torch dataset, or a tuple of all questions and answers."""
+    if isinstance(data, Dataset) or (isinstance(data, Iterable) and not isinstance(data, Sized)):
+        return list(cast("Iterable[Any]", data))
+    are_columns = isinstance(data, tuple) and len(data) == 2 and min(map(_length, data)) > 2
+    if are_columns and not _is_one_grid(data[0]):  # Those would be two puzzles.
+        return list(_rows_of({"input": data[0], "output": data[1]}))
+    return data
+
+
+def _has_puzzles(data: Any) -> bool:
+    rows = data.to_numpy() if isinstance(data, pd.DataFrame) else data
+    with suppress(ValueError):
+        return any(GRID.search(_line(row)) for row in islice(rows, SAMPLED_ROWS))
+    return False
+
+
 def _may_be_pairs(data: Any) -> bool:
     if isinstance(data, pd.DataFrame | Mapping):
         return True
     if isinstance(data, str) or not isinstance(data, Iterable) or getattr(data, "ndim", 1) == 0:
         return False
-    return all(isinstance(x, Mapping) or _is_pair(x) for x in data)
+    return all(isinstance(x, Mapping) or _length(x) == 2 for x in data)
 
 
-def _is_pair(item: Any) -> bool:
-    is_sequence = isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
-    return is_sequence and len(item) == 2
+def _length(item: Any) -> int:
+    """The length of a list or an array. That of anything else is 0."""
+    return len(item) if isinstance(item, list | tuple) or getattr(item, "ndim", 0) else 0
 
 
 def _as_row(item: Any) -> dict[str, Any]:
-    if not _is_pair(item):
+    if _length(item) != 2:
         raise ValueError(f"give each pair as (question, answer), not as {str(item)[:40]}")
     return {"input": item[0], "output": item[1]}
 

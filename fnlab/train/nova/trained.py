@@ -10,7 +10,7 @@ import numpy as np
 from fnlab.core.ranges import require_at_least
 from fnlab.core.tree import Tree
 from fnlab.data import sudoku
-from fnlab.data.pairs import Layout, read_examples
+from fnlab.data.pairs import Example, Layout, Pairs, read_examples
 from fnlab.loop.run import Run
 from fnlab.train.configs import require_same_data, stored_options
 from fnlab.train.in_memory import as_path
@@ -84,6 +84,11 @@ class PairModel(NovaModel):
             examples = read_examples(path or "", self.layout.characters)
             questions = [x._replace(answer=None) for x in examples if x.is_test or not x.task]
             pairs = self.layout.encode(questions, self.reasoner.model.any_size)
+            if self.layout.shape[0] > 1 and _are_rows(questions, pairs):
+                raise ValueError(
+                    f"{path}: each question is a single row, where the model learned grids; give "
+                    "each grid as one quoted cell of a CSV file, or as one string in JSON Lines"
+                )
         ids = self.reasoner.answer(self.params, pairs, max_segments)[0]
         return [self.layout.decode(answer) for answer in ids]
 
@@ -182,6 +187,12 @@ class SudokuModel(NovaModel):
                 puzzles = sudoku.load_puzzles(scored_files(path) if path else None)
         scores = self.reasoner.final_scores(self.params, puzzles, max_segments=max_segments)
         return scores | {"puzzles": len(puzzles)}
+
+
+def _are_rows(questions: list[Example], pairs: Pairs) -> bool:
+    """Whether these look like the lines of a drawing, which were read as a question each."""
+    are_strings = all(isinstance(x.question, str) for x in questions)
+    return len(pairs) > 1 and are_strings and not pairs.inputs[:, 1:].any()
 
 
 def _as_list(data: Any) -> Any:

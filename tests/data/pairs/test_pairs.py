@@ -42,6 +42,9 @@ def read(path):
         ("spaced.csv", lines("{}, {}\n,", "puzzle, solution\n")),
         ("bare.csv", lines("{},{}")),
         ("other names.tsv", lines("{}\t{}", "before\tafter\n")),
+        ("short names.csv", lines("{},{}", "q,a\n")),
+        ("joined.csv", lines("question,answer\n{},{}")),
+        ("swapped.txt", lines("{1} {0}", "answer question\n")),
         ("bare.txt", lines("{} {}")),
         ("rows.jsonl", lines('{{"input": "{}", "output": "{}"}}')),
     ],
@@ -59,14 +62,50 @@ def test_arrays_and_parquet_hold_lists(tmp_path):
     (tmp_path / "hrm").mkdir()
     for name, array in {"inputs": x, "labels": y, "group_indices": x[0]}.items():
         np.save(tmp_path / "hrm" / f"all__{name}.npy", array)
-    for name in ("a.npz", "b.parquet", "hrm"):
+    np.save(tmp_path / "X_train.npy", x)
+    np.save(tmp_path / "Y_train.npy", y)
+    for name in ("a.npz", "b.parquet", "hrm", "X_train.npy"):
         assert read(tmp_path / name) == list(zip(x.tolist(), y.tolist(), strict=True))
+    np.savez(tmp_path / "unnamed.npz", x, y)
+    with pytest.raises(ValueError, match="expected arrays named inputs and outputs"):
+        read(tmp_path / "unnamed.npz")
 
 
 def test_spaces_at_the_ends_are_kept_where_a_space_is_a_symbol(tmp_path):
     pairs = [(" S#  #G  ", " S#oo#G  "), ("#  S G#  ", "#  SoG#  ")]
     (path := tmp_path / "m.csv").write_text("question,answer\n" + "\n".join(map(",".join, pairs)))
     assert read(path) == pairs
+
+
+def test_words_that_could_name_a_column_are_pairs_like_any_other(tmp_path):
+    pairs = [(x, x[::-1]) for x in ("x", "cat", "source", "question", "fox", "inputs", "bird")]
+    (path := tmp_path / "words.csv").write_text("\n".join(map(",".join, pairs)))
+    assert read(path) == pairs
+
+
+@pytest.mark.parametrize("name", ["new.txt", "new.csv"])
+@pytest.mark.parametrize("header", ["", "question\n"])
+@pytest.mark.parametrize(
+    "questions",
+    [["source", "cat", "question", "bird"], ["3 1"], ["3,1"], ["3,1", "1,2,3"], ["[3, 1]"]],
+    ids=str,
+)
+def test_every_question_is_read_whole(tmp_path, name, header, questions):
+    examples = [Example(x, x) for x in questions]
+    layout = Layout.of(examples)
+    (tmp_path / name).write_text(header + "\n".join(questions))
+    found = read_examples(tmp_path / name, layout.characters)
+    assert layout.encode(found).inputs.tolist() == layout.encode(examples).inputs.tolist()
+
+
+def test_lists_share_their_symbols_however_they_were_saved():
+    assert Layout.of([Example([2.0, 1.0], [1, 2])]).symbols == (1, 2)
+    assert Layout.of([Example("['b', 'a']", '["a", "b"]')]).symbols == ("a", "b")
+
+
+def test_a_question_need_not_name_the_only_task():
+    layout = Layout.of([Example([[1]], [[2]], task="a")])
+    assert layout.encode([Example([[1]])]).tasks.tolist() == [0]
 
 
 def test_arc_tasks_read_alike_alone_merged_and_from_kaggle(tmp_path):
@@ -97,6 +136,10 @@ def test_prose_chats_and_sudoku_are_not_pairs(tmp_path):
         "dna.csv": "id,text\n1,ACGT\n2,GGTA\n",
         "numbers.txt": "1+1=2\n2+2=4\n",
         "sudoku.csv": "question,answer\n" + "\n".join(map(",".join, rows)),
+        "rated.csv": "".join(f"{x},2.5\n" for x in to_lines(puzzles.grids).split()),
+        "numbered.txt": "".join(f"7 {x}\n" for x in to_lines(puzzles.grids).split()),
+        "labelled.csv": "source,label,content\nweb,1,Some words\n",
+        "code.jsonl": '{"id": "training-1", "content": "x=1"}\n',
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
@@ -142,6 +185,7 @@ def test_numbers_line_up_by_their_last_digit():
         ([[1, 2, 1]], "line 9: it is 1x3, and this model takes at most 2x2"),
         ("12", "where the others are a list of rows"),
         ([[1, None]], "null"),
+        ([[1, np.nan]], "line 9: the question has a cell that is nan"),
     ],
 )
 def test_a_question_that_does_not_fit_is_named(question, message):
