@@ -16,7 +16,13 @@ lazy from fnlab.train.nova.reasoner import Reasoner as Reasoner
 lazy from fnlab.train.nova.sudoku import SudokuTask
 lazy from fnlab.train.nova.task import Task as Task, task_job
 lazy from fnlab.train.nova.text import NextTokenTask
-lazy from fnlab.train.nova.trained import NovaModel, NovaTextModel, PairModel, SudokuModel
+lazy from fnlab.train.nova.trained import (
+    CustomModel,
+    NovaModel,
+    NovaTextModel,
+    PairModel,
+    SudokuModel,
+)
 
 
 class NovaSystem(System[NovaOptions]):
@@ -45,7 +51,7 @@ class NovaSystem(System[NovaOptions]):
 
     def load(self, path: Path, device: str) -> NovaModel:
         kinds = {"pairs": PairModel, "sudoku": SudokuModel, "text": NovaTextModel}
-        return kinds.get(read_config(path)["task"], NovaModel)(path, device)
+        return kinds.get(read_config(path)["task"], CustomModel)(path, device)
 
     def write_data(self, data: Any, folder: Path) -> Path:
         return write_data(data, folder)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fnlab.core import ranges
-from fnlab.train.options import preset
+from fnlab.train.options import listed, preset
 from fnlab.train.text.options import TextOptions
 lazy from fnlab.data.pairs import holds_pairs
 lazy from fnlab.data.sudoku import holds_puzzles
@@ -188,6 +188,8 @@ class NovaOptions(TextOptions):
         ranges.require_positive(**self.flags("epochs", "confidence"))
         ranges.require_fraction(**self.flags("confidence", "ema_decay"))
         ranges.require_at_least(0, **self.flags("grid_width"))
+        if self.fixed_symbols and "relabel" not in listed(self.symmetries):
+            raise ValueError("--fixed_symbols is for --symmetries relabel")
         is_for_pairs = self.symmetries or self.fixed_symbols or self.grid_width is not None
         if is_for_pairs and self.task in ("sudoku", "text"):
             raise ValueError(
@@ -205,6 +207,6 @@ class NovaOptions(TextOptions):
         if config["task"] == "text" and given.get("data") and chosen_task(given) != "text":
             raise ValueError(
                 f"{given['init_from']} was trained on text, and its weights do not fit a model of "
-                "puzzles: leave out --init_from"
+                "puzzles or pairs: leave out --init_from"
             )
         return super().inherited(config, given)

@@ -28,7 +28,7 @@ PUZZLES_PER_BATCH = 2**14
 
 
 class NovaModel(TrainedModel):
-    """The weights of a Nova run. The built-in tasks have subclasses that use them."""
+    """The weights of a Nova run. Each kind of task has a subclass."""
 
     @cached_property
     def options(self) -> NovaOptions:
@@ -36,6 +36,13 @@ class NovaModel(TrainedModel):
 
     def load_params(self) -> Tree:
         return load_weights(self.options, Run(self.path))
+
+
+class CustomModel(NovaModel):
+    """The weights of a run on a task of your own."""
+
+    def evaluate(self, data: Any = None) -> dict[str, Any]:
+        raise ValueError("only your task can score its run: call its validate(model.params)")
 
 
 class NovaTextModel(NovaModel, TextModel):
