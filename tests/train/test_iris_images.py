@@ -133,7 +133,9 @@ def test_buckets_of_latents_resume_exactly_and_inpainting_keeps_the_pixels(tmp_p
     assert (drawn[4:] == (0, 200, 0)).all() and (drawn[:4] != (0, 200, 0)).any()
 
 
-def test_a_run_from_before_buckets_resumes_on_its_squares_and_its_split(tmp_path, monkeypatch):
+def test_a_run_from_before_buckets_resumes_on_its_squares_and_its_split(
+    tmp_path, tmp_path_factory, monkeypatch
+):
     pairs = [(image, f"{name} {i}") for i, (image, name) in enumerate(PAIRS)]
     with monkeypatch.context() as patch:
         patch.setattr("fnlab.train.iris.task.SPLIT_VERSION", 1)
@@ -146,6 +148,11 @@ def test_a_run_from_before_buckets_resumes_on_its_squares_and_its_split(tmp_path
     (tmp_path / "config.json").write_text(json.dumps(old.config))
     new = fnlab.train_model("iris", output_dir=tmp_path, resume=True, num_steps=2)
     assert new.evaluate(num=0)["examples"] == 1 and new.sample(num=1, steps=1)[0].size == (8, 8)
+    options = {"init_from": tmp_path, "num_steps": 1, "preview_count": 0}
+    further = fnlab.train_model(
+        "iris", pairs, output_dir=tmp_path_factory.mktemp("more"), **options
+    )
+    assert further.evaluate(num=0)["examples"] == 1  # The weights have trained on all the others.
 
 
 def test_the_estimate_of_time_counts_every_validation_that_is_left():

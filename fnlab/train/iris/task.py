@@ -41,7 +41,9 @@ class ImageTask:
         resumed, base = resumed_config(options), None if stored else base_config(options)
         own = stored or resumed
         by_content, legacy = splits_by_content(own), uses_legacy_readers(own)
-        split_version = own.get("split_version", 1) if own else SPLIT_VERSION
+        # A newer split than the base run's would validate on images that its weights trained on.
+        split_of = own or (base if splits_by_content(base) else None)
+        split_version = split_of.get("split_version", 1) if split_of else SPLIT_VERSION
         # A run that has no buckets goes on with squares, even if it cropped its images to them.
         is_square = own and not own["encoders"].get("buckets")
         max_aspect = options.max_aspect or (1.0 if is_square else DEFAULT_MAX_ASPECT)
