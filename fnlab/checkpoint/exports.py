@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -50,12 +51,18 @@ def new_path(path: Path) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=parent) as temporary:
         yield (partial := Path(temporary, "model"))
+        # safetensors lets only the owner read its files, so all get the mode of an ordinary one.
+        (ordinary := Path(temporary, "ordinary")).touch()
+        for file in partial.iterdir() if partial.is_dir() else [partial]:
+            if file.is_file():
+                shutil.copymode(ordinary, file)
         partial.rename(path.absolute())
 
 
 def save_safetensors(path: Path, config: Mapping[str, Any], weights: Tree) -> None:
     """Write a new file of tensors by name. Its metadata has the model's shape and tokenizer."""
-    described = {n: config[n] for n in ("system", "model", "saved_tokenizer") if n in config}
+    names = "system", "model", "saved_tokenizer", "encoders"
+    described = {name: config[name] for name in names if name in config}
     tensors = {name: x.cpu().contiguous() for name, x in tree.named_leaves(weights).items()}
     with new_path(path) as partial:
         save_file(tensors, partial, metadata={"format": "pt", "fnlab": to_json(described)})

@@ -173,6 +173,19 @@ def test_any_model_exports_as_safetensors_and_refuses_other_formats(command, run
     assert [path.name for path in Path().iterdir()] == ["a.safetensors"]
 
 
+def test_an_export_of_iris_has_its_vocabulary(tmp_path):
+    model = fnlab.load_model(STORED / "iris")
+    with safetensors.safe_open(model.export(tmp_path / "a.safetensors"), "pt") as file:
+        assert json.loads(file.metadata()["fnlab"])["encoders"] == model.config["encoders"]
+
+
+def test_exported_files_are_as_readable_as_any_other(llamas, tmp_path):
+    (tmp_path / "other").touch()
+    for name in ("a.safetensors", "folder"):
+        llamas["agent"].export(tmp_path / name)
+    assert len({path.stat().st_mode for path in tmp_path.rglob("*") if path.is_file()}) == 1
+
+
 def test_a_llama_keeps_its_shape_when_it_is_trained_further(llamas, command):
     Path("a.txt").write_text(TEXT[:2000])
     export = llamas["ternary"].export("base.msgpack")
