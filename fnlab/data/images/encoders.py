@@ -210,5 +210,5 @@ class Encoders:
             return Examples(*arrays, rows, (), source.digest, self.scale)
         codec = self.codec if str(device) == "cpu" else load_codec(self.vae, device, self.is_legacy)
         x, (text, mask) = encode_images(source, codec), self.text(source.captions, device)
-        arrays = x, text, mask, source.caption_ids
-        return Examples(*arrays, rows, source.captions, source.digest, self.scale, source.pixels)
+        encoded = x, text, mask, source.caption_ids
+        return Examples(*encoded, rows, source.captions, source.digest, self.scale, source.pixels)

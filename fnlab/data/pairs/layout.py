@@ -112,7 +112,9 @@ class Layout:
     @classmethod
     def from_config(cls, stored: Mapping[str, Any]) -> Layout:
         """The layout that `to_config` gave these values for."""
-        values = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+        values: dict[str, Any] = {
+            name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()
+        }
         for side in ("question", "answer"):
             values[side] = Spelling(**stored[side] | {"digits": tuple(stored[side]["digits"])})
         return cls(**values)

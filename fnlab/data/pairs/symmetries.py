@@ -33,7 +33,7 @@ class Symmetries:
         """
         for name in set(names) - set(SYMMETRIES):
             raise ValueError(f"there is no symmetry {name}: there are {', '.join(SYMMETRIES)}")
-        shared = np.intersect1d(pairs.inputs, pairs.targets) if "relabel" in names else []
+        shared = np.intersect1d(pairs.inputs, pairs.targets) if "relabel" in names else np.zeros(0)
         renamed = tuple(np.setdiff1d(shared, [PAD, *fixed]).astype(int).tolist())
         return cls("flips" in names, "turns" in names, renamed)
 

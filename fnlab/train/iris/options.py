@@ -184,7 +184,7 @@ class SampleImages(Command):
                         "choose a folder outside it"
                     )
         prompts = list_prompts(self.prompt, self.prompts)
-        options = self.arguments("out", "prompt") | {"prompts": prompts}
+        options: dict[str, Any] = self.arguments("out", "prompt") | {"prompts": prompts}
         encoders, batches = model.draw(**options)
         paths = encoders.save(batches, folder, (x for x in prompts for _ in range(self.num)))
         if self.prompts:

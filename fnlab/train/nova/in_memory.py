@@ -80,7 +80,8 @@ def _may_be_pairs(data: Any) -> bool:
 
 def _length(item: Any) -> int:
     """The length of a list or an array. That of anything else is 0."""
-    return len(item) if isinstance(item, list | tuple) or getattr(item, "ndim", 0) else 0
+    has_length = isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
+    return len(item) if has_length else 0
 
 
 def _as_row(item: Any) -> dict[str, Any]:
