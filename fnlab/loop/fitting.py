@@ -64,6 +64,7 @@ def fit(
     rehearse: bool = True,
     finish: Callable[[Result], Mapping[str, Any]] | None = None,
     predict: Callable[[Tree, Tree], object] | None = None,
+    estimate_validation: Callable[[], float] | None = None,
     num_params: int | None = None,
     log_every: int = 100,
     eval_every: int | None = None,
@@ -112,6 +113,8 @@ def fit(
         rehearse: Call `evaluate` once before training, so that a mistake in it shows early.
         finish: `finish(result)` returns more scores for the summary, once training has ended.
         predict: `predict(params, batch)`, whose latency `fnlab.perf.profile` measures for a `Job`.
+        estimate_validation: Returns the seconds that one validation will take, which the printed
+            estimate of the run's time then includes.
         num_params: The count for the summary, if it is not the number of elements in `params`.
         log_every: Steps between rows of the log.
         eval_every: Steps between calls of `evaluate`. By default 500, or with `num_epochs` one
@@ -174,6 +177,7 @@ def fit(
         rehearse=rehearse,
         finish=finish,
         predict=predict,
+        estimate_validation=estimate_validation,
         num_params=num_params,
         log_every=log_every,
         eval_every=eval_every,

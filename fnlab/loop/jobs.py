@@ -49,8 +49,7 @@ class Job:
     """The arguments of `fit`, held for later use by `sweep`, the profiler or a command.
 
     Each field has the meaning and the default of the argument of `fit` with the same name.
-    `num_epochs` is turned into `num_steps` at once. `estimate_validation()` returns the seconds
-    that one validation will take, which the printed estimate of the run's time then includes.
+    `num_epochs` is turned into `num_steps` at once.
 
     Example:
         >>> import fnlab

@@ -9,7 +9,9 @@ from fnlab.nn.layers import linear, one_hot
 
 CELLS_PER_CALL = 32
 MOST_GROUPS = 5
-GAIN = 2.0  # The parameters are logarithms divided by this, so that Adam moves them faster.
+# The parameters are logarithms divided by this, so that Adam moves them more slowly. Signals are
+# compared to within a hundredth, and larger steps would drown that in noise.
+GAIN = 0.5
 LOG_SOURCE, LOG_COST = 8.0, 8.0  # How much stronger a signal's own source and obstacle start.
 
 
@@ -36,7 +38,7 @@ class Spreading(nn.Module):
         sources = LOG_SOURCE * own.repeat_interleave(groups, 1) - 1
         logs = torch.cat([sources, LOG_COST * own - 1], 1)
         self.table = nn.Parameter(((logs + 0.3 * torch.randn_like(logs)) / GAIN).flatten())
-        self.sums = nn.Parameter(torch.randn(groups**3) / GAIN)
+        self.sums = nn.Parameter(0.5 * torch.randn(groups**3) / GAIN)
         self.out = linear(groups**2, width, gain=0.25)
 
     def start(self, ids: Tensor) -> Tensor:

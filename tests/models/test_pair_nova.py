@@ -33,7 +33,7 @@ def test_the_bias_of_two_cells_is_that_of_their_offset():
 def test_signals_settle_at_the_best_source_less_dijkstras_distance():
     torch.manual_seed(0)
     layer, ids = Spreading(2, 4), torch.randint(1, 3, (1, 4, 5))
-    layer.table.data.normal_(std=0.3)
+    layer.table.data.normal_(std=1 / GAIN)
     signals = layer(start := layer.start(ids), ids)[1].detach()
     assert not has_settled(start, signals) and has_settled(signals, layer(signals, ids)[1])
     table = (GAIN * layer.table.detach()).exp().view(3, 6)[ids.flatten()].numpy()

@@ -85,6 +85,7 @@ def test_killed_and_resumed_a_run_ends_bit_identical(system, tmp_path, monkeypat
     kill_and_resume(system, os.environ.get("KILLS_JIT", "off"), kills, 6 * kills + 6)
 
 
+@pytest.mark.compiled
 def test_so_does_a_compiled_run_that_is_also_killed_as_it_builds_its_cache(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     kill_and_resume("agent", "on", 3, 60)
