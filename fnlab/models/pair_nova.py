@@ -61,8 +61,10 @@ class PairNova(Nova):
             # All symbols start alike, so that what is learned about one holds for the others.
             self.candidates = nn.Parameter(torch.zeros(self.ids, width))
             self.given = nn.Parameter(torch.randn(2, width))
-        is_local = config.mixer == "local"
-        self.spreading = Spreading(question_symbols or symbols, width) if is_local else None
+        is_local, sources = config.mixer == "local", question_symbols or symbols
+        self.spreading = Spreading(sources, width, max(shape)) if is_local else None
+        # A direct path from a cell's symbol to its logits holds on grids of any size.
+        self.direct = embedding(self.ids, self.ids, std=0) if self.any_size else None
         self.levels.extend(
             nn.ModuleList(_block(config, shape) for _ in range(config.layers))
             for _ in range(config.num_networks)
@@ -97,6 +99,8 @@ class PairNova(Nova):
 
         new = self.cycles(carry, x, run) | spread
         logits = 4 * self.head(new["z_H"]).reshape(*ids.shape, self.ids)
+        if self.direct:
+            logits = logits + 4 * self.direct(ids)
         if self.same_shape:
             is_symbol = torch.arange(self.ids, device=ids.device) > 0
             logits = logits.where(is_symbol == inside, EXCLUDED)

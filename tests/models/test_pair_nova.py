@@ -11,7 +11,7 @@ from fnlab import optim, random, tree
 from fnlab.methods import deep_supervision as ds
 from fnlab.models import NovaConfig, PairNova
 from fnlab.nn.grid_mixers import offset_bias
-from fnlab.nn.spreading import GAIN, Spreading, has_settled
+from fnlab.nn.spreading import Spreading, has_settled
 
 
 def perturbed(mixer, **arguments):
@@ -32,11 +32,11 @@ def test_the_bias_of_two_cells_is_that_of_their_offset():
 
 def test_signals_settle_at_the_best_source_less_dijkstras_distance():
     torch.manual_seed(0)
-    layer, ids = Spreading(2, 4), torch.randint(1, 3, (1, 4, 5))
-    layer.table.data.normal_(std=1 / GAIN)
+    layer, ids = Spreading(2, 4, side=32), torch.randint(1, 3, (1, 4, 5))
+    layer.table.data.normal_(std=2)
     signals = layer(start := layer.start(ids), ids)[1].detach()
     assert not has_settled(start, signals) and has_settled(signals, layer(signals, ids)[1])
-    table = (GAIN * layer.table.detach()).exp().view(3, 6)[ids.flatten()].numpy()
+    table = (layer.gain * layer.table.detach()).exp().view(3, 6)[ids.flatten()].numpy()
     cells = np.argwhere(np.ones((4, 5)))
     is_neighbour = abs(cells[:, None] - cells).sum(-1) == 1
     for signal in range(4):

@@ -39,7 +39,7 @@ class PairReasoner(Reasoner):
         super().__init__(model.eval(), options)
         self.layout = layout
         self.cpu_slots = max(self.cpu_slots, min(64, CPU_STATES // self._states(layout.shape)))
-        self._constants["same_shape"] = layout.same_shape
+        self._constants["layout"] = layout.to_config()
 
     def score(self, logits: Tensor, batch: dict[str, Tensor]) -> Score:
         """Padding is scored only where it gives an answer its shape."""
