@@ -70,7 +70,7 @@ class SudokuTask(Task):
     def __init__(self, options: NovaOptions) -> None:
         data = SudokuData(options)
         say(data)
-        steps = options.num_steps or (10_000 if options.data else 2000)
+        steps = options.num_steps or (10_000 if options.data else 1500)
         options = replace(
             options, batch_size=options.batch_for(16, len(data.train)), num_steps=steps
         )
