@@ -32,7 +32,7 @@ class NovaConfig:
             call of each.
         h_cycles: The number of cycles in a segment. Each ends with a high-level update.
         l_cycles: The number of low-level updates in a cycle.
-        mixer: How positions exchange information: Text takes `"attention"`. Pairs also take
+        mixer: How positions exchange information. Text takes `"attention"`. Pairs also take
             `"local"` and `"axial"`, and Sudoku `"axial"`, `"mlp"` and `"units"`.
         halting: `"logit"` for one halt logit, `"q"` for Q-values, or `"none"` for a fixed depth.
     """

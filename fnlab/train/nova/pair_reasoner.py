@@ -46,7 +46,7 @@ class PairReasoner(Reasoner):
         score = super().score(logits, batch)
         return score._replace(real=batch["inputs"] > 0) if self.layout.same_shape else score
 
-    def segment_flops(self, params: Tree, data: Mapping[str, Any]) -> float:
+    def segment_flops(self, data: Mapping[str, Any]) -> float:
         flops = self.model.segment_flops(self._states(data["inputs"].shape[1:]))
         return SPREADING_SLOWDOWN * flops if self.model.spreading else flops
 

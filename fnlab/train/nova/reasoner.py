@@ -82,7 +82,7 @@ class Reasoner:
         """
         device, limit = device_of(params), max_segments or self.max_segments
         examples = max(len(tree.leaves(data)[0]), total, self.planned_examples)
-        work = self.segment_flops(params, data) * examples * min(limit, TYPICAL_SEGMENTS)
+        work = self.segment_flops(data) * examples * min(limit, TYPICAL_SEGMENTS)
         compiles = is_worth_compiling(EAGER_SLOWDOWN * work, device)
         slots = self.cpu_slots if device.type == "cpu" else ACCELERATOR_SLOTS
         if (slots, compiles) not in self._solvers:
@@ -93,7 +93,7 @@ class Reasoner:
             self._solvers[slots, compiles] = solver
         return self._solvers[slots, compiles](params, dict(data), limit, halting)
 
-    def segment_flops(self, params: Tree, data: Mapping[str, Any]) -> float:
+    def segment_flops(self, data: Mapping[str, Any]) -> float:
         """About how much work a segment of one example is. With 0, `solve` never compiles."""
         return 0
 

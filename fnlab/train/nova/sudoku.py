@@ -101,7 +101,7 @@ class SudokuReasoner(Reasoner):
     def score(self, logits: Tensor, batch: dict[str, Tensor]) -> Score:
         return super().score(logits, {"targets": batch["targets"] - 1})
 
-    def segment_flops(self, params: Tree, data: Mapping[str, Any]) -> float:
+    def segment_flops(self, data: Mapping[str, Any]) -> float:
         return self.model.segment_flops(self.model.positions)
 
     def answer(
