@@ -18,7 +18,7 @@ from fnlab.train.nova import NovaOptions
 from fnlab.train.nova.sudoku import SudokuData
 from fnlab.train.nova.text import TextReasoner
 
-SUDOKU_STEPS = 16_000
+SUDOKU_STEPS = 10_000
 
 
 @pytest.mark.long

@@ -174,7 +174,7 @@ class TrainOptions(Options):
             by_name(self.optimizer)
         if self.seed >= 2**63:
             raise ValueError(f"--seed must be below 2**63, got {self.seed}")
-        if self.min_lr > self.lr:
+        if self.lr is not None and self.min_lr > self.lr:
             raise ValueError(f"--min_lr is {self.min_lr}, which is above --lr, {self.lr}")
         if self.batch_size and self.batch_size % self.accum:
             raise ValueError(f"--accum {self.accum} does not divide --batch_size {self.batch_size}")

@@ -202,3 +202,25 @@ def test_the_surest_answer_is_that_of_the_highest_halt_logit():
     answer = ds.Solver(model, slots=2, surest=True)({"p": torch.zeros(1)}, logits, 3)
     assert answer.output.flatten().tolist() == [1, 2, 3, 1, 3]
     assert answer.depth.tolist() == [3, 3, 3, 1, 3]
+
+
+def test_restarts_free_a_stuck_example_whatever_its_slot():
+    def segment(params, carry, bar):  # The carry never changes, and halts if it is above the bar.
+        return carry["h"], carry, carry["h"] - bar
+
+    def start(bar):
+        return {"h": torch.zeros_like(bar), "ids": torch.zeros_like(bar).long()}
+
+    def solve(bars, halting=True, **settings):
+        return ds.Solver(ds.Recurrence(segment, start), **settings)(params, bars, 90, halting)
+
+    params, bars = {"p": torch.zeros(1)}, torch.tensor([[-1.0], [0.1], [1], [9], [0.5]])
+    assert solve(bars).depth.tolist() == [1, 90, 90, 90, 90]
+    answer = solve(bars, slots=2, restart_every=3)
+    assert (answer.output > bars).flatten().tolist() == [True, True, True, False, True]
+    assert (answer.depth % 3).tolist() == [1, 1, 1, 0, 1]
+    flipped = solve(bars.flip(0), slots=5, restart_every=3)
+    assert torch.equal(flipped.output.flip(0), answer.output)
+    assert not solve(bars, halting=False, restart_every=3).output.any()
+    with pytest.raises(ValueError, match="halts per token"):
+        ds.Solver(ds.Recurrence(segment, start, per_token=True), restart_every=3)

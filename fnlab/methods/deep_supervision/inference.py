@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fnlab.compile.jit import jit
-from fnlab.core import tree
+from fnlab.core import random, tree
 from fnlab.core.devices import device_of
 from fnlab.core.ranges import require_at_least
 from fnlab.core.tree import Tree
@@ -43,6 +43,13 @@ class Solver:
         state: The model state that training ended with, if there is one.
         surest: Answer with the segment that had the highest halting value, and not with the last.
             That matters for an example that never halts, if its answer decays with depth.
+        restart_every: An example that has run this many segments without halting starts again,
+            from its first carry plus standard normal noise. That frees a model which has settled
+            on a wrong answer. The noise depends only on the depth and on the carry's shape, so an
+            answer does not depend on the other examples. None or 0 never restarts.
+
+    Raises:
+        ValueError: If a model whose tokens halt by themselves is given `restart_every`.
 
     Example:
         >>> def count_down(params, carry, batch):
@@ -62,9 +69,14 @@ class Solver:
         cache_key: str | None = None,
         state: Tree = None,
         surest: bool = False,
+        restart_every: int | None = None,
     ) -> None:
         require_at_least(1, slots=slots)
+        require_at_least(0, restart_every=restart_every)
+        if restart_every and model.per_token:
+            raise ValueError("restart_every is for whole examples, and this model halts per token")
         self.model, self.slots, self.state, self.surest = model, slots, state, surest
+        self.restart_every = restart_every
         self._advance_full: Any = (
             jit(self._advance, cache_key=cache_key) if compile else self._advance
         )
@@ -76,7 +88,7 @@ class Solver:
             params: The model's parameters.
             data: A tree of arrays or tensors, each `[examples, ...]`.
             max_segments: The most segments that an example runs.
-            halting: If false, every example runs `max_segments` segments.
+            halting: If false, every example runs `max_segments` segments, and none restarts.
 
         Returns:
             The answers, in the order of `data`.
@@ -118,12 +130,20 @@ class Solver:
             _put(answer, rows, Answer(output, slots["depth"], slots["going"]))
             yield answer
             stays = per_example(slots["going"]).any(1)
+            if self.restart_every and halting:
+                self._restart(slots, stays & (slots["depth"] % self.restart_every == 0))
             free = (~stays).nonzero()[:, 0]
             if len(filled := free[: count - taken]):
                 _put(slots, filled, load(taken, taken + len(filled)))
                 taken, stays[filled] = taken + len(filled), True
             if len(filled) < len(free):
                 slots = _rows(slots, stays)
+
+    def _restart(self, slots: Tree, which: Tensor) -> None:
+        for row in which.nonzero():
+            carry = self.model.start(_rows(slots["batch"], row))
+            key = random.key(int(slots["depth"][row]), which.device)
+            _put(slots["carry"], row, _with_noise(carry, key))
 
     def _advance(
         self, params: Tree, state: Tree, slots: Tree, *limits: Tensor
@@ -137,6 +157,15 @@ class Solver:
         # Slots are written in place, and must not be the caller's data.
         copies = tree.map(torch.clone, {"batch": slots["batch"], "row": slots["row"]})
         return result.output, is_answer, slots | copies | {"highest": highest}, state
+
+
+def _with_noise(carry: Tree, key: Tensor) -> Tree:
+    leaves, spec = tree.flatten(carry)
+    noisy = [
+        x + random.normal(leaf_key, x.shape).to(x.dtype) if x.is_floating_point() else x
+        for x, leaf_key in zip(leaves, random.split(key, len(leaves)), strict=True)
+    ]
+    return tree.unflatten(spec, noisy)
 
 
 def _rows(arrays: Tree, rows: Tensor) -> Tree:

@@ -1,6 +1,6 @@
 """Choosing the mixer that suits some pairs, and the recipe that suits the mixer."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +14,12 @@ PROBED_SYMBOLS, PROBED_CELLS = 20, 100_000
 CLEAR_GAIN = 0.93  # More distant cells must cut the squared error to this fraction.
 
 
-def recipe_for(mixer: str, layout: Layout) -> dict[str, int]:
+def recipe_for(mixer: str, layout: Layout) -> dict[str, Any]:
     """The default size of the model and of its training. Large examples get smaller batches.
 
     Few segments let training see more examples, which most tasks gain more from than from depth.
     """
-    cells = layout.shape[0] * layout.shape[1]
+    cells, lr = layout.shape[0] * layout.shape[1], 0.01
     if mixer == "attention":
         width, steps, segments = 64, 5000, (2, 2)
         batch_size = min(32, 1024 // cells)
@@ -29,7 +29,10 @@ def recipe_for(mixer: str, layout: Layout) -> dict[str, int]:
     else:
         width, steps, segments = 32, 4000, (min(16, 4 + cells // 50), 32)
         batch_size = min(8, 8192 // cells)
+        # A larger grid has more cells that must all be right, so noisy weights cost it more.
+        lr = min(lr, max(0.003, round(2.5 / cells, 3)))
     return {
+        "lr": lr,
         "width": width,
         "num_steps": steps,
         "batch_size": max(2, batch_size),

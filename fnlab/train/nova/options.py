@@ -37,7 +37,7 @@ SUDOKU_RECIPE = {
     "l_cycles": 2,
     "update": "per_segment",
     "max_segments": 16,
-    "eval_segments": 256,
+    "eval_segments": 512,
     "confidence": 0.99,
     "eval_every": 1000,
     "lr": 3e-3,
@@ -53,7 +53,7 @@ PAIR_RECIPE = SUDOKU_RECIPE | {
     "eval_segments": None,
     "l_cycles": 1,
     "confidence": 0.95,
-    "lr": 0.01,
+    "lr": None,
     "muon_gain": 1.5,
 }
 PRESETS_BY_TASK: dict[str, dict[str, dict[str, Any]]] = {
@@ -67,7 +67,7 @@ PRESETS_BY_TASK: dict[str, dict[str, dict[str, Any]]] = {
         "nova-small": PAIR_RECIPE
         | {"width": 128, "layers": 2, "batch_size": 64, "num_steps": 40_000, "lr": 3e-3},
     },
-    "custom": {"nova-tiny": PAIR_RECIPE | {"width": 32, "max_segments": 8}},
+    "custom": {"nova-tiny": PAIR_RECIPE | {"width": 32, "max_segments": 8, "lr": 0.01}},
     "sudoku": {
         "nova-tiny": SUDOKU_RECIPE,
         "nova-small": SUDOKU_RECIPE
@@ -111,6 +111,7 @@ class NovaOptions(TextOptions):
         "l_cycles",
         "max_segments",
         "eval_segments",
+        "restart_every",
         "update",
         "confidence",
         "stablemax",
@@ -126,7 +127,7 @@ class NovaOptions(TextOptions):
     """The preset: nova-tiny or nova-small. For text there is also reference: HRM with AdamW."""
     epochs: float | None = None
     """Passes over the data, in place of --num_steps."""
-    lr: float = 0.01
+    lr: float | None = 0.01  # type: ignore[assignment]
     """AdamW's peak learning rate."""
     muon_gain: float = 2.0
     """Muon's learning rate, as a multiple of --lr."""
@@ -156,6 +157,9 @@ class NovaOptions(TextOptions):
     """The most segments that an example runs in training."""
     eval_segments: int | None = None
     """The most segments that an example runs after training. By default, --max_segments."""
+    restart_every: int | None = None
+    """After training, an example that has not halted starts again from noise after this many
+    segments. 0 is never. By default twice --max_segments for Sudoku, and otherwise never."""
     update: Literal["accumulate", "per_segment"] = "accumulate"
     """Update once for all the segments of a batch, or after each one, replacing halted examples."""
     halting: Literal["logit", "q", "none"] = "logit"
@@ -187,7 +191,9 @@ class NovaOptions(TextOptions):
         ranges.require_at_least(1, **self.flags("max_segments", "eval_segments"))
         ranges.require_positive(**self.flags("epochs", "confidence"))
         ranges.require_fraction(**self.flags("confidence", "ema_decay"))
-        ranges.require_at_least(0, **self.flags("grid_width"))
+        ranges.require_at_least(0, **self.flags("grid_width", "restart_every"))
+        if self.restart_every and (self.task == "text" or self.halting == "none"):
+            raise ValueError("--restart_every needs whole examples that halt: pairs or Sudoku")
         if self.fixed_symbols and "relabel" not in listed(self.symmetries):
             raise ValueError("--fixed_symbols is for --symmetries relabel")
         is_for_pairs = self.symmetries or self.fixed_symbols or self.grid_width is not None
@@ -199,7 +205,10 @@ class NovaOptions(TextOptions):
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         task = chosen_task(given)
-        return {"task": task} | preset(PRESETS_BY_TASK[task], given.get("config", cls.config))
+        values = {"task": task} | preset(PRESETS_BY_TASK[task], given.get("config", cls.config))
+        if task == "sudoku" and given.get("halting") != "none":
+            values["restart_every"] = 2 * (given.get("max_segments") or values["max_segments"])
+        return values
 
     @classmethod
     def inherited(cls, config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fnlab.core.tree import Tree
 from fnlab.data.batching import in_order
 from fnlab.data.pairs import Layout, Pairs
-from fnlab.methods.deep_supervision import Score, Solver
+from fnlab.methods.deep_supervision import Score
 from fnlab.models.pair_nova import PairNova
 from fnlab.train.nova.options import NovaOptions
 from fnlab.train.nova.reasoner import Reasoner, network_config
@@ -77,7 +77,7 @@ class PairReasoner(Reasoner):
     def attempts(self, params: Tree, pairs: Pairs, max_segments: int | None = None) -> np.ndarray:
         """The answers after each segment until all have halted, `[segments, *inputs.shape]`."""
         parts, limit = [], max_segments or self.max_segments
-        solver = Solver(self.recurrence, slots=self.cpu_slots, surest=self.surest)
+        solver = self.solver(self.cpu_slots)
         for rows in in_order(len(pairs), solver.slots):  # These start together, and keep in step.
             questions = {"inputs": pairs.inputs[rows], "tasks": pairs.tasks[rows]}
             steps = solver.progress(params, questions, limit)

@@ -37,7 +37,7 @@ class Reasoner:
     Attributes:
         per_token: Whether each token halts by itself. A subclass may set it.
         cpu_slots: How many examples `solve` runs at a time on a CPU.
-        surest: As for `Solver`.
+        surest: As for `Solver`. It also holds whenever the options ask for restarts.
         initial_params: The model's parameters.
         recurrence: The model as `fnlab.methods.deep_supervision` takes it.
     """
@@ -49,10 +49,11 @@ class Reasoner:
     def __init__(self, model: Any, options: NovaOptions) -> None:
         self.model, self.stablemax = model, options.stablemax
         self.max_segments = options.eval_segments or options.max_segments or 1
+        self.restart_every = options.restart_every
         self.initial_params, self.apply = functional(model)
         self.recurrence = Recurrence(self.apply, model.start, self.per_token, options.confidence)
         self.planned_examples = 0  # How many a training run will answer in all of its validations.
-        self._constants = options.given(*NETWORK_OPTIONS, "task", "confidence")
+        self._constants = options.given(*NETWORK_OPTIONS, "task", "confidence", "restart_every")
         self._solvers: dict[tuple[int, bool], Solver] = {}
 
     def score(self, logits: Tensor, batch: dict[str, Tensor]) -> Score:
@@ -85,13 +86,20 @@ class Reasoner:
         work = self.segment_flops(data) * examples * min(limit, TYPICAL_SEGMENTS)
         compiles = is_worth_compiling(EAGER_SLOWDOWN * work, device)
         slots = self.cpu_slots if device.type == "cpu" else ACCELERATOR_SLOTS
-        if (slots, compiles) not in self._solvers:
-            key = trace_key("nova", self._constants)
-            solver = Solver(
-                self.recurrence, slots=slots, compile=compiles, cache_key=key, surest=self.surest
+        return self.solver(slots, compiles)(params, dict(data), limit, halting)
+
+    def solver(self, slots: int, compile: bool = False) -> Solver:
+        """The `Solver` with these two settings, which is made once."""
+        if (slots, compile) not in self._solvers:
+            self._solvers[slots, compile] = Solver(
+                self.recurrence,
+                slots=slots,
+                compile=compile,
+                cache_key=trace_key("nova", self._constants),
+                surest=self.surest or bool(self.restart_every),
+                restart_every=self.restart_every,
             )
-            self._solvers[slots, compiles] = solver
-        return self._solvers[slots, compiles](params, dict(data), limit, halting)
+        return self._solvers[slots, compile]
 
     def segment_flops(self, data: Mapping[str, Any]) -> float:
         """About how much work a segment of one example is. With 0, `solve` never compiles."""

@@ -16,7 +16,7 @@ from fnlab.data.shards import split_shards
 from fnlab.data.sudoku import Puzzles
 from fnlab.data.sudoku.reader import puzzle_files
 from fnlab.loop.console import say
-from fnlab.methods.deep_supervision import Answer, Score, Solver
+from fnlab.methods.deep_supervision import Answer, Score
 from fnlab.models.nova import SudokuNova
 from fnlab.train.configs import Config, describe_split, resumed_config, splits_by_content
 from fnlab.train.nova.options import NovaOptions
@@ -142,9 +142,7 @@ class SudokuReasoner(Reasoner):
             # A solved puzzle that took about 8 segments shows the most.
             shown = int(np.argmin(abs(depth - 8) + 1e6 * ~solved))
             puzzle = puzzles[shown : shown + 1]
-            steps = Solver(self.recurrence).progress(
-                params, {"inputs": puzzle.grids}, self.max_segments
-            )
+            steps = self.solver(1).progress(params, {"inputs": puzzle.grids}, self.max_segments)
             beliefs = [answer.output[0].softmax(-1).cpu().numpy() for answer in steps]
             plot_filling(pictures / "filling.png", puzzle, beliefs)
         return scores | {f"solved_at_{EASY_CLUES}_clues": float(easy_solved.mean())}
