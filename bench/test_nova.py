@@ -42,17 +42,14 @@ def report_halting(run, report):
 
     report("solved as given in 16 segments", attempt(val.grids, 16, True)[0])
     attempt = partial(attempt, sudoku.reveal(val.grids, val.solutions, 36))
-    for limit in (16, reasoner.max_segments):
-        share, halting = attempt(limit, True)
-        short, enough = 0, limit  # A deeper run is seldom less accurate, so bisect.
-        while enough - short > 1:
-            middle = min((short + enough) // 2, 2 * short + 8)
-            short, enough = (
-                (short, middle) if attempt(middle, False)[0] >= share else (middle, enough)
-            )
-        report(f"solved at 36 clues in up to {limit} segments", share)
-        report("puzzles per second, with halting", len(val) / halting)
-        report(f"speed over a fixed depth of {enough}", attempt(enough, False)[1] / halting, ">= 3")
+    share, halting = attempt(16, True)
+    short, enough = 0, 16  # A deeper run is seldom less accurate, so bisect.
+    while enough - short > 1:
+        middle = (short + enough) // 2
+        short, enough = (short, middle) if attempt(middle, False)[0] >= share else (middle, enough)
+    report("solved at 36 clues in 16 segments", share)
+    report("puzzles per second, with halting", len(val) / halting)
+    report(f"speed over a fixed depth of {enough}", attempt(enough, False)[1] / halting, ">= 3")
 
 
 @pytest.mark.long

@@ -214,7 +214,7 @@ def test_restarts_free_a_stuck_example_whatever_its_slot():
     def solve(bars, halting=True, **settings):
         return ds.Solver(ds.Recurrence(segment, start), **settings)(params, bars, 90, halting)
 
-    params, bars = {"p": torch.zeros(1)}, torch.tensor([[-1.0], [0.1], [1], [9], [0.5]])
+    params, bars = {"p": torch.zeros(1)}, torch.tensor([[-1.0], [0.05], [0.4], [9], [0.2]])
     assert solve(bars).depth.tolist() == [1, 90, 90, 90, 90]
     answer = solve(bars, slots=2, restart_every=3)
     assert (answer.output > bars).flatten().tolist() == [True, True, True, False, True]

@@ -60,6 +60,7 @@ def test_puzzles_are_recognised_trained_on_and_answered(command, puzzles, tmp_pa
         (["--symmetries", "flips"], "are for pairs, not for sudoku"),
         (["--task", "pairs"], "has no built-in data"),
         (["--max_segments", 0], "at least 1"),
+        (["--task", "text", "--restart_every", 4], "needs whole examples that halt"),
         (["--task", "sudoku", "--config", "reference"], "there is no preset reference"),
         (["--task", "sudoku", "--batch_size", 5000], "there are only"),
     ],

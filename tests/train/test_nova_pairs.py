@@ -8,7 +8,7 @@ import torch
 import fnlab
 from fnlab.data.pairs import Example, Layout, read_examples
 from fnlab.train.nova.in_memory import write_data
-from fnlab.train.nova.mixer_choice import choose_mixer
+from fnlab.train.nova.mixer_choice import choose_mixer, recipe_for
 from fnlab.train.nova.options import chosen_task
 from fnlab.train.nova.pair_reasoner import likeliest
 
@@ -39,6 +39,12 @@ def test_the_mixer_reaches_the_cells_that_decide_the_answer(answers, mixer):
     examples = [Example(q.tolist(), a.tolist()) for q, a in zip(GRIDS, answers, strict=True)]
     layout = Layout.of(examples)
     assert choose_mixer(layout, layout.encode(examples)) == mixer
+
+
+@pytest.mark.parametrize(("side", "lr"), [(6, 0.01), (15, 0.01), (22, 0.005), (64, 0.003)])
+def test_larger_grids_get_a_lower_rate(side, lr):
+    grid = np.eye(side, dtype=int).tolist()
+    assert recipe_for("local", Layout.of([Example(grid, grid)]))["lr"] == lr
 
 
 def test_a_local_rule_is_learned_and_holds_on_larger_grids(tmp_path):

@@ -44,9 +44,11 @@ class Solver:
         surest: Answer with the segment that had the highest halting value, and not with the last.
             That matters for an example that never halts, if its answer decays with depth.
         restart_every: An example that has run this many segments without halting starts again,
-            from its first carry plus standard normal noise. That frees a model which has settled
-            on a wrong answer. The noise depends only on the depth and on the carry's shape, so an
-            answer does not depend on the other examples. None or 0 never restarts.
+            from its first carry plus normal noise. That frees a model which has settled on a wrong
+            answer. The noise depends only on the depth and on the carry's shape, so an answer does
+            not depend on the other examples. None or 0 never restarts.
+        restart_noise: The standard deviation of that noise. The default suits a carry whose root
+            mean square is 1. Much more can drown the question, and then wrong answers halt.
 
     Raises:
         ValueError: If a model whose tokens halt by themselves is given `restart_every`.
@@ -70,13 +72,14 @@ class Solver:
         state: Tree = None,
         surest: bool = False,
         restart_every: int | None = None,
+        restart_noise: float = 0.4,
     ) -> None:
         require_at_least(1, slots=slots)
-        require_at_least(0, restart_every=restart_every)
+        require_at_least(0, restart_every=restart_every, restart_noise=restart_noise)
         if restart_every and model.per_token:
             raise ValueError("restart_every is for whole examples, and this model halts per token")
         self.model, self.slots, self.state, self.surest = model, slots, state, surest
-        self.restart_every = restart_every
+        self.restart_every, self.restart_noise = restart_every, restart_noise
         self._advance_full: Any = (
             jit(self._advance, cache_key=cache_key) if compile else self._advance
         )
@@ -143,7 +146,7 @@ class Solver:
         for row in which.nonzero():
             carry = self.model.start(_rows(slots["batch"], row))
             key = random.key(int(slots["depth"][row]), which.device)
-            _put(slots["carry"], row, _with_noise(carry, key))
+            _put(slots["carry"], row, _with_noise(carry, key, self.restart_noise))
 
     def _advance(
         self, params: Tree, state: Tree, slots: Tree, *limits: Tensor
@@ -159,10 +162,10 @@ class Solver:
         return result.output, is_answer, slots | copies | {"highest": highest}, state
 
 
-def _with_noise(carry: Tree, key: Tensor) -> Tree:
+def _with_noise(carry: Tree, key: Tensor, std: float) -> Tree:
     leaves, spec = tree.flatten(carry)
     noisy = [
-        x + random.normal(leaf_key, x.shape).to(x.dtype) if x.is_floating_point() else x
+        x + std * random.normal(leaf_key, x.shape).to(x.dtype) if x.is_floating_point() else x
         for x, leaf_key in zip(leaves, random.split(key, len(leaves)), strict=True)
     ]
     return tree.unflatten(spec, noisy)
