@@ -85,7 +85,7 @@ def large_ternary_steps():
     params, apply = model.ternary_params(), fnlab.functional(model)[1]
     init, step = ternary.make_step(
         lambda weights, rows, key: apply(weights, rows, method="loss"),
-        ternary.updater(is_table=model.is_table),
+        ternary.updater(is_table=model.is_table, is_embedding=model.is_embedding),
         precision="fp32",
     )
     state, fast = (params, init(params, random.key(0))), fnlab.jit(step, donate=(0, 1))

@@ -1,7 +1,7 @@
 """Ternary training against float training, BitNet and 4 bits: 700 steps of 12x64 bytes.
 
-Each method's rate is chosen on Python's manual, and its loss is the mean of three seeds on
-Shakespeare. The tests share their runs.
+Each method's settings are chosen on Python's manual at width 128, and its loss is the mean of three
+seeds on Shakespeare. The tests share their runs.
 """
 
 import statistics
@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from matplotlib.figure import Figure
 
-from bench.baselines.arb_peers import RATES, scores
+from bench.baselines.arb_peers import best_settings, scores
 
 pytestmark = pytest.mark.long
 
@@ -32,9 +32,9 @@ def tuned(real_data, report):
     path = real_data("tinyshakespeare.txt")
 
     def measure(method, width):
-        lr = min(RATES[method], key=lambda lr: scores(None, method, width, lr, 0)["loss"])
-        runs = [scores(path, method, width, lr, seed) for seed in SEEDS]
-        report(f"{method}, width {width}, lr {lr}", " ".join(f"{x['loss']:.4f}" for x in runs))
+        settings = best_settings(method, WIDTH)
+        runs = [scores(path, method, width, seed, **settings) for seed in SEEDS]
+        report(f"{method}, width {width}, {settings}", " ".join(f"{x['loss']:.4f}" for x in runs))
         return {name: statistics.fmean(x[name] for x in runs) for name in runs[0]}
 
     return measure

@@ -136,18 +136,27 @@ class Arb(LanguageModel):
 
     def ternary_params(self) -> Tree:
         """Draw random ternary parameters, packed one at a time. The module may be on `meta`."""
-        scales = {"head.weight": 1.35 / self.config.width**0.5, "embed.weight": 0.1}
+        unit = self.config.width**-0.5
+        scales = {"head.weight": 1.35 * unit, "embed.weight": 0.1}
         params: dict[str, Any] = {}
         for name, leaf in self.named_parameters():
             gain = getattr(self.get_submodule(name.rpartition(".")[0]), "gain", 1)
             weight = torch.rand(leaf.shape).mul_(2).sub_(1).mul_(gain * (2 / leaf.shape[1]) ** 0.5)
-            params |= pack({name: weight}, cutoff=1.3, scales=scales)
+            if not gain:  # Its trits start at zero, and this is the size that they will have.
+                scales.setdefault(name, 0.45 * unit)
+            cutoff = 1.7 if self.is_embedding(name) else 1.3
+            params |= pack({name: weight}, cutoff=cutoff, scales=scales)
         return params
 
     @staticmethod
     def is_table(name: str) -> bool:
         """Whether a parameter is the embedding or the head."""
         return name in ("embed.weight", "head.weight")
+
+    @staticmethod
+    def is_embedding(name: str) -> bool:
+        """Whether a parameter is the embedding."""
+        return name == "embed.weight"
 
 
 class VectorQuantizer(nn.Module):

@@ -61,12 +61,15 @@ def _orthogonalize_each(matrices: Sequence[Tensor]) -> list[Tensor]:
     return [next(stacks[x.shape]) for x in matrices]
 
 
-def orthogonalize_quickly(matrices: Sequence[Tensor]) -> list[Tensor]:
+def orthogonalize_quickly(matrices: Sequence[Tensor], damping: float = 0.0) -> list[Tensor]:
     """Orthogonalize each `[..., rows, columns]` tensor roughly, in three iterations.
 
     A singular value that is at least 1.5% of the 4-norm of all of them ends between 0.8 and 1.2.
     The iterations run on the Gram matrix `XX^T` alone, so that `X` itself is in only two products,
     and Gram matrices of one size are stacked. This form needs float32.
+
+    With `damping`, a singular value `s` ends near `s / sqrt(s^2 + damping * mean(s^2))`. The weak
+    directions of a gradient are mostly noise, and are then raised less.
     """
     wide, results = [_as_wide_matrix(matrix) for matrix in matrices], list(matrices)
     for side in dict.fromkeys(x.shape[-2] for x in wide):
@@ -75,6 +78,8 @@ def orthogonalize_quickly(matrices: Sequence[Tensor]) -> list[Tensor]:
         gram = torch.cat(grams)
         trace = gram.diagonal(0, 1, 2).sum(1)[:, None, None] + 1e-30
         gram = gram / trace
+        if damping:
+            gram = gram + damping / side * torch.eye(side, dtype=gram.dtype, device=gram.device)
         bound = gram.square().sum((1, 2), keepdim=True).sqrt() + 1e-7  # On the eigenvalues.
         gram = gram / bound
         total = factor = _polynomial(gram, *QUICK_COEFFICIENTS[0])

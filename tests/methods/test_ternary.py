@@ -15,6 +15,7 @@ from fnlab.core.private import integer_matmuls
 from fnlab.methods import ternary
 from fnlab.methods.ternary import linear, packing, voting
 from fnlab.models import Arb, ArbConfig
+from fnlab.optim.orthogonal import orthogonalize_quickly
 
 KEY = random.key(0)
 
@@ -69,7 +70,24 @@ def test_votes_smaller_than_one_add_up_on_average():
 def test_a_wide_matrix_is_orthogonalized_block_by_block():
     result = voting._orthogonalize_in_blocks(torch.randn(900, 300))
     values = torch.linalg.svdvals(result.T.unflatten(0, (3, 100)))
-    assert 0.8 < values.min() <= values.max() < 1.2
+    assert 0.7 < values.min() <= values.max() < 1.2
+
+
+def test_damping_follows_its_formula():
+    left, right = (torch.linalg.qr(torch.randn(n, 8))[0] for n in (8, 20))
+    values = torch.logspace(0, -2, 8)
+    result = orthogonalize_quickly([left * values @ right.T], damping=0.15)[0]
+    expected = values / (values.square() + 0.15 * values.square().mean()).sqrt()
+    assert_close((left.T @ result @ right).diagonal(), expected, rtol=0.2, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "ratio"), [("is_table", 9), ("is_embedding", 3)])
+def test_an_embedding_gives_rare_rows_more_of_the_votes(kind, ratio):
+    gradient = torch.tensor([[9.0], [1], [0]]).expand(3, 4000)
+    updater = ternary.updater(0.1, **{kind: lambda name: True})
+    (_, before, _), (trits, after, _) = trajectory(updater, [0 * gradient, gradient])
+    often, seldom, never = (after.float() - before).where(trits == 0, torch.nan).nanmean(1)
+    assert never == 0 and (often / seldom).item() == pytest.approx(ratio, rel=0.1)
 
 
 def problem(**options):

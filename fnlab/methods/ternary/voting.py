@@ -22,9 +22,10 @@ from fnlab.optim.state import HYPER, counter, find, hyper
 
 RULES = ("orthogonal", "rms", "sign")
 BLOCK_ROWS = 128  # A matrix with over twice as many rows is orthogonalized in blocks of this many.
-TABLE_GAIN = 0.6  # Scales the votes of a table, whose gradient is concentrated in a few rows.
-# These three are in units of the threshold. The sign rule resets to 0 and saturates at 1.
-MAX_RESET, MIN_RESET = 0.9, 0.2  # How far past 0 a counter is reset when its trit flips.
+DAMPING = 0.15  # No momentum averages the gradient, so its weakest directions are mostly noise.
+TABLE_GAIN = 0.45  # Scales the votes of a table, whose gradient is concentrated in a few rows.
+# These two are in units of the threshold. The sign rule resets to 0 and saturates at 1.
+MAX_RESET = 0.9  # How far past 0 a counter is reset when its trit flips.
 SATURATION = 2.5  # The limit of a counter whose trit is already -1 or 1.
 RESET_STEPS = 4  # The reset is this many typical steps short of `MAX_RESET`.
 
@@ -35,6 +36,7 @@ def updater(
     rule: str = "orthogonal",
     threshold: int | None = None,
     is_table: Callable[[str], bool] = lambda name: False,
+    is_embedding: Callable[[str], bool] = lambda name: False,
     scale_gain: float = 0.1,
     weight_decay: float = 0.0,
     loss_steering: float = 0.0,
@@ -49,7 +51,7 @@ def updater(
     where abs(counter) > threshold:  trit = trit + sign(counter), and the counter is reset
     ```
 
-    A counter is reset to `max(0.2, 0.9 - 4 * lr)` of the opposite threshold, so that one noisy step
+    A counter is reset to `max(0, 0.9 - 4 * lr)` of the opposite threshold, so that one noisy step
     cannot undo the flip. If the trit can go no further, the counter saturates at 2.5 thresholds.
     Unlike BitNet's training, this keeps no float copy of the weights. It is closest to Bop, which
     flips binary weights by a float average of their gradients.
@@ -60,6 +62,8 @@ def updater(
             `"sign"` casts one vote a step whatever the rate, and resets the counter to 0.
         threshold: From 1 to 126. By default 50, or 3 for `"sign"`.
         is_table: Picks, by name, the embeddings and heads, which do better without orthogonalizing.
+        is_embedding: Picks those tables of which a step reads some rows far more often than others.
+            Their rare rows get more of the votes.
         scale_gain: A row's scale changes by about `lr * scale_gain` of itself. 0 fixes the scales.
         weight_decay: The scales shrink by `lr * scale_gain * weight_decay` a step.
         loss_steering: The rate is multiplied by `(previous loss / first loss) ** loss_steering`,
@@ -131,7 +135,8 @@ def updater(
             raise ValueError("the ternary updater needs the step from ternary.make_step")
         if loss is None and loss_steering:
             raise ValueError("loss_steering needs the loss: pass loss= on to the updater's update")
-        tables = [is_table(name) for name in tree.named_leaves(params, packing.is_packed)]
+        names = list(tree.named_leaves(params, packing.is_packed))
+        tables = [is_table(name) or is_embedding(name) for name in names]
         gradients = [
             g.reshape(packed["log_scale"].numel(), -1)
             for g, packed in zip(spec.flatten_up_to(grads), weights, strict=True)
@@ -141,14 +146,14 @@ def updater(
         loss_ratio = (state["last_loss"] / state["first_loss"]).nan_to_num(1).clamp(0.1, 1)
         scheduled = schedule.formula(state["count"], **settings["rate"])
         rate = loss_ratio ** settings["loss_steering"] * scheduled
-        reset = (threshold * (MAX_RESET - RESET_STEPS * rate).clamp_min(MIN_RESET)).round()
+        reset = (threshold * (MAX_RESET - RESET_STEPS * rate).clamp_min(0)).round()
         if by_sign:
             reset = torch.zeros_like(reset)
 
         hidden = [i for i, table in enumerate(tables) if rule == "orthogonal" and not table]
         small = [i for i in hidden if _is_small(gradients[i])]  # These are batched together.
         directions = tree.replace(
-            gradients, small, orthogonalize_quickly([gradients[i] for i in small])
+            gradients, small, orthogonalize_quickly([gradients[i] for i in small], DAMPING)
         )
         rounded = _stochastic_rounding(random.fold_in(state["key"], state["count"]), gradients)
         updates, flips = [], torch.zeros_like(state["flips"])
@@ -157,6 +162,8 @@ def updater(
                 direction = _orthogonalize_in_blocks(gradients[i])
             else:
                 direction = directions[i]
+            if is_embedding(names[i]):
+                direction = _favour_rare_rows(direction)
             size = rate * threshold * (TABLE_GAIN if tables[i] else 1)
             votes = -direction.sign() if by_sign else rounded(-size * _unit_rms(direction))
             trits = packing.trits_of(packed)
@@ -215,8 +222,13 @@ def _orthogonalize_in_blocks(gradient: Tensor) -> Tensor:
     x = gradient.T if tall else gradient
     count = math.ceil(len(x) / BLOCK_ROWS)
     blocks = F.pad(x, (0, 0, 0, -len(x) % count)).unflatten(0, (count, -1))
-    x = orthogonalize_quickly([blocks])[0].flatten(0, 1)[: len(x)]
+    x = orthogonalize_quickly([blocks], DAMPING)[0].flatten(0, 1)[: len(x)]
     return x.T if tall else x
+
+
+def _favour_rare_rows(gradient: Tensor) -> Tensor:
+    """Divide each row by the square root of its root mean square."""
+    return gradient * (_unit_rms(gradient).square().mean(1, keepdim=True) + 1e-3).rsqrt().sqrt()
 
 
 def _stochastic_rounding(key: Tensor, matrices: list[Tensor]) -> Callable[[Tensor], Tensor]:

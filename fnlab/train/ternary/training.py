@@ -61,6 +61,7 @@ def ternary_job(options: TernaryOptions) -> Job:
         schedule(options),
         threshold=options.accum_threshold,
         is_table=apply.module.is_table,
+        is_embedding=apply.module.is_embedding,
         **options.given("rule", "scale_gain", "weight_decay", "loss_steering", "seed"),
     )
     init, step = ternary.make_step(
