@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from fnlab.data.pairs import Layout, Pairs
 from fnlab.methods.deep_supervision import Score
 from fnlab.models.pair_nova import PairNova
 from fnlab.train.nova.options import NovaOptions
+from fnlab.train.nova.pair_pictures import plot_attempts, plot_by_segments
 from fnlab.train.nova.reasoner import Reasoner, network_config
 
 LOGITS_AT_A_TIME = 2**24
@@ -74,6 +76,26 @@ class PairReasoner(Reasoner):
         depth = {"mean_segments": float(depths.mean())}
         return {"val_loss": float(losses.mean())} | _accuracies(ids, pairs.targets) | depth
 
+    def final_scores(
+        self,
+        params: Tree,
+        pairs: Pairs,
+        max_segments: int | None = None,
+        pictures: Path | None = None,
+    ) -> dict[str, Any]:
+        """`scores`, and a sample's accuracies by segments. `pictures` is a folder for two plots."""
+        sample = sample_of(pairs)
+        attempts = self.attempts(params, sample, max_segments)
+        scores = self.scores(params, pairs, max_segments) | _scores_by_segments(attempts, sample)
+        if pictures:
+            plot_by_segments(pictures / "accuracy.png", scores)
+            # A solved pair whose first attempt was poor shows the most.
+            first, last = (attempts[[0, -1]] != sample.targets).sum((2, 3))
+            i = int(np.argmax(first + 1e6 * (last == 0)))
+            symbols = self.layout.symbols
+            plot_attempts(pictures / "filling.png", symbols, sample[i : i + 1], attempts[:, i])
+        return scores
+
     def attempts(self, params: Tree, pairs: Pairs, max_segments: int | None = None) -> np.ndarray:
         """The answers after each segment until all have halted, `[segments, *inputs.shape]`."""
         parts, limit = [], max_segments or self.max_segments
@@ -89,7 +111,7 @@ class PairReasoner(Reasoner):
         return math.prod(shape) * (self.model.ids if self.model.by_symbol else 1)
 
 
-def scores_by_segments(attempts: np.ndarray, pairs: Pairs) -> dict[str, dict[str, float]]:
+def _scores_by_segments(attempts: np.ndarray, pairs: Pairs) -> dict[str, dict[str, float]]:
     """The two accuracies within 1, 2, 4 and more segments."""
     limits = {min(2**i, len(attempts)) for i in range(len(attempts).bit_length() + 1)}
     scores = {str(n): _accuracies(attempts[n - 1], pairs.targets) for n in sorted(limits)}

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from fnlab.core.tree import Tree
@@ -23,8 +22,7 @@ from fnlab.loop.console import say
 from fnlab.train.configs import Config, base_config, resumed_config
 from fnlab.train.nova.mixer_choice import choose_mixer, recipe_for
 from fnlab.train.nova.options import NovaOptions
-from fnlab.train.nova.pair_pictures import plot_attempts, plot_by_segments
-from fnlab.train.nova.pair_reasoner import PairReasoner, sample_of, scores_by_segments
+from fnlab.train.nova.pair_reasoner import PairReasoner, sample_of
 from fnlab.train.nova.task import Task, with_epochs
 from fnlab.train.options import listed
 
@@ -110,17 +108,7 @@ class PairTask(Task):
         return val | {"train_cell_accuracy": train["cell_accuracy"]}
 
     def finish(self, params: Tree) -> Mapping[str, Any]:
-        sample = sample_of(self.data.val)
-        attempts = self.reasoner.attempts(params, sample)
-        scores = self.reasoner.scores(params, self.data.val) | scores_by_segments(attempts, sample)
-        if folder := self.options.output_dir:
-            plot_by_segments(folder / "accuracy.png", scores)
-            # A solved pair whose first attempt was poor shows the most.
-            first, last = (attempts[[0, -1]] != sample.targets).sum((2, 3))
-            i = int(np.argmax(first + 1e6 * (last == 0)))
-            symbols = self.data.layout.symbols
-            plot_attempts(folder / "filling.png", symbols, sample[i : i + 1], attempts[:, i])
-        return scores
+        return self.reasoner.final_scores(params, self.data.val, pictures=self.options.output_dir)
 
 
 def _answered(examples: list[Example]) -> list[Example]:

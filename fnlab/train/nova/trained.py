@@ -16,7 +16,7 @@ from fnlab.train.configs import require_same_data, stored_options
 from fnlab.train.in_memory import as_path
 from fnlab.train.nova.in_memory import write_pairs, write_puzzles, write_questions
 from fnlab.train.nova.options import NovaOptions
-from fnlab.train.nova.pair_reasoner import PairReasoner, sample_of, scores_by_segments
+from fnlab.train.nova.pair_reasoner import PairReasoner
 from fnlab.train.nova.pairs import PairData, scored_examples
 from fnlab.train.nova.sudoku import SudokuData, SudokuReasoner, scored_files
 from fnlab.train.nova.task import load_weights
@@ -119,10 +119,7 @@ class PairModel(NovaModel):
             with as_path(data, write_pairs) as path:
                 examples = scored_examples(path or "", self.layout)
                 pairs = self.layout.encode(examples, self.reasoner.model.any_size)
-        sample = sample_of(pairs)
-        attempts = self.reasoner.attempts(self.params, sample, max_segments)
-        scores = self.reasoner.scores(self.params, pairs, max_segments)
-        return scores | scores_by_segments(attempts, sample) | {"pairs": len(pairs)}
+        return self.reasoner.final_scores(self.params, pairs, max_segments) | {"pairs": len(pairs)}
 
 
 class SudokuModel(NovaModel):
