@@ -204,6 +204,15 @@ def test_the_surest_answer_is_that_of_the_highest_halt_logit():
     assert answer.depth.tolist() == [3, 3, 3, 1, 3]
 
 
+def test_with_q_values_the_segment_that_halts_is_the_surest():
+    def segment(params, depth, values):
+        return depth + 1, depth + 1, values[:, int(depth)]
+
+    model = ds.Recurrence(segment, start=lambda values: torch.zeros(1, 1))
+    values = torch.tensor([[[2.0, 3], [1, 0]]])
+    assert ds.Solver(model, surest=True)({"p": torch.zeros(1)}, values, 5).output == 2
+
+
 def test_restarts_free_a_stuck_example_whatever_its_slot():
     def segment(params, carry, bar):  # The carry never changes, and halts if it is above the bar.
         return carry["h"], carry, carry["h"] - bar
@@ -222,5 +231,9 @@ def test_restarts_free_a_stuck_example_whatever_its_slot():
     flipped = solve(bars.flip(0), slots=5, restart_every=3)
     assert torch.equal(flipped.output.flip(0), answer.output)
     assert not solve(bars, halting=False, restart_every=3).output.any()
+    with pytest.raises(ValueError, match="needs a halting value"):
+        ds.Solver(ds.Recurrence(lambda *x: segment(*x)[:2], start), restart_every=3)(
+            params, bars, 9
+        )
     with pytest.raises(ValueError, match="halts per token"):
         ds.Solver(ds.Recurrence(segment, start, per_token=True), restart_every=3)

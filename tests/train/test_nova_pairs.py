@@ -47,6 +47,11 @@ def test_larger_grids_get_a_lower_rate(side, lr):
     assert recipe_for("local", Layout.of([Example(grid, grid)]))["lr"] == lr
 
 
+def test_restarts_that_could_never_happen_are_refused():
+    with pytest.raises(ValueError, match="none would restart"):
+        fnlab.train_model("nova", {"inputs": GRIDS, "outputs": GRIDS}, restart_every=2, **QUICK)
+
+
 def test_a_local_rule_is_learned_and_holds_on_larger_grids(tmp_path):
     data = {"inputs": GRIDS, "outputs": shifted(GRIDS)}
     model = fnlab.train_model("nova", data, num_steps=60, lr=0.02, output_dir="run", **QUICK)

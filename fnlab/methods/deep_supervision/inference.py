@@ -45,8 +45,8 @@ class Solver:
             That matters for an example that never halts, if its answer decays with depth.
         restart_every: An example that has run this many segments without halting starts again,
             from its first carry plus normal noise. That frees a model which has settled on a wrong
-            answer. The noise depends only on the depth and on the carry's shape, so an answer does
-            not depend on the other examples. None or 0 never restarts.
+            answer. If it never halts, it gets its surest answer. The noise depends only on the
+            depth and on the carry's shape, and not on the other examples. None or 0 never restarts.
         restart_noise: The standard deviation of that noise. The default suits a carry whose root
             mean square is 1. Much more can drown the question, and then wrong answers halt.
 
@@ -97,7 +97,8 @@ class Solver:
             The answers, in the order of `data`.
 
         Raises:
-            ValueError: If there is no example, or the model updates its running statistics.
+            ValueError: If there is no example, the model updates its running statistics, or it
+                has no halting value and is to restart.
         """
         return deque(self.progress(params, data, max_segments, halting), maxlen=1)[0]
 
@@ -128,7 +129,7 @@ class Solver:
                     lambda x: x.new_zeros(count, *x.shape[1:]), (output, slots["depth"])
                 )
                 answer = Answer(blank[0], blank[1], is_answer.new_ones(blank[1].shape))
-            if self.model.per_token or self.surest:
+            if self.model.per_token or self.surest or self.restart_every:
                 output = choose(is_answer, output, _rows(answer.output, rows))
             _put(answer, rows, Answer(output, slots["depth"], slots["going"]))
             yield answer
@@ -149,14 +150,17 @@ class Solver:
             _put(slots["carry"], row, _with_noise(carry, key, self.restart_noise))
 
     def _advance(
-        self, params: Tree, state: Tree, slots: Tree, *limits: Tensor
+        self, params: Tree, state: Tree, slots: Tree, max_segments: Tensor, halting: Tensor
     ) -> tuple[Tree, Tensor, Tree, Tree]:
         result, state = self.model.run(params, slots["carry"], slots["batch"], state=state)
         is_answer, highest = slots["going"].clone(), slots["highest"].clone()
-        slots = self.model.after(result, slots, *limits)
-        if self.surest and result.halt is not None:
-            is_answer &= ~(result.halt[..., 0] < highest)
-            highest = highest.maximum(result.halt[..., 0])
+        slots = self.model.after(result, slots, max_segments, halting)
+        if self.restart_every and result.halt is None:
+            raise ValueError("restart_every needs a halting value to choose among the attempts")
+        if (self.surest or self.restart_every) and (halt := result.halt) is not None:
+            sureness = halt[..., 0] - (halt[..., 1] if halt.shape[-1] == 2 else 0)
+            is_answer &= ~((sureness < highest) & (halting | self.surest))
+            highest = highest.maximum(sureness)
         # Slots are written in place, and must not be the caller's data.
         copies = tree.map(torch.clone, {"batch": slots["batch"], "row": slots["row"]})
         return result.output, is_answer, slots | copies | {"highest": highest}, state

@@ -111,12 +111,12 @@ class NovaOptions(TextOptions):
         "l_cycles",
         "max_segments",
         "eval_segments",
-        "restart_every",
         "update",
         "confidence",
         "stablemax",
     )
     VAL_LOSS_OPTIONS = (*TextOptions.VAL_LOSS_OPTIONS, "task", "symmetries", "fixed_symbols")
+    MAY_CHANGE = (*TextOptions.MAY_CHANGE, "restart_every")
     REPLACES = frozendict(epochs="num_steps")
 
     task: Literal["pairs", "sudoku", "text", "custom"] | None = None
@@ -128,7 +128,7 @@ class NovaOptions(TextOptions):
     epochs: float | None = None
     """Passes over the data, in place of --num_steps."""
     lr: float | None = 0.01  # type: ignore[assignment]
-    """AdamW's peak learning rate."""
+    """AdamW's peak learning rate. For pairs, it is chosen from the data by default."""
     muon_gain: float = 2.0
     """Muon's learning rate, as a multiple of --lr."""
     muon_momentum: float = 0.9
@@ -192,8 +192,12 @@ class NovaOptions(TextOptions):
         ranges.require_positive(**self.flags("epochs", "confidence"))
         ranges.require_fraction(**self.flags("confidence", "ema_decay"))
         ranges.require_at_least(0, **self.flags("grid_width", "restart_every"))
-        if self.restart_every and (self.task == "text" or self.halting == "none"):
-            raise ValueError("--restart_every needs whole examples that halt: pairs or Sudoku")
+        if self.restart_every and self.task == "text":
+            raise ValueError("--restart_every is for pairs and Sudoku, not for text")
+        if self.restart_every and self.halting == "none":
+            raise ValueError("--restart_every needs a halting value, and --halting is none")
+        if self.lr is None and self.task not in (None, "pairs"):
+            raise ValueError("--lr needs a number: only pairs choose it from the data")
         if self.fixed_symbols and "relabel" not in listed(self.symmetries):
             raise ValueError("--fixed_symbols is for --symmetries relabel")
         is_for_pairs = self.symmetries or self.fixed_symbols or self.grid_width is not None

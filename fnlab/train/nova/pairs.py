@@ -84,6 +84,11 @@ class PairTask(Task):
         # A run that is given its depth, such as 1 for no recursion, also answers within it.
         depth = options.max_segments or recipe["eval_segments"]
         chosen["eval_segments"] = options.eval_segments or depth
+        if (options.restart_every or 0) >= chosen["eval_segments"]:
+            raise ValueError(
+                f"an answer takes at most {chosen['eval_segments']} segments, so none would "
+                "restart: give an --eval_segments above --restart_every"
+            )
         self.options = options = with_epochs(
             replace(options, mixer=mixer, **chosen), len(data.train)
         )

@@ -37,7 +37,7 @@ class Reasoner:
     Attributes:
         per_token: Whether each token halts by itself. A subclass may set it.
         cpu_slots: How many examples `solve` runs at a time on a CPU.
-        surest: As for `Solver`. It also holds whenever the options ask for restarts.
+        surest: As for `Solver`.
         initial_params: The model's parameters.
         recurrence: The model as `fnlab.methods.deep_supervision` takes it.
     """
@@ -96,7 +96,7 @@ class Reasoner:
                 slots=slots,
                 compile=compile,
                 cache_key=trace_key("nova", self._constants),
-                surest=self.surest or bool(self.restart_every),
+                surest=self.surest,
                 restart_every=self.restart_every,
             )
         return self._solvers[slots, compile]
