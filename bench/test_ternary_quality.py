@@ -61,6 +61,8 @@ def test_loss_against_stored_bytes(once, report, tuned):
     for label, curve in curves.items():
         axes.plot(*zip(*curve, strict=True), marker="o", label=label)
         report(label, ", ".join(f"{loss:.4f} in {size:,.0f} bytes" for size, loss in curve))
+    axes.set_xticks([30_000, 100_000, 300_000], ["30 kB", "100 kB", "300 kB"])
+    axes.tick_params(which="minor", labelbottom=False)
     axes.legend()
     PLOT.parent.mkdir(exist_ok=True)
     figure.savefig(PLOT, dpi=120)
