@@ -111,19 +111,22 @@ def test_a_gguf_file_holds_the_packed_weights_without_loss(llamas, kind, tmp_pat
 def test_llama_cpp_gives_our_perplexity_and_greedy_text(llamas, system, options, tmp_path):
     model = llamas[system]
     path = model.export(tmp_path / "a.gguf", **options)
-    (tmp_path / "text").write_text(text := TEXT[-3000:])
-    scoring = "--file", tmp_path / "text", "--ctx-size", 64, "--batch-size", 64, "--chunks", 6
+    # llama.cpp prints from a thread, and on a busy machine it may exit before the last lines are
+    # out. So both programs run well past the part that is compared.
+    (tmp_path / "text").write_text(text := 5 * TEXT[-3000:])
+    scoring = "--file", tmp_path / "text", "--ctx-size", 64, "--batch-size", 64
     done = llama_cpp("perplexity", path, *scoring, "--threads", 1)
-    theirs = float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+    theirs = float(re.search(r"\[6\]([\d.]+),", done.stdout + done.stderr)[1])
     rows = torch.tensor(model.tokenizer.encode(text)[: 6 * 64]).view(6, 64)
     functions = model.functions()
     losses = functions.losses(functions.weights, rows)[:, 32:]  # It scores the second halves.
     assert theirs == pytest.approx(math.exp(losses.mean()), rel=0.01)
     assert theirs < 10
 
-    greedy = "--prompt", "31 plus", "--predict", 12, "--temp", 0, "--no-conversation"
+    greedy = "--prompt", "31 plus", "--predict", 500, "--ctx-size", 512, "--temp", 0
     (ours,) = model.sample("31 plus", max_tokens=12, temperature=0)
-    assert llama_cpp("completion", path, *greedy, "--threads", 1).stdout.strip() == ours.strip()
+    done = llama_cpp("completion", path, *greedy, "--no-conversation", "--threads", 1)
+    assert done.stdout.lstrip()[: len(ours)] == ours
 
 
 def bpe(steps, ignore_merges):
