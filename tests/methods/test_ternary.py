@@ -68,9 +68,12 @@ def test_votes_smaller_than_one_add_up_on_average():
 
 
 def test_a_wide_matrix_is_orthogonalized_block_by_block():
-    result = voting._orthogonalize_in_blocks(torch.randn(900, 300))
-    values = torch.linalg.svdvals(result.T.unflatten(0, (3, 100)))
-    assert 0.7 < values.min() <= values.max() < 1.2
+    gradient = torch.randn(900, 300)
+    result = voting._orthogonalize_in_blocks(gradient).T.unflatten(0, (3, 100))
+    left, before, right = torch.linalg.svd(gradient.T.unflatten(0, (3, 100)), full_matrices=False)
+    damped = before / (before.square() + 0.15 * before.square().mean(1, keepdim=True)).sqrt()
+    values = (left.mT @ result @ right.mT).diagonal(0, 1, 2) / damped
+    assert 0.8 < values.min() <= values.max() < 1.2
 
 
 def test_damping_follows_its_formula():

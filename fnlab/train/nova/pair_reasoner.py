@@ -80,8 +80,8 @@ class PairReasoner(Reasoner):
         self,
         params: Tree,
         pairs: Pairs,
-        max_segments: int | None = None,
         pictures: Path | None = None,
+        max_segments: int | None = None,
     ) -> dict[str, Any]:
         """`scores`, and a sample's accuracies by segments. `pictures` is a folder for two plots."""
         sample = sample_of(pairs)

@@ -113,7 +113,7 @@ class PairTask(Task):
         return val | {"train_cell_accuracy": train["cell_accuracy"]}
 
     def finish(self, params: Tree) -> Mapping[str, Any]:
-        return self.reasoner.final_scores(params, self.data.val, pictures=self.options.output_dir)
+        return self.reasoner.final_scores(params, self.data.val, self.options.output_dir)
 
 
 def _answered(examples: list[Example]) -> list[Example]:

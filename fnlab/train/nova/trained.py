@@ -119,7 +119,8 @@ class PairModel(NovaModel):
             with as_path(data, write_pairs) as path:
                 examples = scored_examples(path or "", self.layout)
                 pairs = self.layout.encode(examples, self.reasoner.model.any_size)
-        return self.reasoner.final_scores(self.params, pairs, max_segments) | {"pairs": len(pairs)}
+        scores = self.reasoner.final_scores(self.params, pairs, max_segments=max_segments)
+        return scores | {"pairs": len(pairs)}
 
 
 class SudokuModel(NovaModel):
