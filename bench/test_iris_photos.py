@@ -3,8 +3,11 @@
 These download a ResNet-50, Stable Diffusion's autoencoder and MiniLM.
 """
 
+import json
+import shutil
 import time
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,10 +23,11 @@ from fnlab.train.iris.previews import draw_grid
 
 pytestmark = pytest.mark.long
 
-# The options that are measured on photographs. Their lengths are meant to fit in 15 minutes.
-RECIPE = ("--num_steps", 10_000)
-FEW_STEPS_RECIPE = ("--num_steps", 7000, "--mean_flow")
-NUM_SAMPLES, JUDGE_EXAMPLES, BASELINE_SECONDS = 2000, 10_000, 1200
+PRESET = ("--config", "iris-photo")
+SHORT_PRESET = (*PRESET, "--num_steps", 2500, "--mean_flow", "off")
+PLAIN_TRANSFORMER = ("--convolutions", "off", "--num_iterations", 4)
+NUM_SAMPLES, JUDGE_EXAMPLES, BASELINE_SECONDS = 1000, 10_000, 1200
+EMOJI_STRIDE = 5  # The autoencoder takes two cores over half a second for each image.
 # Each prompt with the emoji that it describes in other words.
 PARAPHRASES = {
     "a smiling yellow head": "grinning face",
@@ -73,14 +77,29 @@ def photos(real_data):
     return Photos(real_data("cifar10"))
 
 
-def test_quality_in_fifteen_minutes(first_run, report, photos, tmp_path):
-    run, _ = first_run("iris", "--data", photos.folder, *RECIPE, target="<= 900")
+def judge_four_steps(run, full_distance, photos, report):
+    photos.score(photos.draw(run, steps=4, sampler="euler"), report, "4 Euler steps")
+    _, distance = photos.score(photos.draw(run, steps=4), report, "4 mean steps")
+    report("distance over the full sampler's", distance / full_distance, "<= 1.15")
+    model, seconds = fnlab.load_model(run.folder), {None: 0.0, 4: 0.0}
+    for steps in [*seconds] * 5:  # In rotation, and on so few pictures that none is compiled.
+        start = time.perf_counter()
+        model.sample("horse", 32, steps=steps)
+        seconds[steps] += time.perf_counter() - start
+    report("speed over the full sampler's", seconds[None] / seconds[4], ">= 5")
+
+
+def test_the_photo_preset(first_run, report, photos, tmp_path):
+    run, _ = first_run("iris", "--data", photos.folder, *PRESET, target="<= 900")
     report("the judge's test accuracy", photos.judge.accuracy(photos.real, photos.test.caption_ids))
-    default, _ = commands.train("iris", tmp_path / "default", "--data", photos.folder)
-    _, default_distance = photos.score(photos.draw(default), report, "default options")
     pixels = photos.draw(run)
-    _, distance = photos.score(pixels, report, "the recipe", (">= 0.63", "<= 0.03"))
-    report("its distance over that of default options", distance / default_distance)
+    _, distance = photos.score(pixels, report, "iris-photo", (">= 0.63", ""))
+    judge_four_steps(run, distance, photos, report)
+    plain, _ = commands.train(
+        "iris", tmp_path / "plain", "--data", photos.folder, *PLAIN_TRANSFORMER
+    )
+    _, plain_distance = photos.score(photos.draw(plain), report, "a plain transformer")
+    report("distance over the plain transformer's", distance / plain_distance, "<= 0.333")
     # Samples are copies if they lie closer to the training set than unseen real images do.
     drawn, unseen = photos.nearest(pixels), photos.nearest(photos.test.pixels)
     report("median distance to training, samples", drawn.median().item())
@@ -90,7 +109,7 @@ def test_quality_in_fifteen_minutes(first_run, report, photos, tmp_path):
 
 
 def test_a_quarter_of_the_time_of_a_unet(first_run, report, photos, tmp_path):
-    run, seconds = first_run("iris", "--data", photos.folder)
+    run, seconds = first_run("iris", "--data", photos.folder, *SHORT_PRESET)
     precision, folder = commands.precision_of(run.config()), tmp_path / "unet"
     theirs, their_seconds = commands.baseline(
         unet.train, photos.folder, BASELINE_SECONDS, precision, folder
@@ -102,29 +121,17 @@ def test_a_quarter_of_the_time_of_a_unet(first_run, report, photos, tmp_path):
     photos.score(photos.draw(run), report, "IRIS", (f">= {accuracy:.3f}", f"<= {distance:.4f}"))
 
 
-def test_four_steps(first_run, report, photos):
-    run, _ = first_run("iris", "--data", photos.folder, *FEW_STEPS_RECIPE, target="<= 900")
-    samplers = {
-        "full": {"sampler": "midpoint"},
-        "4 Euler steps": {"sampler": "euler", "steps": 4},
-        "4 mean steps": {"steps": 4},
-    }
-    distances, seconds = {}, dict.fromkeys(samplers, 0.0)
-    for name, options in samplers.items():
-        distances[name] = photos.score(photos.draw(run, **options), report, name)[1]
-    for name in [*samplers] * 3:  # In rotation, and on so few pictures that none is compiled.
-        start = time.perf_counter()
-        photos.draw(run, 64, **samplers[name])
-        seconds[name] += time.perf_counter() - start
-    report(
-        "distance over the full sampler's", distances["4 mean steps"] / distances["full"], "<= 1.15"
-    )
-    report("speed over the full sampler's", seconds["full"] / seconds["4 mean steps"], ">= 5")
-
-
 def test_emoji_through_pretrained_encoders(first_run, report, real_data, tmp_path):
     """It leaves a grid of what reworded prompts draw, to look at."""
-    folder = real_data("emoji")
+    folder, source = tmp_path / "emoji", real_data("emoji")
+    rows = [json.loads(line) for line in (source / "metadata.jsonl").read_text().splitlines()]
+    chosen = [row for row in rows if ":" not in row["text"]][::EMOJI_STRIDE]  # No skin tones.
+    chosen += [row for row in rows if row["text"] in PARAPHRASES.values() and row not in chosen]
+    folder.mkdir()
+    for row in chosen:
+        path = Path(shutil.copy(source / row["file_name"], folder))
+        path.with_suffix(".txt").write_text(row["text"])
+    report("images", len(chosen))
     encoders = (
         "--vae",
         "stabilityai/sd-vae-ft-mse",

@@ -16,9 +16,10 @@ from bench.plain import training_step
 from fnlab.data import find_splits, load_codec, load_images
 from fnlab.methods import flow_sample
 from fnlab.methods.flow import shift_times
-from fnlab.train.iris.pipeline import GUIDANCE, SOLVER_STEPS
+from fnlab.train.iris.options import GUIDANCE, PHOTO_RECIPE
+from fnlab.train.iris.pipeline import SOLVER_STEPS
 
-BATCH, LR, WARMUP, SHIFT, EMA_DECAY = 32, 2e-3, 100, 1.5, 0.995
+BATCH, LR, WARMUP, SHIFT, EMA_DECAY = 32, 2e-3, 100, PHOTO_RECIPE["time_shift"], 0.995
 NETWORK = {
     "block_out_channels": (32, 64, 64),
     "down_block_types": ("DownBlock2D", "DownBlock2D", "AttnDownBlock2D"),
@@ -69,7 +70,8 @@ def train(data, seconds, precision, out):
 def sample(folder, labels):
     """uint8 pictures of these classes."""
     model, generator = UNet2DModel.from_pretrained(folder), torch.Generator().manual_seed(0)
-    options = GUIDANCE | {"steps": SOLVER_STEPS, "sampler": "midpoint", "shift": SHIFT}
+    options = {name: PHOTO_RECIPE[name] for name in GUIDANCE}
+    options |= {"steps": SOLVER_STEPS, "sampler": "midpoint", "shift": SHIFT}
     pictures = []
     for part in torch.tensor(labels).split(50):
         noise = torch.randn(len(part), 3, 32, 32, generator=generator)

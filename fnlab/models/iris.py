@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from fnlab.core.remat import remat
 from fnlab.nn.attention import attention
+from fnlab.nn.convolutions import Conv3x3, ConvBlock
 from fnlab.nn.layers import MLP, embedding, linear, rms_norm, rope_tables, rotate, sinusoids
 
 TIME_FEATURES, PROGRESS_FEATURES, SKETCH_FEATURES = 32, 8, 16
+BLOCKS_AFTER = 2  # The number of convolution blocks after the stack. One comes before it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,7 @@ class IrisConfig:
         num_iterations: How many times the stack is applied.
         remat: Whether to recompute each block in the backward pass, to save memory.
         span_features: The number of features of the span, if the model takes one, for MeanFlow.
+        conv_width: The number of features in the convolutions around the stack, if there are any.
     """
 
     shape: tuple[int, int, int]
@@ -44,12 +47,19 @@ class IrisConfig:
     num_iterations: int = 4
     remat: bool = False
     span_features: int | None = None
+    conv_width: int | None = None
 
     def __post_init__(self) -> None:
         if self.width % (4 * self.heads):
             raise ValueError(f"the width, {self.width}, must be a multiple of 4 times the heads")
         if bool(self.vocab_size) == bool(self.text_dim):
             raise ValueError("give either vocab_size or text_dim")
+
+    @property
+    def cell_size(self) -> int:
+        """The side of the squares that are read and written: with convolutions, half a patch's."""
+        is_split = self.conv_width and self.patch_size % 2 == 0
+        return self.patch_size // 2 if is_split else self.patch_size
 
     @property
     def text_shape(self) -> tuple[int, ...]:
@@ -63,6 +73,9 @@ class Iris(nn.Module):
     One stack of blocks is applied several times with the same weights. Each iteration is told how
     far along it is, and its update is scaled by its share of the whole, like a step of an ODE
     solver. So a trained model can also run with more or fewer iterations.
+
+    With a `conv_width`, convolutions on a finer grid come before and after the stack, as in one
+    level of a U-Net. They draw edges and texture, and leave no seams between the patches.
 
     Args:
         config: The model's size.
@@ -78,6 +91,9 @@ class Iris(nn.Module):
 
         Dehghani et al., "Universal Transformers", 2018, arXiv:1807.03819, for sharing weights in
         depth.
+
+        Hoogeboom et al., "Simple Diffusion", 2023, arXiv:2301.11093, for convolutions around a
+        transformer.
     """
 
     def __init__(self, config: IrisConfig) -> None:
@@ -85,7 +101,9 @@ class Iris(nn.Module):
         self.config, width = config, config.width
         channels, *sides = config.shape
         self.rows, self.columns = (-(-side // config.patch_size) for side in sides)
-        patch = channels * config.patch_size**2
+        cell = channels * config.cell_size**2
+        features = config.conv_width or cell
+        patch = features * (config.patch_size // config.cell_size) ** 2
         self.text = TextEncoder(config)
         self.time = linear(TIME_FEATURES, width, bias=True)
         self.mix = linear(width, width, bias=True)
@@ -94,8 +112,15 @@ class Iris(nn.Module):
         self.sketch = linear(width, self.rows * self.columns * SKETCH_FEATURES, gain=0.1)
         self.positions = nn.Parameter(0.3 * torch.randn(self.rows * self.columns, width))
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
-        self.final = linear(width, 2 * width + 1, gain=0, bias=True)
-        self.output = linear(width, patch, gain=0, bias=True)
+        self.final = linear(width, 2 * (config.conv_width or width) + 1, gain=0, bias=True)
+        self.output: nn.Module
+        if config.conv_width:
+            self.stem, self.before = Conv3x3(cell, features), ConvBlock(features, width)
+            self.unpatch = linear(width, patch)
+            self.after = nn.ModuleList(ConvBlock(features, width) for _ in range(BLOCKS_AFTER))
+            self.output = Conv3x3(features, cell, gain=0)
+        else:
+            self.output = linear(width, cell, gain=0, bias=True)
         if config.span_features:
             self.span = linear(config.span_features, width, gain=0)
 
@@ -120,20 +145,23 @@ class Iris(nn.Module):
         Returns:
             The velocity, with the shape of `x`.
         """
-        config, p = self.config, self.config.patch_size
+        config, p, c = self.config, self.config.patch_size, self.config.cell_size
         count = num_iterations or config.num_iterations
         text, pooled = self.text(condition["text"], condition["mask"])
         time = self.time(sinusoids(t, TIME_FEATURES, 100))
         if span is not None:
             time = time + self._embed_span(span)
         summary = self.mix(F.silu(time + pooled))
+        whole_embedding = F.silu(summary)
         progress = (torch.arange(count, device=x.device) + 0.5) / count
         iteration_embeddings = F.silu(
             summary + self.progress(sinusoids(progress, PROGRESS_FEATURES, 4))[:, None]
         )
 
         padded = F.pad(x, (0, -x.shape[-1] % p, 0, -x.shape[-2] % p))
-        patches = rearrange(padded, "b c (h p) (w q) -> b (h w) (c p q)", p=p, q=p)
+        cells = rearrange(padded, "b c (h p) (w q) -> b h w (c p q)", p=c, q=c)
+        grid = self.before(self.stem(cells), whole_embedding) if config.conv_width else cells
+        patches = rearrange(grid, "b (h p) (w q) c -> b (h w) (p q c)", p=p // c, q=p // c)
         rows, columns = padded.shape[-2] // p, padded.shape[-1] // p
         index = torch.arange(patches.shape[1], device=x.device)
         coordinates = torch.stack([index // columns, index % columns], -1)
@@ -150,10 +178,16 @@ class Iris(nn.Module):
                 run = remat(block) if config.remat else block
                 h = run(h, modulations[i], text_kv, mask, rope, config.num_iterations / count)
 
-        # A patch may have more values than the width, so a gated skip passes its noise through.
-        scale, shift, skip = self.final(F.silu(summary))[:, None].split(config.width, -1)
-        v = self.output(rms_norm(h) * (1 + scale) + shift) + skip * patches
-        v = rearrange(v, "b (h w) (c p q) -> b c (h p) (w q)", h=rows, p=p, q=p)
+        h = h.unflatten(1, (rows, columns))
+        if config.conv_width:
+            parts = self.unpatch(rms_norm(h))
+            h = grid + rearrange(parts, "b h w (p q c) -> b (h p) (w q) c", p=p // c, q=p // c)
+            for block in self.after:
+                h = block(h, whole_embedding)
+        # A cell may have more values than features, so a gated skip passes its noise through.
+        scale, shift, skip = self.final(whole_embedding)[:, None, None].split(h.shape[-1], -1)
+        v = self.output(rms_norm(h) * (1 + scale) + shift) + skip * cells
+        v = rearrange(v, "b h w (c p q) -> b c (h p) (w q)", p=c, q=c)
         return v[..., : x.shape[-2], : x.shape[-1]]
 
     def _embed_span(self, span: Tensor) -> Tensor:
@@ -174,7 +208,8 @@ class Iris(nn.Module):
     @staticmethod
     def is_hidden(name: str, leaf: Tensor) -> bool:
         """Whether a parameter is a hidden matrix, which the Muon optimizer suits."""
-        return name.startswith(("blocks.", "sketch.", "text.mlp.")) and ".modulation." not in name
+        hidden = ("blocks.", "sketch.", "text.mlp.", "before.", "unpatch.", "after.")
+        return name.startswith(hidden) and ".modulation." not in name
 
 
 class TextEncoder(nn.Module):

@@ -1,6 +1,7 @@
 """Shapes, edits, previews and distances, on one run that has learned wide red and tall blue."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ from PIL import Image
 
 import fnlab
 from fnlab.loop.tracker import Tracker
+from fnlab.train.iris.options import IrisOptions
 from fnlab.train.iris.previews import CAPTION_HEIGHT, GAP
 from fnlab.train.iris.scores import judge_features
+from fnlab.train.iris.training import iris_job
 from tests.data.images.test_image_codecs import save_vae
 
 SMALL = {"width": 16, "heads": 1, "num_iterations": 1, "patch_size": 4, "batch_size": 8}
@@ -173,5 +176,31 @@ def test_a_trained_run_goes_on_to_learn_few_steps(model, command):
     assert few.params["span.weight"].any()
     with pytest.raises(ValueError, match="4 steps or more"):
         few.sample(steps=1)
-    np.testing.assert_array_equal(few.sample("red"), few.sample("red", sampler="mean", steps=4))
-    assert colours(few.sample("red", 2) + few.sample("red", 2, sampler="heun")) == [0] * 4
+    np.testing.assert_array_equal(few.sample("red", steps=4), few.sample("red", sampler="mean"))
+    np.testing.assert_array_equal(few.sample("red"), few.sample("red", sampler="midpoint"))
+    assert colours(few.sample("red", 2, steps=4) + few.sample("red", 2)) == [0] * 4
+
+
+def test_the_photo_preset_samples_with_its_own_guidance(tmp_path):
+    options = SMALL | {"config": "iris-photo", "num_steps": 2, "preview_count": 0}
+    photo = fnlab.train_model("iris", PAIRS, output_dir=tmp_path, **options)
+    photo.params = fnlab.tree.map(lambda p: p + 0.1 * torch.randn_like(p), photo.params)
+    own = {name: photo.config[name] for name in ("guidance", "guide_below")}
+    drawn = np.array(photo.sample("red", steps=4))
+    np.testing.assert_array_equal(drawn, photo.sample("red", sampler="mean", **own))
+    assert (drawn != np.array(photo.sample("red", steps=4, guide_below=0.6))).any()
+
+
+def test_flips_mirror_half_of_the_images_and_depend_on_the_step_alone(tmp_path):
+    ramp = np.broadcast_to(np.arange(8, dtype=np.uint8)[:, None], (8, 8, 3))
+    for i in range(12):
+        Image.fromarray(ramp * 9 + i * 9).save(tmp_path / f"{i}.png")
+    options = IrisOptions(data=str(tmp_path), flip=True, **SMALL)
+    plain, flipped = iris_job(replace(options, flip=None)).data, iris_job(options).data
+    before, after = (torch.cat([data(i)["x"] for i in range(25)]) for data in (plain, flipped))
+    mirrored = (after != before).flatten(1).any(1)
+    assert 70 < mirrored.sum() < 130
+    assert torch.equal(after[mirrored], before[mirrored].flip(-1))
+    assert torch.equal(flipped(0)["x"], after[:8])
+    with pytest.raises(ValueError, match="--flip needs pixels"):
+        iris_job(replace(options, data="synthetic", num_samples=64))

@@ -13,6 +13,7 @@ from fnlab.train.system import Command, Evaluate
 lazy from fnlab.train.iris.inputs import list_prompts
 lazy from fnlab.train.iris.trained import IrisModel
 
+GUIDANCE: dict[str, Any] = {"guidance": 3.5, "guide_below": 0.6}
 SYNTHETIC_RECIPE = {
     "num_steps": 5000,
     "optimizer": "adamw",
@@ -25,6 +26,19 @@ SYNTHETIC_RECIPE = {
     "time_shift": 1.0,
 }
 BUILT_IN_SHAPES_RECIPE = {"num_steps": 1800, "patch_size": 4}
+PHOTO_RECIPE = {
+    "convolutions": True,
+    "mean_flow": True,
+    "width": 128,
+    "heads": 4,
+    "num_iterations": 2,
+    "num_steps": 7000,
+    "batch_size": 24,
+    "eval_every": 1750,
+    "time_shift": 1.2,
+    "guidance": 3.0,
+    "guide_below": 1.0,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,21 +47,28 @@ class IrisOptions(TrainOptions):
 
     PRESETS = frozendict(
         {
-            "iris-tiny": {},
+            "iris-tiny": {"convolutions": True, "num_iterations": 2},
+            "iris-photo": PHOTO_RECIPE,
             "iris-small": {"width": 192, "depth": 2, "heads": 6, "num_steps": 20_000, "lr": 2e-3},
             "iris-medium": {"width": 384, "depth": 4, "heads": 6, "num_steps": 50_000, "lr": 1e-3},
             "iris-large": {"width": 768, "depth": 6, "heads": 12, "num_steps": 100_000, "lr": 5e-4},
         }
     )
-    SHAPE_OPTIONS = ("width", "depth", "heads", "patch_size", "image_size", "vae", "text_encoder")
-    INHERITED_OPTIONS = ("num_iterations", "times", "time_shift", "mean_flow")
-    MAY_CHANGE = (*TrainOptions.MAY_CHANGE, "num_workers", "preview_prompts", "preview_count")
+    SHAPE_OPTIONS = (
+        *("width", "depth", "heads", "patch_size", "convolutions"),
+        *("image_size", "vae", "text_encoder"),
+    )
+    INHERITED_OPTIONS = ("num_iterations", "times", "time_shift", "mean_flow", *GUIDANCE)
+    MAY_CHANGE = (
+        *TrainOptions.MAY_CHANGE,
+        *("num_workers", "preview_prompts", "preview_count", *GUIDANCE),
+    )
     VAL_LOSS_OPTIONS = ("vae", "image_size", "max_aspect", "num_samples")
 
     data: str | None = None
     """Images in a folder, Parquet or tars, latents, or synthetic. By default, drawn shapes."""
     config: str = "iris-tiny"
-    """The preset: iris-tiny, iris-small, iris-medium or iris-large."""
+    """The preset: iris-tiny, iris-photo, iris-small, iris-medium or iris-large."""
     num_steps: int = 3600
     """The number of updates. A resumed run may be given more."""
     eval_every: int = 600
@@ -65,7 +86,9 @@ class IrisOptions(TrainOptions):
     heads: int = 3
     """The number of attention heads."""
     num_iterations: int = 4
-    """How many times the shared stack is applied."""
+    """How many times the shared stack is applied. In iris-tiny and iris-photo it is 2."""
+    convolutions: Annotated[bool | None, tyro.conf.arg(metavar="[{on,off}]")] = None
+    """Put convolutions before and after the stack, as iris-tiny and iris-photo do."""
     patch_size: int | None = None
     """The side of a patch. By default it gives 8 patches per side, or 16 at widths above 192."""
     remat: bool = False
@@ -74,6 +97,8 @@ class IrisOptions(TrainOptions):
     """The short side that images get. By default their own, up to 32, or 128 with --vae."""
     max_aspect: float | None = None
     """Images keep their shape up to this ratio of sides, by default 3. 1 crops them to squares."""
+    flip: Annotated[bool | None, tyro.conf.arg(metavar="[{on,off}]")] = None
+    """Mirror half of the training images. Not for writing, or captions that say left or right."""
     vae: str = "pixels"
     """The name or folder of a diffusers autoencoder. pixels means none, and needs no download."""
     text_encoder: str | None = None
@@ -88,6 +113,10 @@ class IrisOptions(TrainOptions):
     """The fraction of captions that are hidden in training. Guidance needs some."""
     ema_decay: float = 0.995
     """The decay of the moving average of the weights, which validates and samples."""
+    guidance: float = GUIDANCE["guidance"]
+    """The guidance of the previews, which is also the run's default for `sample`."""
+    guide_below: float = GUIDANCE["guide_below"]
+    """The time up to which that guidance acts. Pure noise is at time 1."""
     preview_prompts: tuple[str, ...] = ()
     """The prompts that each validation draws. By default 12 of the captions, or 4 with --vae."""
     preview_count: int | None = None
@@ -101,7 +130,7 @@ class IrisOptions(TrainOptions):
         super().__post_init__()
         ranges.require_at_least(1, **self.flags("width", "depth", "heads", "num_iterations"))
         ranges.require_at_least(1, **self.flags("patch_size", "image_size", "max_aspect"))
-        ranges.require_at_least(0, **self.flags("num_workers", "preview_count"))
+        ranges.require_at_least(0, **self.flags("num_workers", "preview_count", *GUIDANCE))
         ranges.require_positive(**self.flags("time_shift"))
         ranges.require_fraction(**self.flags("caption_dropout", "ema_decay"))
 
@@ -117,6 +146,7 @@ class IrisOptions(TrainOptions):
         """The sizes that the earlier run's data decided are taken over too."""
         return super().inherited(config, given) | {
             "patch_size": config["model"]["patch_size"],
+            "convolutions": bool(config.get("convolutions")),
             "image_size": config["encoders"]["image_size"],
         }
 
@@ -158,13 +188,13 @@ class SampleImages(Command):
     seed: int = 0
     """The seed of the noise."""
     guidance: float | None = None
-    """Classifier-free guidance, by default 3.5. 1 is none. More follows the prompt more closely."""
+    """Classifier-free guidance, by default the run's. 1 is none. More follows the prompt more."""
     guide_below: float | None = None
-    """Guidance acts at times up to this, by default 0.6. Pure noise is at time 1."""
+    """Guidance acts at times up to this, by default the run's. Pure noise is at time 1."""
     steps: int | None = None
-    """The number of the sampler's steps, by default 12, or 4 for the sampler mean."""
+    """The number of the sampler's steps, by default 12. A run with --mean_flow needs only 4."""
     sampler: Literal["euler", "midpoint", "heun", "mean"] | None = None
-    """The ODE solver: by default midpoint, or mean for a run with --mean_flow."""
+    """The ODE solver: by default midpoint, or mean for under 12 steps of a --mean_flow run."""
     num_iterations: int | None = None
     """How many times the shared stack is applied. By default, the same as in training."""
     vae: str | None = None

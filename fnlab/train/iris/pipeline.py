@@ -24,17 +24,20 @@ from fnlab.data.images.latents import load_latents
 from fnlab.loop.metrics import average
 from fnlab.methods.flow import flow_matching_loss, flow_sample
 from fnlab.models.iris import Iris, IrisConfig
+from fnlab.train.iris.options import GUIDANCE
 
 TOKENS_PER_BATCH = 2048  # About what fits in a CPU's cache. An accelerator takes 16 times more.
-GUIDANCE: dict[str, Any] = {"guidance": 3.5, "guide_below": 0.6}
 SOLVER_STEPS, MEAN_FLOW_STEPS = 12, 4
 
 
 class IrisPipeline:
-    """The network and its encoders. Each method takes the parameters to use."""
+    """The network and its encoders. Each method takes the parameters to use.
 
-    def __init__(self, config: IrisConfig, encoders: Encoders, time_shift: float = 1.0) -> None:
-        self.config, self.encoders, self.time_shift = config, encoders, time_shift
+    `sampling` holds the run's defaults for the options of `flow_sample`.
+    """
+
+    def __init__(self, config: IrisConfig, encoders: Encoders, **sampling: float) -> None:
+        self.config, self.encoders, self.sampling = config, encoders, sampling
         self.model = Iris(config).eval()
         self.initial_params, self.apply = functional(self.model)
 
@@ -42,7 +45,9 @@ class IrisPipeline:
     def from_config(cls, config: Mapping[str, Any], **encoders: str) -> Self:
         """From a run's `config.json`. `encoders` replaces its `vae` or `text_encoder`."""
         model = IrisConfig(**config["model"] | {"shape": tuple(config["model"]["shape"])})
-        return cls(model, Encoders.from_config(config, **encoders), config["time_shift"])
+        guidance = {name: config.get(name, default) for name, default in GUIDANCE.items()}
+        shift = config["time_shift"]
+        return cls(model, Encoders.from_config(config, **encoders), shift=shift, **guidance)
 
     def require_fit(self, examples: Examples, name: object) -> None:
         """Refuse examples whose pictures or text are not of the model's shapes."""
@@ -110,20 +115,22 @@ class IrisPipeline:
         and `mask` have one row, which serves all samples. They and the others are as for
         `flow_sample`.
         """
-        sampler = sampler or ("mean" if self.config.span_features else "midpoint")
+        steps = steps or (MEAN_FLOW_STEPS if sampler == "mean" else SOLVER_STEPS)
+        is_few = self.config.span_features and steps < SOLVER_STEPS
+        sampler = sampler or ("mean" if is_few else "midpoint")
         if sampler == "mean" and not self.config.span_features:
             raise ValueError("the sampler mean needs a run that was trained with --mean_flow")
-        steps = steps or (MEAN_FLOW_STEPS if sampler == "mean" else SOLVER_STEPS)
         if sampler == "mean" and steps < MEAN_FLOW_STEPS:
             raise ValueError(f"this run learned to sample in {MEAN_FLOW_STEPS} steps or more")
-        chosen: dict[str, Any] = {"shift": self.time_shift, "sampler": sampler, "steps": steps}
-        sampling = GUIDANCE | chosen | sampling
+        given = {name: x for name, x in sampling.items() if x is not None}
+        sampling = self.sampling | given | {"sampler": sampler, "steps": steps}
         config, device, count = self.config, device_of(params), len(condition["mask"])
         shape = tuple(shape or self.sample_shape())
         tokens = math.prod(math.ceil(side / config.patch_size) for side in shape[1:])
         size = max(1, TOKENS_PER_BATCH * (1 if device.type == "cpu" else 16) // (2 * tokens))
         velocity: Any = partial(self.apply, num_iterations=num_iterations)
         weights = 11 * config.width**2 * config.depth * config.num_iterations
+        weights += 150 * (config.conv_width or 0) ** 2  # A patch's four cells, in all convolutions.
         if is_worth_compiling(6 * weights * tokens * steps * count, device):
             velocity = jit(velocity)
         keys, size = random.split(random.key(seed, device), count), min(size, count)

@@ -23,8 +23,8 @@ from fnlab.train.iris.pipeline import IrisPipeline
 
 # The default numbers of prompts, and of pictures for each. An autoencoder decodes slowly.
 PIXEL_GRID, VAE_GRID = (12, 4), (4, 1)
-# The sampler's steps, and about how many calls of the model they come to with guidance.
-SOLVER_COST, MEAN_FLOW_COST = (6, 16), (4, 6)
+# The sampler's steps, and how many calls of the model they come to.
+SOLVER_COST, MEAN_FLOW_COST = (6, 11), (4, 4)
 # The layout, in pixels.
 PAGE_WIDTH, MIN_CELL_WIDTH, GAP, FONT_SIZE, CAPTION_HEIGHT = 800, 150, 8, 11, 30
 
@@ -57,11 +57,14 @@ class Previews:
             return 0.0
         params = tree.to(self.pipeline.initial_params, find_device(self.options.device))
         start = time.perf_counter()
-        batches = self.pipeline.latents(params, self.condition, steps=1, sampler="euler")
+        batches = self.pipeline.latents(
+            params, self.condition, steps=1, sampler="euler", guidance=1
+        )
         samples = torch.cat(list(batches)).cpu()
         sampled = time.perf_counter()
         self.pipeline.encoders.pictures(samples[:1])
-        return self.calls * (sampled - start) + len(samples) * (time.perf_counter() - sampled)
+        calls = self.calls * (1 + min(1, self.options.guide_below))  # Guidance doubles a call.
+        return calls * (sampled - start) + len(samples) * (time.perf_counter() - sampled)
 
 
 def draw_grid(groups: Sequence[np.ndarray], captions: Sequence[str]) -> Image.Image:

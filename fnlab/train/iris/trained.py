@@ -23,7 +23,7 @@ from fnlab.train.in_memory import as_path
 from fnlab.train.iris.in_memory import write_images
 from fnlab.train.iris.inputs import Edit, list_prompts, parse_size
 from fnlab.train.iris.options import IrisOptions
-from fnlab.train.iris.pipeline import GUIDANCE, IrisPipeline
+from fnlab.train.iris.pipeline import IrisPipeline
 from fnlab.train.iris.scores import compare_samples
 from fnlab.train.iris.task import ImageTask
 from fnlab.train.trained import TrainedModel
@@ -78,8 +78,8 @@ class IrisModel(TrainedModel):
         mask: Any = None,
         size: str | tuple[int, int] | None = None,
         seed: int = 0,
-        guidance: float = GUIDANCE["guidance"],
-        guide_below: float = GUIDANCE["guide_below"],
+        guidance: float | None = None,
+        guide_below: float | None = None,
         steps: int | None = None,
         sampler: str | None = None,
         num_iterations: int | None = None,
@@ -102,10 +102,11 @@ class IrisModel(TrainedModel):
                 default it is the commonest one, or the nearest to that of `image`.
             seed: The seed of the noise.
             guidance: Classifier-free guidance. 1 is none, and more follows the prompt more closely.
+                By default it is the run's, as `guide_below` is.
             guide_below: Guidance acts at times up to this. Pure noise is at time 1.
-            steps: The number of the sampler's steps. By default 12, or 4 for `"mean"`.
+            steps: The number of the sampler's steps. By default 12, or 4 for `sampler="mean"`.
             sampler: `"euler"`, `"midpoint"`, `"heun"` or `"mean"`. By default it is `"midpoint"`,
-                or `"mean"` for a run with `mean_flow`.
+                or `"mean"` for fewer than 12 steps of a run with `mean_flow`.
             num_iterations: How often the shared stack is applied. By default, as in training.
             vae: The autoencoder, if it has moved or the run learned from precomputed latents.
             text_encoder: The text encoder, in the same cases.
