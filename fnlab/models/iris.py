@@ -34,6 +34,9 @@ class IrisConfig:
         remat: Whether to recompute each block in the backward pass, to save memory.
         span_features: The number of features of the span, if the model takes one, for MeanFlow.
         conv_width: The number of features in the convolutions around the stack, if there are any.
+        time_frequency: The highest frequency in the features of the time, by default 100. MeanFlow
+            feeds the model's derivative in time back into its target, and needs about 10 for that
+            to be stable.
     """
 
     shape: tuple[int, int, int]
@@ -48,6 +51,7 @@ class IrisConfig:
     remat: bool = False
     span_features: int | None = None
     conv_width: int | None = None
+    time_frequency: int | None = None
 
     def __post_init__(self) -> None:
         if self.width % (4 * self.heads):
@@ -148,7 +152,7 @@ class Iris(nn.Module):
         config, p, c = self.config, self.config.patch_size, self.config.cell_size
         count = num_iterations or config.num_iterations
         text, pooled = self.text(condition["text"], condition["mask"])
-        time = self.time(sinusoids(t, TIME_FEATURES, 100))
+        time = self.time(sinusoids(t, TIME_FEATURES, config.time_frequency or 100))
         if span is not None:
             time = time + self._embed_span(span)
         summary = self.mix(F.silu(time + pooled))

@@ -181,6 +181,16 @@ def test_a_trained_run_goes_on_to_learn_few_steps(model, command):
     assert colours(few.sample("red", 2, steps=4) + few.sample("red", 2)) == [0] * 4
 
 
+def test_a_plain_transformer_stays_one_when_it_goes_on_to_learn_few_steps(tmp_path):
+    options = SMALL | {"num_steps": 1, "preview_count": 0}
+    old = fnlab.train_model("iris", PAIRS, output_dir=tmp_path / "a", convolutions=False, **options)
+    del old.config["convolutions"]
+    (old.path / "config.json").write_text(json.dumps(old.config))
+    options |= {"init_from": old.path, "mean_flow": True}
+    new = fnlab.train_model("iris", PAIRS, output_dir=tmp_path / "b", **options)
+    assert new.config["model"] == old.config["model"] | {"span_features": 16}
+
+
 def test_the_photo_preset_samples_with_its_own_guidance(tmp_path):
     options = SMALL | {"config": "iris-photo", "num_steps": 2, "preview_count": 0}
     photo = fnlab.train_model("iris", PAIRS, output_dir=tmp_path, **options)

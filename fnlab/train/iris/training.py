@@ -18,6 +18,7 @@ from fnlab.methods.mean_flow import mean_flow_loss
 from fnlab.models.iris import IrisConfig
 from fnlab.step.gradients import accumulate
 from fnlab.step.make_step import make_step
+from fnlab.train.configs import base_config, resumed_config
 from fnlab.train.iris.options import GUIDANCE, IrisOptions
 from fnlab.train.iris.pipeline import MEAN_FLOW_STEPS, IrisPipeline
 from fnlab.train.iris.previews import Previews
@@ -26,7 +27,7 @@ from fnlab.train.jobs import job
 from fnlab.train.optimizers import optimizer
 
 QUICK_VALIDATION_EXAMPLES = 512
-SPAN_FEATURES = 16
+SPAN_FEATURES, TIME_FREQUENCY = 16, 10
 
 
 def iris_job(options: IrisOptions) -> Job:
@@ -97,6 +98,9 @@ def iris_job(options: IrisOptions) -> Job:
 def _model_config(options: IrisOptions, task: ImageTask) -> IrisConfig:
     shape, text, learns_words = task.train.x.shape[1:], task.train.text, bool(task.encoders.words)
     patches_per_side = 8 if options.width <= 192 else 16
+    time_frequency = TIME_FREQUENCY if options.convolutions or options.mean_flow else None
+    if earlier := resumed_config(options) or base_config(options):
+        time_frequency = earlier["model"].get("time_frequency")
     config = IrisConfig(
         shape=shape,
         text_length=text.shape[1],
@@ -104,6 +108,7 @@ def _model_config(options: IrisOptions, task: ImageTask) -> IrisConfig:
         text_dim=0 if learns_words else text.shape[2],
         patch_size=options.patch_size or math.ceil(max(shape[1:]) / patches_per_side),
         span_features=SPAN_FEATURES if options.mean_flow else None,
+        time_frequency=time_frequency,
         **options.given("width", "depth", "heads", "num_iterations", "remat"),
     )
     if not options.convolutions:
