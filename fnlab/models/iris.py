@@ -61,7 +61,7 @@ class IrisConfig:
 
     @property
     def cell_size(self) -> int:
-        """The side of the squares that are read and written: with convolutions, half a patch's."""
+        """The side of the squares that are read and written. Convolutions halve an even patch's."""
         is_split = self.conv_width and self.patch_size % 2 == 0
         return self.patch_size // 2 if is_split else self.patch_size
 

@@ -197,6 +197,14 @@ class TrainOptions(Options):
         names = ("config", *cls.SHAPE_OPTIONS, *cls.INHERITED_OPTIONS)
         return {name: config[name] for name in names if name in config}
 
+    @classmethod
+    def defaults_beside(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults for a run that joins the sweep of the run with this config.
+
+        A system names here the defaults that have changed since, so that the members compare.
+        """
+        return {}
+
     @property
     def bf16_on_cpu(self) -> bool:
         """Whether `--precision auto` may be bf16 on a CPU. Override it if bf16 harms a system."""

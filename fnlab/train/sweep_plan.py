@@ -50,11 +50,13 @@ def plan_sweep(system: System, given: Mapping[str, Any], stored: Config) -> Swee
         known = system.options.ALIASES.get(name, name) in system.options.__dataclass_fields__
         if name in NOT_SWEPT or not known:
             raise ValueError(f"--sweep cannot vary {name}: --help lists the options")
-    precision = _precision_of_new_members(folder, stored, shared)
+    configs = _configs_of_earlier_members(folder, stored)
+    precision = _precision_of_new_members(configs, shared)
+    defaults = system.options.defaults_beside(configs[0]) if configs else {}
     members = {}
     for name, words in grids.members(grid).items():
         own = from_words(system.options, {option: x.split(" ") for option, x in words.items()})
-        start = precision
+        start = {option: x for option, x in defaults.items() if option not in shared} | precision
         if stored and Run(folder / name).exists():
             start = {"resume": ()}
             own |= _recorded_paths(own, Run(folder / name).config())
@@ -77,11 +79,15 @@ def _stored_options(system: System, stored: Config) -> dict[str, Any]:
     return converted(system.options, stored.get("options", {}))
 
 
-def _precision_of_new_members(folder: Path, stored: Config, shared: Config) -> dict[str, Any]:
+def _configs_of_earlier_members(folder: Path, stored: Config) -> list[Config]:
+    runs = (Run(folder / member) for member in grids.members(stored["sweep"])) if stored else ()
+    return [run.config() for run in runs if run.exists()]
+
+
+def _precision_of_new_members(configs: list[Config], shared: Config) -> dict[str, Any]:
     """Members that join a resumed sweep take the precision of the earlier ones."""
-    if not stored or shared.get("precision", "auto") != "auto":
+    if shared.get("precision", "auto") != "auto":
         return {}
-    runs = (Run(folder / member) for member in grids.members(stored["sweep"]))
     device = shared.get("device", "auto")
-    used = {stored_precision(run.config(), device) for run in runs if run.exists()}
+    used = {stored_precision(config, device) for config in configs}
     return {"precision": used.pop()} if len(used) == 1 else {}

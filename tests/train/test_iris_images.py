@@ -62,7 +62,9 @@ def test_a_file_of_prompts_gives_what_a_list_does(model, command, tmp_path):
 
 
 def test_a_negative_prompt_steers_away(model):
-    assert colours(model.sample(num=4, negative_prompt="blue", guide_below=1)) == [0] * 4
+    drawn = [model.sample(num=8, negative_prompt=x, guide_below=1) for x in ("red", "", "blue")]
+    not_red, anything, not_blue = (np.mean(x, (0, 1, 2)) @ (1, 0, -1) for x in drawn)
+    assert not_red < anything < not_blue
 
 
 def test_strength_and_mask_decide_what_is_kept(model, command):
@@ -181,18 +183,37 @@ def test_a_trained_run_goes_on_to_learn_few_steps(model, command):
     assert colours(few.sample("red", 2, steps=4) + few.sample("red", 2)) == [0] * 4
 
 
-def test_a_plain_transformer_stays_one_when_it_goes_on_to_learn_few_steps(tmp_path):
-    options = SMALL | {"num_steps": 1, "preview_count": 0}
-    old = fnlab.train_model("iris", PAIRS, output_dir=tmp_path / "a", convolutions=False, **options)
-    del old.config["convolutions"]
+def test_a_run_from_before_convolutions_stays_plain_however_it_goes_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = SMALL | {"data": PAIRS, "num_steps": 1, "preview_count": 0}
+    fnlab.train_model("iris", output_dir="all", convolutions=False, sweep={"seed": [0]}, **options)
+    old = fnlab.load_model("all/seed=0")
+    expected = dict(old.config["model"])
+    del old.config["convolutions"], old.config["flip"], old.config["model"]["conv_width"]
     (old.path / "config.json").write_text(json.dumps(old.config))
-    options |= {"init_from": old.path, "mean_flow": True}
-    new = fnlab.train_model("iris", PAIRS, output_dir=tmp_path / "b", **options)
-    assert new.config["model"] == old.config["model"] | {"span_features": 16}
+    sweep = fnlab.Run("all").config()
+    del sweep["options"]["convolutions"]
+    (tmp_path / "all/config.json").write_text(json.dumps(sweep))
+
+    fnlab.train_model("iris", output_dir="all", resume=True, sweep={"seed": [0, 1]})
+    assert fnlab.Run("all/seed=1").config()["model"] == expected
+    off = {"convolutions": False, "flip": False}
+    resumed = fnlab.train_model("iris", output_dir=old.path, resume=True, num_steps=2, **off)
+    assert resumed.config["model"] == expected
+    few = fnlab.train_model("iris", init_from=old.path, mean_flow=True, **options)
+    assert few.config["model"] == expected | {"span_features": 16}
+
+
+@pytest.mark.parametrize(("side", "conv_width"), [(24, 32), (32, 32), (56, None), (120, None)])
+def test_large_patches_get_no_convolutions_by_default(tmp_path, side, conv_width):
+    for i in range(4):
+        Image.new("RGB", (side, side), (60 * i, 0, 0)).save(tmp_path / f"{i}.png")
+    job = iris_job(IrisOptions(data=str(tmp_path), image_size=side, num_workers=0))
+    assert job.config["model"]["conv_width"] == conv_width and job.num_params < 600_000
 
 
 def test_the_photo_preset_samples_with_its_own_guidance(tmp_path):
-    options = SMALL | {"config": "iris-photo", "num_steps": 2, "preview_count": 0}
+    options = SMALL | {"config": "iris-photo", "num_steps": 2, "batch_size": None}
     photo = fnlab.train_model("iris", PAIRS, output_dir=tmp_path, **options)
     photo.params = fnlab.tree.map(lambda p: p + 0.1 * torch.randn_like(p), photo.params)
     own = {name: photo.config[name] for name in ("guidance", "guide_below")}

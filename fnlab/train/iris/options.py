@@ -27,18 +27,20 @@ SYNTHETIC_RECIPE = {
 }
 BUILT_IN_SHAPES_RECIPE = {"num_steps": 1800, "patch_size": 4}
 PHOTO_RECIPE = {
-    "convolutions": True,
     "mean_flow": True,
     "width": 128,
     "heads": 4,
-    "num_iterations": 2,
     "num_steps": 7800,
-    "batch_size": 24,
     "eval_every": 1950,
     "time_shift": 1.2,
     "guidance": 3.0,
     "guide_below": 1.0,
 }
+
+
+def _larger(**options: float) -> dict[str, Any]:
+    """The larger presets are plain transformers: convolutions were tried at small sizes only."""
+    return {"convolutions": False, **options}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,11 +49,11 @@ class IrisOptions(TrainOptions):
 
     PRESETS = frozendict(
         {
-            "iris-tiny": {"convolutions": True, "num_iterations": 2},
+            "iris-tiny": {},
             "iris-photo": PHOTO_RECIPE,
-            "iris-small": {"width": 192, "depth": 2, "heads": 6, "num_steps": 20_000, "lr": 2e-3},
-            "iris-medium": {"width": 384, "depth": 4, "heads": 6, "num_steps": 50_000, "lr": 1e-3},
-            "iris-large": {"width": 768, "depth": 6, "heads": 12, "num_steps": 100_000, "lr": 5e-4},
+            "iris-small": _larger(width=192, depth=2, heads=6, num_steps=20_000, lr=2e-3),
+            "iris-medium": _larger(width=384, depth=4, heads=6, num_steps=50_000, lr=1e-3),
+            "iris-large": _larger(width=768, depth=6, heads=12, num_steps=100_000, lr=5e-4),
         }
     )
     SHAPE_OPTIONS = (
@@ -85,10 +87,10 @@ class IrisOptions(TrainOptions):
     """The number of blocks in the shared stack."""
     heads: int = 3
     """The number of attention heads."""
-    num_iterations: int = 4
-    """How many times the shared stack is applied. In iris-tiny and iris-photo it is 2."""
-    convolutions: Annotated[bool | None, tyro.conf.arg(metavar="[{on,off}]")] = None
-    """Put convolutions before and after the stack, as iris-tiny and iris-photo do."""
+    num_iterations: int | None = None
+    """How many times the shared stack is applied: by default 2 with convolutions, else 4."""
+    convolutions: Annotated[bool | None, tyro.conf.arg(metavar="[{on,off,auto}]")] = None
+    """Convolutions around the stack. iris-tiny and iris-photo have them if patches are small."""
     patch_size: int | None = None
     """The side of a patch. By default it gives 8 patches per side, or 16 at widths above 192."""
     remat: bool = False
@@ -133,6 +135,8 @@ class IrisOptions(TrainOptions):
         ranges.require_at_least(0, **self.flags("num_workers", "preview_count", *GUIDANCE))
         ranges.require_positive(**self.flags("time_shift"))
         ranges.require_fraction(**self.flags("caption_dropout", "ema_decay"))
+        if self.flip and self.data is None:
+            raise ValueError("--flip needs --data: the built-in captions say left and right")
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,6 +153,10 @@ class IrisOptions(TrainOptions):
             "convolutions": bool(config.get("convolutions")),
             "image_size": config["encoders"]["image_size"],
         }
+
+    @classmethod
+    def defaults_beside(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        return {} if "conv_width" in config["model"] else {"convolutions": False}
 
 
 @dataclass(frozen=True, kw_only=True)
