@@ -33,8 +33,8 @@ PHOTO_RECIPE = {
     "num_steps": 7800,
     "eval_every": 1950,
     "time_shift": 1.2,
-    "guidance": 3.0,
-    "guide_below": 1.0,
+    "guidance": 4.0,
+    "guide_below": 0.8,
 }
 
 
