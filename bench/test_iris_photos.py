@@ -24,7 +24,7 @@ from fnlab.train.iris.previews import draw_grid
 pytestmark = pytest.mark.long
 
 PRESET = ("--config", "iris-photo")
-SHORT_PRESET = (*PRESET, "--num_steps", 2500, "--mean_flow", "off")
+SHORT_PRESET = (*PRESET, "--num_steps", 3200, "--mean_flow", "off")
 PLAIN_TRANSFORMER = ("--convolutions", "off")
 NUM_SAMPLES, JUDGE_EXAMPLES, BASELINE_SECONDS = 1000, 10_000, 1200
 EMOJI_STRIDE = 5  # The autoencoder takes two cores over half a second for each image.
