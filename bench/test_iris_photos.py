@@ -122,7 +122,7 @@ def test_a_quarter_of_the_time_of_a_unet(first_run, report, photos, tmp_path):
 
 
 def test_emoji_through_pretrained_encoders(first_run, report, real_data, tmp_path):
-    """It leaves a grid of what reworded prompts draw, to look at."""
+    """It leaves a grid of what captions and their rewordings draw, to look at."""
     folder, source = tmp_path / "emoji", real_data("emoji")
     rows = [json.loads(line) for line in (source / "metadata.jsonl").read_text().splitlines()]
     chosen = [row for row in rows if ":" not in row["text"]][::EMOJI_STRIDE]  # No skin tones.
@@ -149,5 +149,7 @@ def test_emoji_through_pretrained_encoders(first_run, report, real_data, tmp_pat
     distances = torch.cdist(*(torch.tensor(x).flatten(1).float() for x in (reworded, own)))
     matches = distances.argmin(1) // 2 == torch.arange(len(own)) // 2
     report("reworded prompts drawn most like their own caption", matches.float().mean().item())
-    draw_grid(np.split(reworded, len(PARAPHRASES)), list(PARAPHRASES)).save(tmp_path / "emoji.png")
+    pairs = np.stack([own[::2], reworded[::2]], 1)
+    labels = [f"{caption} | {prompt}" for prompt, caption in PARAPHRASES.items()]
+    draw_grid(list(pairs), labels).save(tmp_path / "emoji.png")
     report("the grid", str(tmp_path / "emoji.png"))
