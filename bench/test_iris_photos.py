@@ -93,7 +93,7 @@ def test_the_photo_preset(first_run, report, photos, tmp_path):
     run, _ = first_run("iris", "--data", photos.folder, *PRESET, target="<= 900")
     report("the judge's test accuracy", photos.judge.accuracy(photos.real, photos.test.caption_ids))
     pixels = photos.draw(run)
-    _, distance = photos.score(pixels, report, "iris-photo", (">= 0.63", ""))
+    _, distance = photos.score(pixels, report, "iris-photo", (">= 0.63", "<= 0.03"))
     judge_four_steps(run, distance, photos, report)
     plain, _ = commands.train(
         "iris", tmp_path / "plain", "--data", photos.folder, *PLAIN_TRANSFORMER

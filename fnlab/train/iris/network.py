@@ -15,6 +15,7 @@ def model_config(options: IrisOptions, task: ImageTask) -> IrisConfig:
     """The config of IRIS. A run that starts from stored weights keeps what they depend on."""
     shape, text, learns_words = task.train.x.shape[1:], task.train.text, bool(task.encoders.words)
     patches_per_side = 8 if options.width <= 192 else 16
+    conv_width = max(MIN_CONV_WIDTH, options.width // 4)
     config = IrisConfig(
         shape=shape,
         text_length=text.shape[1],
@@ -22,12 +23,12 @@ def model_config(options: IrisOptions, task: ImageTask) -> IrisConfig:
         text_dim=0 if learns_words else text.shape[2],
         patch_size=options.patch_size or math.ceil(max(shape[1:]) / patches_per_side),
         span_features=SPAN_FEATURES if options.mean_flow else None,
-        conv_width=max(MIN_CONV_WIDTH, options.width // 4),
+        conv_width=conv_width,
         **options.given("width", "depth", "heads", "remat"),
     )
     earlier = resumed_config(options) or base_config(options)
     # Each value of a cell needs a feature. For large cells, that would make convolutions slow.
-    conv_width, cell_values = config.conv_width or 0, shape[0] * config.cell_size**2
+    cell_values = shape[0] * config.cell_size**2
     convolves = options.convolutions
     if convolves is None:
         convolves = bool(earlier.get("convolutions")) if earlier else cell_values <= conv_width
