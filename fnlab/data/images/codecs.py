@@ -1,5 +1,8 @@
 """Converting between 8-bit pixels and the space in which a model generates."""
 
+import logging
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +16,11 @@ from fnlab.data.cache import prepared, save_rows
 from fnlab.data.images.buckets import Buckets
 from fnlab.data.images.image_set import ImageSet
 from fnlab.data.images.pretrained import full_name, loading, model_files, require_weights
+from fnlab.loop.console import duration, progress
 
-PIXELS_PER_BATCH = 2**17  # An autoencoder's activations take a few kilobytes a pixel.
+# An autoencoder's activations take a few kilobytes a pixel. A CPU is fastest on small batches.
+PIXELS_PER_BATCH, PIXELS_PER_CPU_BATCH = 2**17, 2**14
+LONG_WAIT_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Codec:
         x = x.to(self.vae.device).expand(-1, config.in_channels, -1, -1)
         mean = torch.cat([self.vae.encode(part).latent_dist.mean for part in _batches(x, 1)])
         shift, scale = self._shift_and_scale()
-        return (mean - shift) * scale
+        return ((mean - shift) * scale).contiguous()
 
     def decode(self, latents: Tensor) -> Tensor:
         """Undo `encode`, clipping to uint8. An RGB autoencoder gives RGB for a grey image too."""
@@ -119,7 +125,8 @@ def load_codec(name: Path | str, device: torch.device | str = "cpu", legacy: boo
         vae, info = model.from_pretrained(name, subfolder=subfolder, output_loading_info=True)
         require_weights(info["missing_keys"])
     factor = 2 ** (len(vae.config.block_out_channels) - 1)
-    return Codec(name, factor, vae.to(device).eval().requires_grad_(False), legacy)
+    vae.to(device, memory_format=torch.channels_last)  # Its convolutions are faster in that layout.
+    return Codec(name, factor, vae.eval().requires_grad_(False), legacy)
 
 
 def encode_images(images: ImageSet, codec: Codec) -> np.ndarray | Buckets:
@@ -138,15 +145,27 @@ def encode_images(images: ImageSet, codec: Codec) -> np.ndarray | Buckets:
 
 def _encode(pixels: np.ndarray, digest: str, codec: Codec) -> np.ndarray:
     def build(entry: Path) -> None:
-        rows = max(1, PIXELS_PER_BATCH // pixels[0, 0].size)
-        parts = (torch.tensor(pixels[i : i + rows]) for i in range(0, len(pixels), rows))
-        latents = (codec.encode(part).cpu().numpy() for part in parts)
-        save_rows(entry / "latents.npy", len(pixels), latents)
+        save_rows(entry / "latents.npy", len(pixels), _encode_with_progress(pixels, codec))
 
-    settings = {"name": codec.name, "images": digest, "legacy": codec.legacy}
+    settings = {"name": codec.name, "images": digest, "legacy": codec.legacy, "format": 2}
     entry = prepared("encoded", model_files(codec.name), build, **settings)
     return np.load(entry / "latents.npy", mmap_mode="r")
 
 
+def _encode_with_progress(pixels: np.ndarray, codec: Codec) -> Iterator[np.ndarray]:
+    """Batches of latents. A long wait is announced after the second, since the first is slower."""
+    rows = max(1, PIXELS_PER_BATCH // pixels[0, 0].size)
+    with progress(len(pixels)) as show:
+        for first in range(0, len(pixels), rows):
+            show(first, None)
+            start = time.perf_counter()
+            yield codec.encode(torch.tensor(pixels[first : first + rows])).cpu().numpy()
+            seconds = (time.perf_counter() - start) * len(pixels) / rows
+            if first == rows and seconds > LONG_WAIT_SECONDS:
+                message = "encoding %s images takes about %s, and the result is cached"
+                logging.getLogger(__name__).warning(message, f"{len(pixels):,}", duration(seconds))
+
+
 def _batches(x: Tensor, factor: int) -> tuple[Tensor, ...]:
-    return x.split(max(1, PIXELS_PER_BATCH // (x.shape[-2] * x.shape[-1] * factor**2)))
+    pixels = PIXELS_PER_CPU_BATCH if x.is_cpu else PIXELS_PER_BATCH
+    return x.split(max(1, pixels // (x.shape[-2] * x.shape[-1] * factor**2)))

@@ -34,6 +34,7 @@ def test_pixel_codec_is_lossless():
 @pytest.mark.parametrize("subfolder", ["", "vae"])
 def test_autoencoder_matches_diffusers(tmp_path, monkeypatch, subfolder):
     monkeypatch.setattr(image_codecs, "PIXELS_PER_BATCH", 2 * 16**2)
+    monkeypatch.setattr(image_codecs, "PIXELS_PER_CPU_BATCH", 16**2)
     vae, images = save_vae(tmp_path / subfolder), draw_shapes(3, 0, 16)
     codec = load_codec(tmp_path)
     latents = torch.tensor(encode_images(images, codec))
@@ -60,6 +61,17 @@ def test_latents_are_normalised_as_in_the_sdxl_pipeline_except_in_old_runs(tmp_p
         latents = torch.tensor(encode_images(images, encoders.codec))
         torch.testing.assert_close(latents, expected, atol=1e-4, rtol=0)
         assert (encoders.codec.decode(latents) - pixels).abs().max() < 0.6
+
+
+def test_a_long_wait_is_announced_once_and_not_for_cached_latents(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(image_codecs, "PIXELS_PER_BATCH", 16**2)
+    save_vae(tmp_path)
+    codec = load_codec(tmp_path)
+    encode_images(draw_shapes(3, 0, 16), codec)
+    monkeypatch.setattr(image_codecs, "LONG_WAIT_SECONDS", 0)
+    for _ in range(2):
+        encode_images(draw_shapes(4, 0, 16), codec)
+    assert [text.partition(" takes")[0] for text in caplog.messages] == ["encoding 4 images"]
 
 
 def test_new_weights_give_new_latents(tmp_path):
