@@ -37,6 +37,7 @@ class IrisConfig:
         time_frequency: The highest frequency in the features of the time, by default 100. MeanFlow
             feeds the model's derivative in time back into its target, and needs about 10 for that
             to be stable.
+        memory_size: The number of hidden features in a `CaptionMemory`, if there is one.
     """
 
     shape: tuple[int, int, int]
@@ -52,6 +53,7 @@ class IrisConfig:
     span_features: int | None = None
     conv_width: int | None = None
     time_frequency: int | None = None
+    memory_size: int | None = None
 
     def __post_init__(self) -> None:
         if self.width % (4 * self.heads):
@@ -127,6 +129,9 @@ class Iris(nn.Module):
             self.output = linear(width, cell, gain=0, bias=True)
         if config.span_features:
             self.span = linear(config.span_features, width, gain=0)
+        if config.memory_size:
+            sizes = config.text_dim or width, config.memory_size, width + self.sketch.out_features
+            self.memory = CaptionMemory(*sizes)
 
     def forward(
         self,
@@ -151,7 +156,7 @@ class Iris(nn.Module):
         """
         config, p, c = self.config, self.config.patch_size, self.config.cell_size
         count = num_iterations or config.num_iterations
-        text, pooled = self.text(condition["text"], condition["mask"])
+        text, pooled, sketch = self._read_caption(condition["text"], condition["mask"])
         time = self.time(sinusoids(t, TIME_FEATURES, config.time_frequency or 100))
         if span is not None:
             time = time + self._embed_span(span)
@@ -173,8 +178,6 @@ class Iris(nn.Module):
         mask = F.pad(condition["mask"], (len(index), 0), value=True)[:, None, None]
         # What does not depend on the picture is computed once for all iterations.
         prepared = [block.prepare(iteration_embeddings, text) for block in self.blocks]  # type: ignore[operator]
-        # The sketch is a linear map from the whole caption to a few features for each patch.
-        sketch = self.sketch(pooled).unflatten(1, (-1, SKETCH_FEATURES))
         sketch, positions = (self._stretch(y, rows, columns) for y in (sketch, self.positions))
         h = self.patches(torch.cat([patches, sketch], -1)) + positions
         for i in range(count):
@@ -193,6 +196,16 @@ class Iris(nn.Module):
         v = self.output(rms_norm(h) * (1 + scale) + shift) + skip * cells
         v = rearrange(v, "b h w (c p q) -> b c (h p) (w q)", p=c, q=c)
         return v[..., : x.shape[-2], : x.shape[-1]]
+
+    def _read_caption(self, text: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Features of each token and of the whole caption, and a sketch: a few for each patch."""
+        tokens, pooled = self.text(text, mask)
+        sketch = self.sketch(pooled)
+        if self.config.memory_size:
+            recalled = self.memory(text if self.config.text_dim else self.text.embed(text), mask)
+            width = self.config.width
+            pooled, sketch = pooled + recalled[:, :width], sketch + recalled[:, width:]
+        return tokens, pooled, sketch.unflatten(1, (-1, SKETCH_FEATURES))
 
     def _embed_span(self, span: Tensor) -> Tensor:
         """It is zero for a span of 0, which therefore means the same as no span."""
@@ -230,6 +243,24 @@ class TextEncoder(nn.Module):
         h = rms_norm(self.embed(text)) + self.positions
         h = (h + self.mlp(h)) * mask[..., None]
         return h, h.sum(1) * mask.sum(1, keepdim=True).clamp_min(1).rsqrt()
+
+
+class CaptionMemory(nn.Module):
+    """A wide MLP on a caption's mean embedding, which learns what many captions each look like.
+
+    It runs once for a picture and not once for each patch, so its many weights cost little time.
+    Pretrained embeddings share a large offset, so `centre` should start as the captions' mean.
+    """
+
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.centre = nn.Parameter(torch.zeros(inputs))
+        self.keys, self.values = linear(inputs, hidden), linear(hidden, outputs, gain=0)
+
+    def forward(self, embeddings: Tensor, mask: Tensor) -> Tensor:
+        """The result is zero for an empty caption."""
+        caption = rms_norm(((embeddings - self.centre) * mask[..., None]).sum(1))
+        return self.values(rms_norm(F.relu(self.keys(caption)).square()))
 
 
 class Block(nn.Module):

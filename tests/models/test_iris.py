@@ -22,7 +22,9 @@ def batch():
     return {"x": torch.randn(2, 2, 7, 10), "condition": {"text": text, "mask": text > 0}}
 
 
-@pytest.mark.parametrize("config", [{}, {"conv_width": 8}, {"conv_width": 8, "patch_size": 3}])
+@pytest.mark.parametrize(
+    "config", [{}, {"conv_width": 8}, {"conv_width": 8, "patch_size": 3}, {"memory_size": 8}]
+)
 def test_only_real_words_count_and_examples_are_independent(config):
     (params, apply), (x, condition), t = model(**config), batch().values(), torch.rand(2)
     v = apply(params, x, t, condition)

@@ -10,6 +10,8 @@ import torch
 from fnlab.data.images.buckets import Buckets, group_by_bucket
 from fnlab.data.images.codecs import Codec
 
+EMBEDDING_SAMPLE = 1024
+
 
 @dataclass(frozen=True, eq=False)
 class Examples:
@@ -56,6 +58,14 @@ class Examples:
         condition = {"text": torch.tensor(self.text[ids]), "mask": torch.tensor(self.mask[ids])}
         x = Codec().encode(x) if x.dtype == torch.uint8 else x / self.scale
         return {"x": x, "condition": condition}
+
+    def mean_embeddings(self) -> np.ndarray:
+        """The mean over its tokens of each of an even sample of the captions, as `[n, D]`."""
+        ids = np.unique(self.caption_ids[self.rows])
+        ids = ids[self.mask[ids].any(1)]
+        sample = ids[:: max(1, len(ids) // EMBEDDING_SAMPLE)]
+        means = [self.text[i][self.mask[i]].mean(0) for i in sample]
+        return np.stack(means or [np.zeros(self.text.shape[2], np.float32)])
 
     def some_captions(self, count: int) -> list[str]:
         """Up to `count` distinct captions, spaced evenly in alphabetical order."""

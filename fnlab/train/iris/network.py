@@ -24,6 +24,7 @@ def model_config(options: IrisOptions, task: ImageTask) -> IrisConfig:
         patch_size=options.patch_size or math.ceil(max(shape[1:]) / patches_per_side),
         span_features=SPAN_FEATURES if options.mean_flow else None,
         conv_width=conv_width,
+        memory_size=options.caption_memory or None,
         **options.given("width", "depth", "heads", "remat"),
     )
     earlier = resumed_config(options) or base_config(options)

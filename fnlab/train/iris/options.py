@@ -36,6 +36,15 @@ PHOTO_RECIPE = {
     "guidance": 4.0,
     "guide_below": 0.8,
 }
+ICON_RECIPE = {
+    "caption_memory": 1024,
+    "caption_noise": 1.5,
+    "num_steps": 6000,
+    "eval_every": 1500,
+    "time_shift": 4.0,  # Which of many pictures is drawn is decided at the noisiest times.
+    "guidance": 1.5,
+    "guide_below": 1.0,
+}
 
 
 def _larger(**options: float) -> dict[str, Any]:
@@ -51,16 +60,20 @@ class IrisOptions(TrainOptions):
         {
             "iris-tiny": {},
             "iris-photo": PHOTO_RECIPE,
+            "iris-icons": ICON_RECIPE,
             "iris-small": _larger(width=192, depth=2, heads=6, num_steps=20_000, lr=2e-3),
             "iris-medium": _larger(width=384, depth=4, heads=6, num_steps=50_000, lr=1e-3),
             "iris-large": _larger(width=768, depth=6, heads=12, num_steps=100_000, lr=5e-4),
         }
     )
     SHAPE_OPTIONS = (
-        *("width", "depth", "heads", "patch_size", "convolutions"),
+        *("width", "depth", "heads", "patch_size", "convolutions", "caption_memory"),
         *("image_size", "vae", "text_encoder"),
     )
-    INHERITED_OPTIONS = ("num_iterations", "times", "time_shift", "mean_flow", *GUIDANCE)
+    INHERITED_OPTIONS = (
+        *("num_iterations", "times", "time_shift", "mean_flow", "caption_noise"),
+        *GUIDANCE,
+    )
     MAY_CHANGE = (
         *TrainOptions.MAY_CHANGE,
         *("num_workers", "preview_prompts", "preview_count", *GUIDANCE),
@@ -70,7 +83,7 @@ class IrisOptions(TrainOptions):
     data: str | None = None
     """Images in a folder, Parquet or tars, latents, or synthetic. By default, drawn shapes."""
     config: str = "iris-tiny"
-    """The preset: iris-tiny, iris-photo, iris-small, iris-medium or iris-large."""
+    """The preset: iris-tiny, iris-photo, iris-icons, iris-small, iris-medium or iris-large."""
     num_steps: int = 3600
     """The number of updates. A resumed run may be given more."""
     eval_every: int = 600
@@ -90,7 +103,7 @@ class IrisOptions(TrainOptions):
     num_iterations: int | None = None
     """How many times the shared stack is applied: by default 2 with convolutions, else 4."""
     convolutions: Annotated[bool | None, tyro.conf.arg(metavar="[{on,off,auto}]")] = None
-    """Convolutions around the stack. iris-tiny and iris-photo have them if patches are small."""
+    """Convolutions around the stack. The three smallest presets have them if patches are small."""
     patch_size: int | None = None
     """The side of a patch. By default it gives 8 patches per side, or 16 at widths above 192."""
     remat: bool = False
@@ -113,6 +126,10 @@ class IrisOptions(TrainOptions):
     """Also learn to sample in 4 steps, by MeanFlow. That makes each training step slower."""
     caption_dropout: float = 0.1
     """The fraction of captions that are hidden in training. Guidance needs some."""
+    caption_memory: int | None = None
+    """The width of a layer that learns what each of many captions looks like. 0 means none."""
+    caption_noise: float | None = None
+    """Noise on pretrained text embeddings in training, so that other wordings draw alike."""
     ema_decay: float = 0.995
     """The decay of the moving average of the weights, which validates and samples."""
     guidance: float = GUIDANCE["guidance"]
@@ -133,6 +150,7 @@ class IrisOptions(TrainOptions):
         ranges.require_at_least(1, **self.flags("width", "depth", "heads", "num_iterations"))
         ranges.require_at_least(1, **self.flags("patch_size", "image_size", "max_aspect"))
         ranges.require_at_least(0, **self.flags("num_workers", "preview_count", *GUIDANCE))
+        ranges.require_at_least(0, **self.flags("caption_memory", "caption_noise"))
         ranges.require_positive(**self.flags("time_shift"))
         ranges.require_fraction(**self.flags("caption_dropout", "ema_decay"))
         if self.flip and self.data is None:

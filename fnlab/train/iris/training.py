@@ -3,7 +3,6 @@
 from dataclasses import asdict, replace
 from functools import partial
 
-import numpy as np
 import torch
 
 from fnlab import optim
@@ -16,6 +15,7 @@ from fnlab.methods.flow import flow_matching_loss
 from fnlab.methods.mean_flow import mean_flow_loss
 from fnlab.step.gradients import accumulate
 from fnlab.step.make_step import make_step
+from fnlab.train.iris.augmentation import Augmentation
 from fnlab.train.iris.network import model_config
 from fnlab.train.iris.options import GUIDANCE, IrisOptions
 from fnlab.train.iris.pipeline import MEAN_FLOW_STEPS, IrisPipeline
@@ -31,8 +31,6 @@ def iris_job(options: IrisOptions) -> Job:
     """Read the images, and build IRIS and its job."""
     task = ImageTask(options, find_device(options.device))
     say(task)
-    if options.flip and task.train.x.dtype != np.uint8:
-        raise ValueError("--flip needs pixels, since mirrored latents are not a mirrored image's")
     encoders, config = task.encoders, model_config(options, task)
     batch_size = options.batch_for(24 if options.config == "iris-photo" else 32, len(task.train))
     options = replace(
@@ -64,15 +62,10 @@ def iris_job(options: IrisOptions) -> Job:
         loss_fn, rule, gradient=accumulate(options.accum), precision=options.precision
     )
     order = shuffled_groups(task.train.groups(), batch_size, options.seed)
-    previews = Previews(options, pipeline, task.train)
-
-    def batch_at(step: int) -> Tree:
-        batch = task.train.batch(order(step))
-        if options.flip:
-            generator = np.random.default_rng((options.seed, step))
-            mirrored = torch.from_numpy(generator.random((len(batch["x"]), 1, 1, 1)) < 0.5)
-            batch["x"] = torch.where(mirrored, batch["x"].flip(-1), batch["x"])
-        return batch
+    augment, previews = Augmentation(options, task.train), Previews(options, pipeline, task.train)
+    params = pipeline.initial_params
+    if config.memory_size and config.text_dim:
+        params = params | {"memory.centre": torch.tensor(task.train.mean_embeddings().mean(0))}
 
     def validate(params: Tree, opt_state: Tree) -> dict[str, float]:
         weights = optim.ema_params(opt_state)
@@ -89,8 +82,8 @@ def iris_job(options: IrisOptions) -> Job:
         options,
         init,
         step,
-        pipeline.initial_params,
-        batch_at,
+        params,
+        lambda step: augment(task.train.batch(order(step)), step),
         {"model": asdict(config)} | task.described,
         evaluate=validate,
         finish=finish,
