@@ -1,13 +1,7 @@
-"""IRIS on CIFAR-10's photographs, and on large emoji through pretrained encoders.
+"""IRIS on CIFAR-10's photographs. These download a ResNet-50, which judges the samples."""
 
-These download a ResNet-50, Stable Diffusion's autoencoder and MiniLM.
-"""
-
-import json
-import shutil
 import time
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +13,6 @@ from bench.baselines import unet
 from bench.image_judge import nearest_distances
 from bench.photo_judge import PhotoJudge
 from fnlab.data import find_splits, load_images
-from fnlab.train.iris.previews import draw_grid
 
 pytestmark = pytest.mark.long
 
@@ -27,18 +20,6 @@ PRESET = ("--config", "iris-photo")
 SHORT_PRESET = (*PRESET, "--num_steps", 3200, "--mean_flow", "off")
 PLAIN_TRANSFORMER = ("--convolutions", "off")
 NUM_SAMPLES, JUDGE_EXAMPLES, BASELINE_SECONDS = 1000, 10_000, 1200
-EMOJI_STRIDE = 5  # The autoencoder takes two cores over half a second for each image.
-# Each prompt with the emoji that it describes in other words.
-PARAPHRASES = {
-    "a smiling yellow head": "grinning face",
-    "someone weeping": "crying face",
-    "a crimson symbol of love": "red heart",
-    "a kitten": "cat face",
-    "a lady who is jogging": "woman running",
-    "a timepiece": "three o\N{RIGHT SINGLE QUOTATION MARK}clock",
-    "the French banner": "flag: France",
-    "a small car": "automobile",
-}
 
 
 class Photos:
@@ -119,37 +100,3 @@ def test_a_quarter_of_the_time_of_a_unet(first_run, report, photos, tmp_path):
     report("whole process over the UNet's", seconds / their_seconds, "<= 0.25")
     accuracy, distance = photos.score(unet.sample(folder, photos.labels), report, "UNet")
     photos.score(photos.draw(run), report, "IRIS", (f">= {accuracy:.3f}", f"<= {distance:.4f}"))
-
-
-def test_emoji_through_pretrained_encoders(first_run, report, real_data, tmp_path):
-    """It leaves a grid of what captions and their rewordings draw, to look at."""
-    folder, source = tmp_path / "emoji", real_data("emoji")
-    rows = [json.loads(line) for line in (source / "metadata.jsonl").read_text().splitlines()]
-    chosen = [row for row in rows if ":" not in row["text"]][::EMOJI_STRIDE]  # No skin tones.
-    chosen += [row for row in rows if row["text"] in PARAPHRASES.values() and row not in chosen]
-    folder.mkdir()
-    for row in chosen:
-        path = Path(shutil.copy(source / row["file_name"], folder))
-        path.with_suffix(".txt").write_text(row["text"])
-    report("images", len(chosen))
-    encoders = (
-        "--vae",
-        "stabilityai/sd-vae-ft-mse",
-        "--text_encoder",
-        "sentence-transformers/all-MiniLM-L6-v2",
-    )
-    run, _ = first_run("iris", "--data", folder, *encoders)
-    model = fnlab.load_model(run.folder)
-    for name, value in model.evaluate(judge="facebook/dinov2-small").items():
-        report(name, value)
-    reworded, own = (
-        model.pipeline.sample(model.params, [x for x in prompts for _ in range(2)])
-        for prompts in (PARAPHRASES, PARAPHRASES.values())
-    )
-    distances = torch.cdist(*(torch.tensor(x).flatten(1).float() for x in (reworded, own)))
-    matches = distances.argmin(1) // 2 == torch.arange(len(own)) // 2
-    report("reworded prompts drawn most like their own caption", matches.float().mean().item())
-    pairs = np.stack([own[::2], reworded[::2]], 1)
-    labels = [f"{caption} | {prompt}" for prompt, caption in PARAPHRASES.items()]
-    draw_grid(list(pairs), labels).save(tmp_path / "emoji.png")
-    report("the grid", str(tmp_path / "emoji.png"))
