@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -138,32 +138,38 @@ def encode_images(images: ImageSet, codec: Codec) -> np.ndarray | Buckets:
     if codec.vae is None:
         return images.buckets or images.pixels
     if images.buckets is None:
-        return _encode(images.pixels, images.digest, codec)
-    arrays = [_encode(x, f"{images.digest} {x.shape}", codec) for x in images.buckets.arrays]
-    return Buckets(arrays, images.buckets.ids)
+        return _encode([images.pixels], images.digest, codec)
+    arrays = images.buckets.arrays
+    encoded = [
+        _encode(arrays[i:], f"{images.digest} {x.shape}", codec) for i, x in enumerate(arrays)
+    ]
+    return Buckets(encoded, images.buckets.ids)
 
 
-def _encode(pixels: np.ndarray, digest: str, codec: Codec) -> np.ndarray:
+def _encode(waiting: Sequence[np.ndarray], digest: str, codec: Codec) -> np.ndarray:
+    """Encode the first of the arrays. The others count in the estimate of the wait."""
+
     def build(entry: Path) -> None:
-        save_rows(entry / "latents.npy", len(pixels), _encode_with_progress(pixels, codec))
+        save_rows(entry / "latents.npy", len(waiting[0]), _encode_with_progress(waiting, codec))
 
     settings = {"name": codec.name, "images": digest, "legacy": codec.legacy, "format": 2}
     entry = prepared("encoded", model_files(codec.name), build, **settings)
     return np.load(entry / "latents.npy", mmap_mode="r")
 
 
-def _encode_with_progress(pixels: np.ndarray, codec: Codec) -> Iterator[np.ndarray]:
+def _encode_with_progress(waiting: Sequence[np.ndarray], codec: Codec) -> Iterator[np.ndarray]:
     """Batches of latents. A long wait is announced after the second, since the first is slower."""
+    pixels, count = waiting[0], sum(map(len, waiting))
     rows = max(1, PIXELS_PER_BATCH // pixels[0, 0].size)
     with progress(len(pixels)) as show:
         for first in range(0, len(pixels), rows):
             show(first, None)
-            start = time.perf_counter()
-            yield codec.encode(torch.tensor(pixels[first : first + rows])).cpu().numpy()
-            seconds = (time.perf_counter() - start) * len(pixels) / rows
+            start, part = time.perf_counter(), pixels[first : first + rows]
+            yield codec.encode(torch.tensor(part)).cpu().numpy()
+            seconds = (time.perf_counter() - start) * sum(x.size for x in waiting) / part.size
             if first == rows and seconds > LONG_WAIT_SECONDS:
-                message = "encoding %s images takes about %s, and the result is cached"
-                logging.getLogger(__name__).warning(message, f"{len(pixels):,}", duration(seconds))
+                message = "%s images are left to encode, which takes about %s and is cached"
+                logging.getLogger(__name__).warning(message, f"{count:,}", duration(seconds))
 
 
 def _batches(x: Tensor, factor: int) -> tuple[Tensor, ...]:

@@ -60,7 +60,7 @@ class Examples:
         return {"x": x, "condition": condition}
 
     def mean_embeddings(self) -> np.ndarray:
-        """The mean over its tokens of each of an even sample of the captions, as `[n, D]`."""
+        """Each caption's mean token embedding, `[n, D]`, for an even sample of the captions."""
         ids = np.unique(self.caption_ids[self.rows])
         ids = ids[self.mask[ids].any(1)]
         sample = ids[:: max(1, len(ids) // EMBEDDING_SAMPLE)]

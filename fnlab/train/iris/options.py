@@ -129,7 +129,7 @@ class IrisOptions(TrainOptions):
     caption_memory: int | None = None
     """The width of a layer that learns what each of many captions looks like. 0 means none."""
     caption_noise: float | None = None
-    """Noise on pretrained text embeddings in training, so that other wordings draw alike."""
+    """Noise on pretrained text embeddings, for robustness to wording. 1 is the captions' spread."""
     ema_decay: float = 0.995
     """The decay of the moving average of the weights, which validates and samples."""
     guidance: float = GUIDANCE["guidance"]
@@ -169,6 +169,7 @@ class IrisOptions(TrainOptions):
         return super().inherited(config, given) | {
             "patch_size": config["model"]["patch_size"],
             "convolutions": bool(config.get("convolutions")),
+            "caption_memory": config.get("caption_memory") or 0,
             "image_size": config["encoders"]["image_size"],
         }
 

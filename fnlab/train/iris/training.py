@@ -64,7 +64,7 @@ def iris_job(options: IrisOptions) -> Job:
     order = shuffled_groups(task.train.groups(), batch_size, options.seed)
     augment, previews = Augmentation(options, task.train), Previews(options, pipeline, task.train)
     params = pipeline.initial_params
-    if config.memory_size and config.text_dim:
+    if config.memory_size and config.text_dim:  # Stored weights replace this, as they do the rest.
         params = params | {"memory.centre": torch.tensor(task.train.mean_embeddings().mean(0))}
 
     def validate(params: Tree, opt_state: Tree) -> dict[str, float]:

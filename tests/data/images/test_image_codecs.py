@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from fnlab.data import Encoders
 from fnlab.data.images import codecs as image_codecs
+from fnlab.data.images.buckets import Buckets
 from fnlab.data.images.codecs import encode_images, load_codec
 from fnlab.data.shapes import draw_shapes
 
@@ -63,15 +66,18 @@ def test_latents_are_normalised_as_in_the_sdxl_pipeline_except_in_old_runs(tmp_p
         assert (encoders.codec.decode(latents) - pixels).abs().max() < 0.6
 
 
-def test_a_long_wait_is_announced_once_and_not_for_cached_latents(tmp_path, monkeypatch, caplog):
+def test_a_long_wait_is_announced_for_all_buckets_unless_cached(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(image_codecs, "PIXELS_PER_BATCH", 16**2)
     save_vae(tmp_path)
     codec = load_codec(tmp_path)
     encode_images(draw_shapes(3, 0, 16), codec)
     monkeypatch.setattr(image_codecs, "LONG_WAIT_SECONDS", 0)
+    images = draw_shapes(5, 0, 16)
+    squares, wide = images.pixels[:3], images.pixels[3:].repeat(2, -1)
+    images = replace(images, buckets=Buckets([squares, wide], np.array([0, 0, 0, 1, 1])))
     for _ in range(2):
-        encode_images(draw_shapes(4, 0, 16), codec)
-    assert [text.partition(" takes")[0] for text in caplog.messages] == ["encoding 4 images"]
+        encode_images(images, codec)
+    assert [text.partition(" are left")[0] for text in caplog.messages] == ["5 images", "2 images"]
 
 
 def test_new_weights_give_new_latents(tmp_path):
