@@ -41,6 +41,12 @@ def test_a_system_in_its_default_precision(system):
         run(job)
 
 
+def test_iris_with_a_caption_memory():
+    job, precision = job_of("iris", "--caption_memory", 4, "--convolutions", "off")
+    with compared(precision):
+        run(job)
+
+
 def test_a_vmapped_sweep_in_fp32():
     def member(lr, seed):
         return job_of("agent", "--lr", lr, "--seed", seed, "--precision", "fp32", "--no_engram")[0]
